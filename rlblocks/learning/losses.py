@@ -1,0 +1,142 @@
+"""Q-learning losses over any batch that has the fields as attributes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlblocks.learning.checks import check_fraction
+
+QFunction = Callable[[Any], Tensor]
+
+
+@attrs.frozen(eq=False)
+class LossResult:
+    """What one evaluation of a loss gives."""
+
+    loss: Tensor  # [], the mean of weights * unreduced_loss
+    unreduced_loss: Tensor  # [batch], not weighted
+    td_error: Tensor  # [batch], target minus prediction, without gradient
+
+
+@attrs.define(eq=False)
+class _Settings:
+    model: QFunction
+    target_model: QFunction
+    gamma: float = attrs.field(
+        default=0.99, validator=lambda _, field, value: check_fraction(field.name, value)
+    )
+    criterion: Callable[[Tensor, Tensor], Tensor] = partial(
+        nn.functional.huber_loss, reduction="none"
+    )
+
+
+class QLoss(_Settings):
+    """The DQN loss, whose target is `reward + discount * max(target_model(next_obs))`.
+
+    The models map observations, nested or not, to `[batch, actions]`. A batch has `obs`,
+    `action`, `reward`, `next_obs`, and either `discount`, which then replaces `gamma`, or
+    `terminated`. It may have `weights`. Fields are tensors or arrays, and all but the
+    observations are `[batch]` or `[batch, 1]`. `criterion(prediction, target)` returns `[batch]`;
+    the default is the Huber loss. A missing or misshapen field raises ValueError.
+    """
+
+    def __call__(self, batch: Any) -> LossResult:
+        return _evaluate(self, batch, lambda next_obs: self.target_model(next_obs).amax(dim=1))
+
+
+class DoubleQLoss(_Settings):
+    """As `QLoss`, but `model` picks the next action and `target_model` values it."""
+
+    def __call__(self, batch: Any) -> LossResult:
+        return _evaluate(self, batch, self._next_values)
+
+    def _next_values(self, next_obs: Any) -> Tensor:
+        best = self.model(next_obs).argmax(dim=1, keepdim=True)
+        return self.target_model(next_obs).gather(1, best).squeeze(1)
+
+
+def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult:
+    parameter = next(loss.model.parameters(), None) if isinstance(loss.model, nn.Module) else None
+    q_values = loss.model(_as_input(_field(batch, "obs"), parameter))
+    if q_values.ndim != 2:
+        raise ValueError(f"the model must return [batch, actions], got {list(q_values.shape)}")
+    # Targets in half precision would round small rewards away.
+    q_values = q_values.to(torch.promote_types(q_values.dtype, torch.float32))
+    prediction = q_values.gather(1, _actions(batch, q_values)[:, None]).squeeze(1)
+
+    with torch.no_grad():
+        if _has(batch, "discount"):
+            discount = _vector(batch, "discount", prediction)
+        else:
+            discount = loss.gamma * (1 - _vector(batch, "terminated", prediction))
+        future = discount * next_values(_as_input(_field(batch, "next_obs"), parameter))
+        # A terminal observation's value may be anything, NaN included.
+        target = _vector(batch, "reward", prediction) + future.masked_fill_(discount == 0, 0)
+
+    unreduced = loss.criterion(prediction, target)
+    if unreduced.shape != prediction.shape:
+        raise ValueError(
+            f"criterion must return one loss a row, {list(prediction.shape)}, "
+            f'got {list(unreduced.shape)}: pass it reduction="none"'
+        )
+    weighted = unreduced
+    if _has(batch, "weights"):
+        weighted = unreduced * _vector(batch, "weights", prediction)
+    return LossResult(weighted.mean(), unreduced, target - prediction.detach())
+
+
+def _lookup(batch: Any, name: str) -> Any:
+    return batch.get(name) if isinstance(batch, dict) else getattr(batch, name, None)
+
+
+def _has(batch: Any, name: str) -> bool:
+    return _lookup(batch, name) is not None
+
+
+def _field(batch: Any, name: str) -> Any:
+    value = _lookup(batch, name)
+    if value is None:
+        raise ValueError(
+            f"the batch has no field {name!r}: a Q loss needs obs, action, reward, next_obs, "
+            "and discount or terminated"
+        )
+    return value
+
+
+def _vector(batch: Any, name: str, like: Tensor) -> Tensor:
+    """The field as `[batch]`, with the dtype and device of `like`."""
+    value = torch.as_tensor(_field(batch, name), dtype=like.dtype, device=like.device)
+    rows = like.shape[0]
+    if value.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} must have shape [{rows}] or [{rows}, 1], got {list(value.shape)}")
+    return value if value.ndim == 1 else value.squeeze(1)
+
+
+def _actions(batch: Any, q_values: Tensor) -> Tensor:
+    # Some buffers store actions as floats. Their values are checked only where that is free.
+    given = _vector(batch, "action", q_values)
+    actions = given.long()
+    if given.is_cpu and not torch.equal(actions.clamp(0, q_values.shape[1] - 1).to(given), given):
+        raise ValueError(f"action must hold whole numbers from 0 to {q_values.shape[1] - 1}")
+    return actions
+
+
+def _as_input(obs: Any, parameter: Tensor | None) -> Any:
+    """Arrays become tensors, on the model's device; float64 becomes the model's dtype."""
+    if isinstance(obs, np.ndarray) and obs.dtype.kind in "biuf":
+        obs = torch.as_tensor(obs)
+    if isinstance(obs, Tensor):
+        if parameter is None:
+            return obs
+        dtype = parameter.dtype if obs.dtype == torch.float64 else obs.dtype
+        return obs.to(parameter.device, dtype)
+    if isinstance(obs, Mapping):
+        return {key: _as_input(value, parameter) for key, value in obs.items()}
+    if type(obs) in (tuple, list):
+        return type(obs)(_as_input(value, parameter) for value in obs)
+    return obs
