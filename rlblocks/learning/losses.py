@@ -1,7 +1,6 @@
 """Q-learning losses over any batch that has the fields as attributes."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import attrs
@@ -23,6 +22,10 @@ class LossResult:
     td_error: Tensor  # [batch], target minus prediction, without gradient
 
 
+def _huber(prediction: Tensor, target: Tensor) -> Tensor:
+    return nn.functional.huber_loss(prediction, target, reduction="none")
+
+
 @attrs.define(eq=False)
 class _Settings:
     model: QFunction
@@ -30,9 +33,7 @@ class _Settings:
     gamma: float = attrs.field(
         default=0.99, validator=lambda _, field, value: check_fraction(field.name, value)
     )
-    criterion: Callable[[Tensor, Tensor], Tensor] = partial(
-        nn.functional.huber_loss, reduction="none"
-    )
+    criterion: Callable[[Tensor, Tensor], Tensor] = _huber
 
 
 class QLoss(_Settings):
