@@ -1,0 +1,64 @@
+"""Checks of arguments, with errors that name the argument."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import torch
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be {kind}, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be {kind}, got {value}")
+    return int(value)
+
+
+def real_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    if isinstance(value, torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (math.isfinite(value) and least <= float(value) <= most):
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be finite and {bounds}, got {value}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def setting(check: Callable[..., Any], *bounds: Any, **options: Any) -> Any:
+    """An attrs field whose every value goes through `check`."""
+
+    def convert(value: Any, field: Any) -> Any:
+        return check(field.name, value, *bounds)
+
+    return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
+
+
+def not_among(kind: str, name: Any, known: Iterable[str]) -> str:
+    """The message for a name that is not there, with the nearest that is."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return f"there is no {kind} {name!r}, only {names}{hint}"
+
+
+def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+    """`check`, letting `None` pass."""
+    return lambda name, value, *bounds: None if value is None else check(name, value, *bounds)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value

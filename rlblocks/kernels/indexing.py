@@ -1,0 +1,69 @@
+"""Fixed-shape indexing that treats every dtype, and arrays of objects, alike."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# torch stores these dtypes but does not index them on every device.
+_SAME_BITS = {
+    dtype: {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    for name, dtype in vars(torch).items()
+    if name in ("uint16", "uint32", "uint64") or name.startswith("float8_")
+    if isinstance(dtype, torch.dtype)
+}
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
+
+
+def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def take(source: Any, index: Tensor) -> Any:
+    """A copy of `source[index]`."""
+    if isinstance(source, np.ndarray):
+        return source[index.numpy()]
+    if index.ndim == 1:
+        return _typed(_bits(source).index_select(0, index), source.dtype)
+    return take(source, index.reshape(-1)).view(index.shape + source.shape[1:])
+
+
+def put(target: Any, index: Tensor, values: Any) -> None:
+    """`target[index] = values`. A repeated index must get one value, or be the spare slot."""
+    if isinstance(target, np.ndarray):
+        target[index.numpy()] = values
+    else:
+        _bits(target).index_put_((index,), _bits(values))
+
+
+def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
+    """`chosen` where `condition` holds on the leading axes, else `other`, zeros or `None`."""
+    if isinstance(chosen, np.ndarray):
+        return np.where(condition.numpy(), chosen, other)
+    condition = condition.reshape(condition.shape + (1,) * (chosen.ndim - condition.ndim))
+    other = _bits(chosen).new_zeros(()) if other is None else _bits(other)
+    return _typed(torch.where(condition, _bits(chosen), other), chosen.dtype)
+
+
+def lexical_order(*keys: Tensor) -> Tensor:
+    """The stable order by the first key, then the second, and so on."""
+    order = keys[-1].argsort(stable=True)
+    for key in reversed(keys[:-1]):
+        order = order[key[order].argsort(stable=True)]
+    return order
+
+
+def chosen_first(mask: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor | None]:
+    """The positions where `mask` holds, in order, and which entries of the result are real.
+
+    On the CPU all are, and the second result is `None`. Elsewhere counting them would stall the
+    device, so the result keeps a fixed length: `limit`, or that of the mask.
+    """
+    if mask.device.type == "cpu":
+        return mask.nonzero()[:, 0], None
+    order = (~mask).to(torch.int8).argsort(stable=True)[:limit]
+    return order, mask[order]

@@ -1,0 +1,363 @@
+"""The CPU back end: the functions of `torch_kernels`, run by numba on the same tensors.
+
+Tensors come in contiguous, with the dtype that the specification states.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, from_numpy
+
+from rlblocks.kernels import numba_loops as loops
+from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.structures import Ledger, Links, RankTree, SumTree
+
+if TYPE_CHECKING:
+    from rlblocks.table.rows import Rows
+    from rlblocks.table.storage import Storage
+
+NAME = "numba"
+PACKS_ROWS = True
+
+# `from_numpy(np.empty(...))` takes half the time of `torch.empty`.
+_empty = np.empty
+_INT, _REAL, _WEIGHT, _FLAG = map(np.dtype, (np.int64, np.float64, np.float32, np.bool_))
+
+last_writers = torch_kernels.last_writers
+
+
+def _at(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def fan_out(leaves: int) -> int:
+    return loops.WIDTH
+
+
+def random(ledger: Ledger, count: int) -> Tensor:
+    out = from_numpy(_empty(count, _REAL))
+    loops.random(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def keyed_random(ledger: Ledger, salt: int, arrivals: Tensor) -> Tensor:
+    count = arrivals.numel()
+    out = from_numpy(_empty(count, _REAL))
+    loops.keyed_random(ledger.address, salt, arrivals.data_ptr(), out.data_ptr(), count)
+    return out
+
+
+def random_slots(ledger: Ledger, count: int) -> Tensor:
+    out = from_numpy(_empty(count, _INT))
+    loops.random_slots(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
+    out, rounds = from_numpy(_empty(count, _INT)), ledger.capacity.bit_length() + 16
+    loops.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
+    return out
+
+
+def number_rows(ledger: Ledger, count: int) -> Tensor:
+    out = from_numpy(_empty(count, _INT))
+    loops.number_rows(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
+    out = from_numpy(_empty(rows.count, _INT))
+    loops.ring_slots(ledger.address, out.data_ptr(), rows.count)
+    return out
+
+
+def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
+    out = from_numpy(_empty(rows.count, _INT))
+    loops.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
+    return out
+
+
+def admit(
+    ledger: Ledger, rows: "Rows", slots: Tensor, in_order: bool
+) -> tuple[Tensor, Tensor, Any]:
+    count = rows.count
+    final = slots if in_order else from_numpy(_empty(count, _INT))
+    ids = from_numpy(_empty(count, _INT))
+    note = loops.admit(ledger.address, slots.data_ptr(), final.data_ptr(), ids.data_ptr(), count)
+    return final, ids, note
+
+
+def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
+    loops.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[0], note[1])
+
+
+def locate(ledger: Ledger, ids: Tensor) -> Tensor:
+    count = ids.numel()
+    out = from_numpy(_empty(count, _INT))
+    loops.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
+    return out
+
+
+def first_outside(values: Tensor, least: float, most: float) -> int:
+    dtype = values.dtype
+    if dtype is torch.int64:
+        return loops.first_int_outside(values.data_ptr(), values.numel(), least, most)
+    double = dtype is torch.float64
+    return loops.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
+
+
+def write_rows(storage: "Storage", slots: Tensor, rows: "Rows", note: Any) -> None:
+    start, leaves = note[2], rows.leaves
+    where = start if rows.single else slice(start, start + rows.count)
+    for key, array in storage.arrays.items():
+        value = leaves[key]
+        if start >= 0 and type(value) is not Tensor:
+            array[where] = value
+        elif array.size:
+            value, stride = rows.tensor(key).contiguous(), array.strides[0]
+            target, width = storage.tensors[key].data_ptr(), array.nbytes // array.shape[0]
+            loops.scatter(target, stride, width, slots.data_ptr(), value.data_ptr(), rows.count)
+
+
+def _plan_gather(storage: "Storage", keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    plan, outputs, spans = [len(keys), 0, 0, 0], [], []
+    for key in keys:
+        array, dtype = storage.arrays[key], storage.tensors[key].dtype
+        address, width = storage.tensors[key].data_ptr(), array.nbytes // array.shape[0]
+        plan += [address, array.strides[0], width, 0]
+        spans.append((array.strides[0], address, address + width))
+        native = from_numpy(array[:0]).dtype == dtype
+        outputs.append(
+            (key, array.shape[1:], array.dtype, None if native else dtype, len(plan) - 1)
+        )
+    if keys:  # the packed fields have the least stride, unless there are none
+        stride = min(spans)[0]
+        start = min(span[1] for span in spans if span[0] == stride)
+        stop = max(span[2] for span in spans if span[0] == stride)
+        plan[1:4] = start, stride, min(stop - start, 512)
+    table = np.array(plan, np.int64)
+    return table.data, table.ctypes.data, outputs
+
+
+def gather_rows(
+    storage: "Storage", ledger: Ledger, slots: Tensor, keys: tuple[Any, ...]
+) -> tuple[dict[Any, Tensor], Tensor]:
+    if keys not in storage.plans:
+        storage.plans[keys] = _plan_gather(storage, keys)
+    plan, plan_at, outputs = storage.plans[keys]
+    leading, values = tuple(slots.shape), {}
+    for key, shape, dtype, foreign, entry in outputs:
+        value = from_numpy(_empty(leading + shape, dtype))
+        plan[entry] = value.data_ptr()
+        values[key] = value if foreign is None else value.view(foreign)
+    ids = from_numpy(_empty(leading, _INT))
+    loops.gather_rows(
+        ledger.address, plan_at, slots.data_ptr(), ids.data_ptr(), 0, math.prod(leading)
+    )
+    return values, ids
+
+
+def scatter(slots: Tensor, pairs: Mapping[Tensor, Tensor]) -> None:
+    for target, values in pairs.items():
+        width, count = target.element_size(), slots.numel()
+        loops.scatter(target.data_ptr(), width, width, slots.data_ptr(), values.data_ptr(), count)
+
+
+def set_priorities(
+    ledger: Ledger, column: Tensor, highest: Tensor, slots: Tensor, values: Tensor, fresh: bool
+) -> None:
+    loops.set_priorities(
+        column.data_ptr(),
+        highest.data_ptr(),
+        slots.data_ptr(),
+        values.data_ptr(),
+        values.dtype is torch.float64,
+        slots.numel(),
+        -1 if fresh else ledger.capacity,
+    )
+
+
+def remember(latest: Tensor, streams: Tensor | int, values: Tensor) -> None:
+    if isinstance(streams, int):
+        loops.copy_last(latest.data_ptr() + 8 * streams, values.data_ptr(), values.numel())
+    else:
+        scatter(streams, {latest: values})
+
+
+def weigh(
+    tree: SumTree,
+    slots: Tensor,
+    values: Tensor | None,
+    gate: Tensor | None,
+    alpha: float,
+    eps: float,
+) -> None:
+    loops.weigh(
+        tree.addresses.data_ptr(),
+        len(tree.sums),
+        bool(tree.minima),
+        tree.count,
+        slots.data_ptr(),
+        slots.numel(),
+        _at(values),
+        _at(gate),
+        alpha,
+        eps,
+    )
+
+
+def find(tree: SumTree, fractions: Tensor) -> Tensor:
+    count = fractions.numel()
+    out = from_numpy(_empty(count, _INT))
+    loops.find(
+        tree.addresses.data_ptr(), len(tree.sums), fractions.data_ptr(), out.data_ptr(), count
+    )
+    return out
+
+
+def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
+    out = from_numpy(_empty(count, _REAL))
+    loops.spread(ledger.address, stratified, out.data_ptr(), count)
+    return out
+
+
+def draw(
+    ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    slots, weights = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _WEIGHT))
+    loops.draw(
+        ledger.address,
+        tree.addresses.data_ptr(),
+        len(tree.sums),
+        bool(tree.minima),
+        stratified,
+        beta.data_ptr(),
+        slots.data_ptr(),
+        weights.data_ptr(),
+        count,
+    )
+    return slots, weights
+
+
+def repeat(value: Tensor, count: int) -> Tensor:
+    out = _empty(count, _REAL if value.dtype is torch.float64 else _WEIGHT)
+    out.fill(value.item())
+    return from_numpy(out)
+
+
+def rank(
+    ledger: Ledger,
+    tree: RankTree,
+    slots: Tensor,
+    values: Tensor,
+    exempt: Tensor | None,
+    groups: Tensor | None,
+) -> None:
+    loops.rank(
+        ledger.address,
+        tree.addresses.data_ptr(),
+        len(tree.keys),
+        tree.group_count,
+        slots.data_ptr(),
+        slots.numel(),
+        values.data_ptr(),
+        _at(exempt),
+        _at(groups),
+    )
+
+
+def outrank(
+    ledger: Ledger,
+    tree: RankTree,
+    keys: Tensor,
+    arrivals: Tensor,
+    groups: Tensor | None,
+    drops: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    count = keys.numel()
+    freed, staying = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _FLAG))
+    loops.outrank(
+        ledger.address,
+        tree.addresses.data_ptr(),
+        len(tree.keys),
+        tree.group_count,
+        keys.data_ptr(),
+        keys.dtype is torch.float64,
+        arrivals.data_ptr(),
+        _at(groups),
+        _at(drops),
+        freed.data_ptr(),
+        staying.data_ptr(),
+        count,
+    )
+    return freed, staying
+
+
+def fill(ledger: Ledger, staying: Tensor, freed: Tensor) -> Tensor:
+    count = staying.numel()
+    freed.numpy().sort()  # numpy's sort is vectorized, and numba's takes seconds to compile
+    out = from_numpy(_empty(count, _INT))
+    loops.fill(ledger.address, staying.data_ptr(), freed.data_ptr(), out.data_ptr(), count)
+    return out
+
+
+def chain(
+    latest: Tensor, streams: Tensor | int, ends: Tensor, arrivals: Tensor
+) -> tuple[Tensor, Tensor]:
+    count = arrivals.numel()
+    gaps, leaves = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _INT))
+    streams_at, stream = (0, streams) if isinstance(streams, int) else (streams.data_ptr(), 0)
+    loops.chain(
+        latest.data_ptr(),
+        streams_at,
+        stream,
+        ends.data_ptr(),
+        arrivals.data_ptr(),
+        gaps.data_ptr(),
+        leaves.data_ptr(),
+        count,
+    )
+    return gaps, leaves
+
+
+def link(ledger: Ledger, links: Links, slots: Tensor, fresh: bool) -> Tensor:
+    count = slots.numel()
+    out = _empty(count * (links.before + links.after + 1), _INT)
+    touched = loops.link(
+        ledger.address,
+        links.addresses.data_ptr(),
+        links.before,
+        links.after,
+        links.tail,
+        slots.data_ptr(),
+        count,
+        fresh,
+        out.ctypes.data,
+    )
+    return from_numpy(out[:touched])
+
+
+def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor, Tensor]:
+    count = slots.numel()
+    shape = (count, before + 1 + after)
+    out, real = from_numpy(_empty(shape, _INT)), from_numpy(_empty(shape, _FLAG))
+    links_at = links.addresses.data_ptr()
+    loops.window(links_at, slots.data_ptr(), count, before, after, out.data_ptr(), real.data_ptr())
+    return out, real
+
+
+def lift(ledger: Ledger, links: Links, jumps: Tensor, slots: Tensor) -> None:
+    gap_at, depth = links.gap.data_ptr(), jumps.shape[0]
+    loops.lift(ledger.address, gap_at, jumps.data_ptr(), depth, slots.data_ptr(), slots.numel())
+
+
+def random_ancestors(ledger: Ledger, jumps: Tensor, slots: Tensor) -> Tensor:
+    count = slots.numel()
+    out = from_numpy(_empty(count, _INT))
+    loops.random_ancestors(
+        ledger.address, jumps.data_ptr(), jumps.shape[0], slots.data_ptr(), out.data_ptr(), count
+    )
+    return out

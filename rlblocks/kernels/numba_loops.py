@@ -1,0 +1,675 @@
+"""The loops behind `numba_kernels`. Arguments named `*_at` are addresses; 0 stands for `None`."""
+
+import numpy as np
+
+from rlblocks.kernels.pointers import compiled, copy, f32, f64, i8, i32, i64, prefetch
+from rlblocks.kernels.structures import (
+    EVERY_TAIL,
+    GOLDEN,
+    LEAST_MASS,
+    MIX_1,
+    MIX_2,
+    MOST_MASS,
+    SHORT_EPISODES,
+    STEP,
+)
+
+WIDTH = 16  # children of a node: two cache lines of float64
+AHEAD = 12  # rows to prefetch
+SIZE, ARRIVED, ORIGIN, ID_FLOOR, KEY, DRAWS, IDS, ARRIVALS, SCRATCH, CAPACITY = range(10)
+"""What `ledger_at` points to: nine addresses and the capacity."""
+
+
+@compiled
+def _counter(ledger_at: int, which: int) -> int:
+    return i64(i64(ledger_at)[which])[0]
+
+
+@compiled
+def _real(values_at: int, double: bool, position: int) -> float:
+    return f64(values_at)[position] if double else f32(values_at)[position]
+
+
+# Random numbers
+
+
+@compiled
+def _mix(bits: int) -> int:
+    bits = (bits ^ (bits >> 30)) * MIX_1
+    return (bits ^ (bits >> 27)) * MIX_2
+
+
+@compiled
+def _unit(bits: int) -> float:
+    return 0.5 + (_mix(bits) >> 11) * 2.0**-53
+
+
+@compiled
+def _advance(ledger_at: int, count: int) -> int:
+    """Claims `count` random numbers: the i-th is `_unit(result + i * GOLDEN)`."""
+    draws = i64(i64(ledger_at)[DRAWS])
+    state = draws[0]
+    draws[0] = state + count * GOLDEN
+    return state
+
+
+@compiled
+def random(ledger_at: int, out_at: int, count: int) -> None:
+    state = _advance(ledger_at, count)
+    for i in range(count):
+        f64(out_at)[i] = _unit(state + i * GOLDEN)
+
+
+@compiled
+def keyed_random(ledger_at: int, salt: int, arrivals_at: int, out_at: int, count: int) -> None:
+    for i in range(count):
+        f64(out_at)[i] = _unit(i64(arrivals_at)[i] * GOLDEN + _counter(ledger_at, KEY) + salt)
+
+
+@compiled
+def random_slots(ledger_at: int, out_at: int, count: int) -> None:
+    state, size = _advance(ledger_at, count), _counter(ledger_at, SIZE)
+    for i in range(count):
+        i64(out_at)[i] = int(_unit(state + i * GOLDEN) * size)
+
+
+@compiled
+def shuffled_slots(ledger_at: int, progress_at: int, rounds: int, out_at: int, count: int) -> None:
+    progress, out, held = i64(progress_at), i64(out_at), max(_counter(ledger_at, SIZE), 1)
+    epoch, done, size = progress[0], progress[1], progress[2]
+    start = 0
+    while start < count:
+        if done >= size or done < 0 or size > held:
+            epoch, done, size = epoch + 1, 0, held
+        stop = min(count, start + size - done)
+        for i in range(start, stop):
+            out[i] = done + i - start
+        key = _mix(epoch * GOLDEN + _counter(ledger_at, KEY))
+        for _ in range(rounds):
+            key += GOLDEN
+            bits = _mix(key)
+            pivot = (bits >> 8) % size
+            for i in range(start, stop):
+                partner = pivot - out[i] + size * (pivot < out[i])
+                swap = _mix(max(out[i], partner) + bits) >> 63
+                out[i] ^= (out[i] ^ partner) & swap
+        done, start = done + stop - start, stop
+    progress[0], progress[1], progress[2] = epoch, done, size
+
+
+# Placing rows
+
+
+@compiled
+def number_rows(ledger_at: int, out_at: int, count: int) -> None:
+    for i in range(count):
+        i64(out_at)[i] = _counter(ledger_at, ARRIVED) + i
+
+
+@compiled
+def ring_slots(ledger_at: int, out_at: int, count: int) -> None:
+    capacity = i64(ledger_at)[CAPACITY]
+    slot = (_counter(ledger_at, ARRIVED) - _counter(ledger_at, ORIGIN)) % capacity
+    for i in range(count):
+        i64(out_at)[i] = slot
+        slot = slot + 1 if slot + 1 < capacity else 0
+
+
+@compiled
+def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
+    capacity = i64(ledger_at)[CAPACITY]
+    for i in range(count):
+        slot = _counter(ledger_at, SIZE) + i
+        if slot >= capacity:
+            number, within = divmod(_counter(ledger_at, ARRIVED) + i, run)
+            slot = int(_unit(number * GOLDEN + _counter(ledger_at, KEY)) * (number + 1))
+            slot = slot * run + within
+        i64(out_at)[i] = slot if slot < capacity else -1
+
+
+@compiled
+def admit(
+    ledger_at: int, wanted_at: int, slots_at: int, ids_at: int, count: int
+) -> tuple[int, int, int]:
+    """Returns the new size, the first arrival, and the first slot if all follow it, else -1."""
+    ledger, wanted, slots, ids = i64(ledger_at), i64(wanted_at), i64(slots_at), i64(ids_at)
+    capacity, size, writer = ledger[CAPACITY], _counter(ledger_at, SIZE), i32(ledger[SCRATCH])
+    in_a_row = True
+    for i in range(count):
+        slot = wanted[i]
+        if slot < 0:
+            slot = capacity
+        elif size < capacity:
+            slot, size = size, size + 1
+        slots[i] = slot
+        in_a_row &= slot == slots[0] + i
+    if not in_a_row:
+        for i in range(count):
+            writer[slots[i]] = i
+    for i in range(count):
+        slot = slots[i]
+        if slot == capacity or not (in_a_row or writer[slot] == i):
+            slots[i], ids[i] = capacity, -1
+        else:
+            ids[i] = max(i64(ledger[IDS])[slot] + capacity, slot + _counter(ledger_at, ID_FLOOR))
+    return size, _counter(ledger_at, ARRIVED), slots[0] if in_a_row else -1
+
+
+@compiled
+def stamp(ledger_at: int, slots_at: int, ids_at: int, count: int, size: int, first: int) -> None:
+    ledger = i64(ledger_at)
+    for i in range(count):
+        i64(ledger[IDS])[i64(slots_at)[i]] = i64(ids_at)[i]
+        i64(ledger[ARRIVALS])[i64(slots_at)[i]] = first + i
+    i64(ledger[SIZE])[0], i64(ledger[ARRIVED])[0] = size, first + count
+
+
+@compiled
+def locate(ledger_at: int, ids_at: int, out_at: int, count: int) -> None:
+    ids, out = i64(ids_at), i64(out_at)
+    held_at, capacity = i64(ledger_at)[IDS], i64(ledger_at)[CAPACITY]
+    for i in range(count):
+        out[i] = ids[i] % capacity
+        prefetch(held_at + 8 * out[i])
+    for i in range(count):
+        out[i] = out[i] if i64(held_at)[out[i]] == ids[i] else capacity
+
+
+@compiled
+def first_int_outside(values_at: int, count: int, least: int, most: int) -> int:
+    for i in range(count):
+        if not least <= i64(values_at)[i] <= most:
+            return i
+    return -1
+
+
+@compiled
+def first_real_outside(values_at: int, double: bool, count: int, least: float, most: float) -> int:
+    for i in range(count):
+        if not least <= _real(values_at, double, i) <= most:
+            return i
+    return -1
+
+
+# Rows and columns
+
+
+@compiled
+def _move(target_at: int, source_at: int, count: int) -> None:
+    """A call to memcpy costs more than moving a scalar."""
+    if count == 4:
+        copy(target_at, source_at, 4)
+    elif count == 1:
+        copy(target_at, source_at, 1)
+    elif count == 8:
+        copy(target_at, source_at, 8)
+    elif 16 <= count <= 128:
+        for offset in range(0, count - 16, 16):
+            copy(target_at + offset, source_at + offset, 16)
+        copy(target_at + count - 16, source_at + count - 16, 16)
+    else:
+        copy(target_at, source_at, count)
+
+
+@compiled
+def gather_rows(
+    ledger_at: int, plan_at: int, slots_at: int, ids_at: int, start: int, stop: int
+) -> None:
+    """The plan: the count of fields; the address, stride and bytes to prefetch of a row; and for
+    each field its address, stride, bytes and target."""
+    plan, slots, held_at = i64(plan_at), i64(slots_at), i64(ledger_at)[IDS]
+    for i in range(start - AHEAD, stop):
+        if i + AHEAD < stop:
+            prefetch(held_at + 8 * slots[i + AHEAD])
+            row_at = plan[1] + plan[2] * slots[i + AHEAD]
+            for line_at in range(row_at & -64, row_at + plan[3], 64):
+                prefetch(line_at)
+        if i >= start:
+            slot = slots[i]
+            i64(ids_at)[i] = i64(held_at)[slot]
+            for k in range(4, 4 + 4 * plan[0], 4):
+                _move(plan[k + 3] + i * plan[k + 2], plan[k] + slot * plan[k + 1], plan[k + 2])
+
+
+@compiled
+def scatter(
+    target_at: int, stride: int, width: int, slots_at: int, values_at: int, count: int
+) -> None:
+    for i in range(count):
+        _move(target_at + i64(slots_at)[i] * stride, values_at + i * width, width)
+
+
+@compiled
+def set_priorities(
+    column_at: int,
+    highest_at: int,
+    slots_at: int,
+    values_at: int,
+    double: bool,
+    count: int,
+    skip: int,
+) -> None:
+    slots, highest = i64(slots_at), f64(highest_at)[0]
+    for i in range(count):
+        if slots[i] != skip:
+            value = _real(values_at, double, i)
+            f64(column_at)[slots[i]] = value
+            highest = max(highest, value)
+    f64(highest_at)[0] = highest
+
+
+@compiled
+def copy_last(target_at: int, values_at: int, count: int) -> None:
+    i64(target_at)[0] = i64(values_at)[count - 1]
+
+
+# Sum trees
+
+
+@compiled
+def _prefetch_node(level_at: int, node: int) -> None:
+    prefetch(level_at + node * WIDTH * 8)
+    prefetch(level_at + node * WIDTH * 8 + 64)
+
+
+@compiled
+def _sum_node(level_at: int, node: int) -> float:
+    child = f64(level_at + node * WIDTH * 8)
+    a, b, c, d = 0.0, 0.0, 0.0, 0.0
+    for k in range(0, WIDTH, 4):
+        a, b, c, d = a + child[k], b + child[k + 1], c + child[k + 2], d + child[k + 3]
+    return (a + b) + (c + d)
+
+
+@compiled
+def _least_in_node(level_at: int, node: int) -> float:
+    least = np.inf
+    for k in range(node * WIDTH, (node + 1) * WIDTH):
+        least = min(least, f64(level_at)[k] if f64(level_at)[k] > LEAST_MASS else np.inf)
+    return least
+
+
+@compiled
+def weigh(
+    levels_at: int,
+    depth: int,
+    minima: bool,
+    spare: int,
+    slots_at: int,
+    count: int,
+    values_at: int,
+    gate_at: int,
+    alpha: float,
+    eps: float,
+) -> None:
+    levels, slots = i64(levels_at), i64(slots_at)
+    for i in range(count):
+        if i + AHEAD < count:
+            _prefetch_node(levels[0], slots[i + AHEAD] >> 4)
+        slot, mass = slots[i], 1.0
+        if slot == spare or (gate_at and not i8(gate_at)[slot]):
+            mass = 0.0
+        elif values_at:
+            mass = min(max((f64(values_at)[slot] + eps) ** alpha, LEAST_MASS), MOST_MASS)
+        f64(levels[0])[slot] = mass
+    for level in range(1, depth):
+        nodes = (spare >> (4 * level)) + 1
+        previous = -1
+        for i in range(min(count, nodes)):  # near the root, every node is fewer than every path
+            node = i if nodes <= count else slots[i] >> (4 * level)
+            if node != previous:
+                f64(levels[level])[node] = _sum_node(levels[level - 1], node)
+                if minima:
+                    below_at = levels[0] if level == 1 else levels[depth + level - 2]
+                    f64(levels[depth + level - 1])[node] = _least_in_node(below_at, node)
+            previous = node
+
+
+@compiled
+def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int) -> None:
+    """Uses up the fractions. Walks one level at a time, so that the batch's misses overlap."""
+    levels, targets, nodes = i64(levels_at), f64(fractions_at), i64(out_at)
+    total = _sum_node(levels[depth - 1], 0)
+    for i in range(count):
+        targets[i], nodes[i] = targets[i] * total, 0
+    for level in range(depth - 1, -1, -1):
+        for i in range(count):
+            if i + AHEAD < count:
+                _prefetch_node(levels[level], nodes[i + AHEAD])
+            masses, target = f64(levels[level] + nodes[i] * WIDTH * 8), targets[i]
+            child, start, end = 0, 0.0, 0.0
+            for k in range(WIDTH):
+                end += masses[k]
+                child += end < target
+                start = end if end < target else start
+            if child == WIDTH:  # the parent's sum rounded above these: take the last that adds any
+                child, start, end = 0, 0.0, 0.0
+                for k in range(WIDTH):
+                    if end + masses[k] > end:
+                        child, start = k, end
+                    end += masses[k]
+            targets[i], nodes[i] = target - start, nodes[i] * WIDTH + child
+
+
+@compiled
+def spread(ledger_at: int, stratified: bool, out_at: int, count: int) -> None:
+    state = _advance(ledger_at, count)
+    for i in range(count):
+        fraction = 1 - _unit(state + i * GOLDEN)
+        f64(out_at)[i] = (fraction + i) / count if stratified else fraction
+
+
+@compiled
+def draw(
+    ledger_at: int,
+    levels_at: int,
+    depth: int,
+    minima: bool,
+    stratified: bool,
+    beta_at: int,
+    slots_at: int,
+    weights_at: int,
+    count: int,
+) -> None:
+    levels, scratch = i64(levels_at), np.empty(count)
+    spread(ledger_at, stratified, np.int64(scratch.ctypes.data), count)
+    find(levels_at, depth, np.int64(scratch.ctypes.data), slots_at, count)
+    least = _least_in_node(levels[2 * depth - 2], 0) if minima else np.inf
+    for i in range(count):
+        scratch[i] = f64(levels[0])[i64(slots_at)[i]]
+        least = min(least, scratch[i])
+    for i in range(count):
+        f32(weights_at)[i] = (least / scratch[i]) ** f64(beta_at)[0]
+
+
+# Rank trees. `tree_at` points to the addresses of the keys and arrivals by level, then of the
+# leaves' groups, then of the levels' widths.
+
+
+@compiled
+def _below(key: float, arrival: int, other_key: float, other_arrival: int) -> bool:
+    return (key < other_key) | ((key == other_key) & (arrival < other_arrival))
+
+
+@compiled
+def _entry(tree_at: int, depth: int, level: int, group: int, node: int) -> tuple[float, int]:
+    tree = i64(tree_at)
+    position = node + group * i64(tree[2 * depth + 1])[level]
+    outside = level == 0 and i64(tree[2 * depth])[node] != group
+    return np.inf if outside else f64(tree[level])[position], i64(tree[depth + level])[position]
+
+
+@compiled
+def _rerank(tree_at: int, depth: int, group: int, node: int) -> None:
+    """Recomputes the path above a leaf, as far as it changes."""
+    tree = i64(tree_at)
+    for level in range(1, depth):
+        node >>= 4
+        key, arrival = np.inf, 0
+        for child in range(node * WIDTH, (node + 1) * WIDTH):
+            child_key, child_arrival = _entry(tree_at, depth, level - 1, group, child)
+            if child_key <= key and _below(child_key, child_arrival, key, arrival):
+                key, arrival = child_key, child_arrival
+        if (key, arrival) == _entry(tree_at, depth, level, group, node):
+            return
+        position = node + group * i64(tree[2 * depth + 1])[level]
+        f64(tree[level])[position], i64(tree[depth + level])[position] = key, arrival
+
+
+@compiled
+def rank(
+    ledger_at: int,
+    tree_at: int,
+    depth: int,
+    group_count: int,
+    slots_at: int,
+    count: int,
+    values_at: int,
+    exempt_at: int,
+    groups_at: int,
+) -> None:
+    ledger, tree, slots = i64(ledger_at), i64(tree_at), i64(slots_at)
+    owners, formers = i64(tree[2 * depth]), np.empty(count, np.int64)
+    for i in range(count):
+        slot = slots[i]
+        absent = slot == ledger[CAPACITY] or (exempt_at != 0 and i8(exempt_at)[slot] != 0)
+        f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
+        i64(tree[depth])[slot] = i64(ledger[ARRIVALS])[slot]
+        formers[i] = owners[slot]
+        if groups_at:
+            owners[slot] = min(i64(groups_at)[slot], group_count - 1)
+    for i in range(count):
+        slot = slots[i]
+        if i == 0 or groups_at or slot >> 4 != slots[i - 1] >> 4:
+            _rerank(tree_at, depth, owners[slot], slot)
+        if formers[i] != owners[slot]:
+            _rerank(tree_at, depth, formers[i], slot)
+
+
+@compiled
+def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: int, k: int) -> None:
+    """Quickselect: moves the k lowest of the first `count` to the front, the k-th lowest last."""
+    low, high = 0, count - 1
+    while low < high:
+        pivot = low + (_mix(low + high * GOLDEN) >> 20) % (high - low + 1)
+        key, arrival, i, j = keys[pivot], arrivals[pivot], low, high
+        while i <= j:
+            while _below(keys[i], arrivals[i], key, arrival):
+                i += 1
+            while _below(key, arrival, keys[j], arrivals[j]):
+                j -= 1
+            if i <= j:
+                keys[i], keys[j] = keys[j], keys[i]
+                arrivals[i], arrivals[j] = arrivals[j], arrivals[i]
+                items[i], items[j] = items[j], items[i]
+                i, j = i + 1, j - 1
+        if k - 1 <= j:
+            high = j
+        elif k - 1 >= i:
+            low = i
+        else:
+            return
+
+
+@compiled
+def outrank(
+    ledger_at: int,
+    tree_at: int,
+    depth: int,
+    group_count: int,
+    keys_at: int,
+    double: bool,
+    arrivals_at: int,
+    groups_at: int,
+    drops_at: int,
+    freed_at: int,
+    staying_at: int,
+    count: int,
+) -> None:
+    capacity, staying, freed = i64(ledger_at)[CAPACITY], i8(staying_at), 0
+    excess = _counter(ledger_at, SIZE) - capacity
+    for i in range(count):
+        staying[i], i64(freed_at)[i] = _real(keys_at, double, i) < np.inf, capacity
+        excess += staying[i]
+    room = min(count * WIDTH, capacity) + count
+    keys, arrivals, items = np.empty(room), np.empty(room, np.int64), np.empty(room, np.int64)
+    for group in range(group_count):
+        drops = i64(drops_at)[group] if drops_at else excess
+        if drops <= 0:
+            continue
+        found, items[0], bound = 1, 0, (np.inf, -1)
+        for level in range(depth - 1, -1, -1):
+            parents, found = items[:found].copy(), 0
+            for parent in parents:
+                for child in range(parent * WIDTH, (parent + 1) * WIDTH):
+                    key, arrival = _entry(tree_at, depth, level, group, child)
+                    if key <= bound[0] and not _below(bound[0], bound[1], key, arrival):
+                        keys[found], arrivals[found], items[found] = key, arrival, child
+                        found += 1
+            if level == 0:  # contenders join as -1, -2, ...
+                for i in range(count):
+                    key, arrival = _real(keys_at, double, i), i64(arrivals_at)[i]
+                    mine = groups_at == 0 or i64(groups_at)[i] == group
+                    if mine and key < np.inf and not _below(bound[0], bound[1], key, arrival):
+                        keys[found], arrivals[found], items[found] = key, arrival, -1 - i
+                        found += 1
+            if found >= drops:
+                _select(keys, arrivals, items, found, drops)
+                found, bound = drops, (keys[drops - 1], arrivals[drops - 1])
+        for item in items[:found]:
+            if item < 0:
+                staying[-1 - item] = 0
+            elif freed < count:
+                i64(freed_at)[freed] = item
+                freed += 1
+
+
+@compiled
+def fill(ledger_at: int, staying_at: int, freed_at: int, out_at: int, count: int) -> None:
+    capacity, room = i64(ledger_at)[CAPACITY], _counter(ledger_at, SIZE)
+    for i in range(count):
+        slot = -1
+        if i8(staying_at)[i]:
+            slot, room = room if room < capacity else i64(freed_at)[room - capacity], room + 1
+        i64(out_at)[i] = slot
+
+
+# Episodes. `links_at` points to the addresses of these:
+GAP, PREVIOUS, NEXT, ROLE, ENDED, READY, BROKEN, DRAWABLE = range(8)
+
+
+@compiled
+def chain(
+    latest_at: int,
+    streams_at: int,
+    stream: int,
+    ends_at: int,
+    arrivals_at: int,
+    gaps_at: int,
+    leaves_at: int,
+    count: int,
+) -> None:
+    latest, gaps, leaves = i64(latest_at), i64(gaps_at), i64(leaves_at)
+    for i in range(count):
+        k = i64(streams_at)[i] if streams_at else stream
+        gaps[i] = latest[k]
+        latest[k] = leaves[i] = -1 if i8(ends_at)[i] else i64(arrivals_at)[i]
+    for i in range(count - 1, -1, -1):  # puts `latest` back as it was
+        latest[i64(streams_at)[i] if streams_at else stream] = gaps[i]
+        gaps[i] = 0 if gaps[i] < 0 else i64(arrivals_at)[i] - gaps[i]
+
+
+@compiled
+def link(
+    ledger_at: int,
+    links_at: int,
+    before: int,
+    after: int,
+    tail: int,
+    slots_at: int,
+    count: int,
+    fresh: bool,
+    out_at: int,
+) -> int:
+    """Returns how many touched slots it wrote out."""
+    links, slots, out, touched = i64(links_at), i64(slots_at), i64(out_at), 0
+    spare, arrivals = i64(ledger_at)[CAPACITY], i64(i64(ledger_at)[ARRIVALS])
+    gap, previous, following = i64(links[GAP]), i64(links[PREVIOUS]), i64(links[NEXT])
+    ready, broken = i8(links[READY]), i8(links[BROKEN])
+    for i in range(count if fresh else 0):
+        slot = following[slots[i]]
+        previous[slot] = slot
+        for _ in range(before):
+            broken[slot], out[touched], touched = 1, slot, touched + 1
+            slot = following[slot]
+    for i in range(count):
+        slot = slots[i]
+        if slot == spare:
+            continue
+        if fresh:
+            earlier = (slot - gap[slot]) % spare
+            if arrivals[earlier] != arrivals[slot] - gap[slot]:
+                earlier = slot
+            previous[slot], following[slot], following[earlier], ready[slot] = (
+                earlier,
+                slot,
+                slot,
+                0,
+            )
+        out[touched], touched = slot, touched + 1
+        broken[slot], step, ended = 0, slot, i8(links[ENDED])[slot] != 0
+        for back in range(max(before, after) + 1):
+            short = tail == EVERY_TAIL or (tail == SHORT_EPISODES and gap[step] == 0)
+            if back == after or (back < after and ended and short):
+                ready[step] = 1
+                if back:
+                    out[touched], touched = step, touched + 1
+            if previous[step] == step:
+                broken[slot] = back < before and gap[step] != 0
+                break
+            step = previous[step]
+    for i in range(touched):
+        slot = out[i]
+        usable = ready[slot] != 0 and broken[slot] == 0 and i8(links[ROLE])[slot] == STEP
+        i8(links[DRAWABLE])[slot] = usable and slot != spare
+    return touched
+
+
+@compiled
+def window(
+    links_at: int, slots_at: int, count: int, before: int, after: int, out_at: int, real_at: int
+) -> None:
+    out, real, width = i64(out_at), i8(real_at), before + 1 + after
+    for i in range(count):
+        out[i * width + before], real[i * width + before] = i64(slots_at)[i], 1
+    for which, direction, steps in ((PREVIOUS, -1, before), (NEXT, 1, after)):
+        neighbours = i64(i64(links_at)[which])
+        for step in range(steps):  # a step at a time for all, so that misses overlap
+            for here in range(before + step * direction, count * width, width):
+                out[here + direction] = neighbours[out[here]]
+                real[here + direction] = out[here + direction] != out[here]
+
+
+@compiled
+def _leap(ledger_at: int, jumps_at: int, level: int, slot: int) -> int:
+    """The slot that a jump leads to, or -1 if that row is not held."""
+    capacity = i64(ledger_at)[CAPACITY]
+    gap = i32(jumps_at)[level * (capacity + 1) + slot]
+    oldest = _counter(ledger_at, ARRIVED) - _counter(ledger_at, SIZE)
+    if gap <= 0 or i64(i64(ledger_at)[ARRIVALS])[slot] - gap < oldest:
+        return -1
+    return (slot - gap) % capacity
+
+
+@compiled
+def lift(ledger_at: int, gap_at: int, jumps_at: int, depth: int, slots_at: int, count: int) -> None:
+    jumps, width = i32(jumps_at), i64(ledger_at)[CAPACITY] + 1
+    for level in range(depth):
+        for i in range(count):
+            slot, below, gap = i64(slots_at)[i], (level - 1) * width, 0
+            if level == 0:
+                gap = min(i64(gap_at)[slot], width - 1)
+            else:
+                middle = _leap(ledger_at, jumps_at, level - 1, slot)
+                if middle >= 0 and _leap(ledger_at, jumps_at, level - 1, middle) >= 0:
+                    gap = jumps[below + slot] + jumps[below + middle]
+            jumps[level * width + slot] = gap
+
+
+@compiled
+def random_ancestors(
+    ledger_at: int, jumps_at: int, depth: int, slots_at: int, out_at: int, count: int
+) -> None:
+    state = _advance(ledger_at, count)
+    for i in range(count):
+        slot = oldest = i64(slots_at)[i]
+        held = 0
+        for level in range(depth - 1, -1, -1):
+            earlier = _leap(ledger_at, jumps_at, level, oldest)
+            if earlier >= 0:
+                oldest, held = earlier, held + (1 << level)
+        back = int(_unit(state + i * GOLDEN) * (held + 1))
+        for level in range(depth):
+            if (back >> level) & 1:
+                slot = max(_leap(ledger_at, jumps_at, level, slot), 0)
+        i64(out_at)[i] = slot

@@ -1,0 +1,63 @@
+"""Raw memory access for the numba loops.
+
+Passing an address costs a twentieth of making a numpy view of a tensor, which is what small
+batches are bound by. Nothing here checks bounds: the table checks every slot from outside.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """`function`, compiled on first use and cached wherever numba can write."""
+    options: dict[str, Any] = {"error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither the package nor the user's cache folder is writable
+        return numba.njit(**options)(function)
+
+
+def _pointer_to(element: Any) -> Any:
+    pointer = types.CPointer(element)
+
+    @intrinsic
+    def cast(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+        return pointer(types.int64), generate
+
+    return cast
+
+
+i8, i32, i64 = map(_pointer_to, (types.int8, types.int32, types.int64))
+f32, f64 = map(_pointer_to, (types.float32, types.float64))
+
+
+def _prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), *map(_INT32, (0, 3, 1))])
+
+    return types.void(types.int64), generate
+
+
+def _copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+prefetch: Any = intrinsic(_prefetch)
+copy: Any = intrinsic(_copy)

@@ -1,0 +1,129 @@
+"""Devices, and allocation that is refused at once if it cannot fit."""
+
+import contextlib
+import math
+import mmap
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+_CACHE_LINE = 64
+
+
+class DoesNotFitError(MemoryError, ValueError):
+    """A buffer that is larger than the memory or disk that is free."""
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """`device` with its index. Raises `ValueError` if it is absent or has no float64."""
+    try:
+        found = torch.empty(0, device=device).device
+    except Exception as error:  # torch raises many kinds, AssertionError among them
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"device {str(device)!r} is not available here: {reason}") from error
+    return found
+
+
+def require_float64(device: torch.device) -> None:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"device {str(device)!r} has no float64, which priorities and their sums need; "
+            f'keep the buffer on the CPU and pass deliver_to="{device.type}"'
+        ) from error
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that lives as long as its buffer, and can be written in any autograd mode."""
+    with torch.inference_mode(False):
+        count = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or not count:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        return torch.from_numpy(host_bytes(count)).view(dtype).view(shape)
+
+
+def host_bytes(count: int, directory: Path | None = None) -> np.ndarray:
+    """Zeroed bytes that start on a cache line, in memory or in a file under `directory`."""
+    if directory is None:
+        raw = np.zeros(count + _CACHE_LINE, np.uint8)  # numpy, unlike torch, asks for huge pages
+        start = -raw.ctypes.data % _CACHE_LINE
+        return raw[start : start + count]
+    # A file without a name cannot clash with another buffer's, or outlive a killed process.
+    with tempfile.TemporaryFile(dir=directory) as file:
+        file.truncate(max(count, 1))
+        if hasattr(os, "posix_fallocate"):  # or a full disk would later kill the process
+            os.posix_fallocate(file.fileno(), 0, max(count, 1))
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)[:count]
+
+
+def bytes_in(part: Any, seen: set[int] | None = None) -> int:
+    """The bytes of the tensors in `part`, through containers and the table's own objects."""
+    seen = set() if seen is None else seen
+    if id(part) in seen:
+        return 0
+    seen.add(id(part))
+    if isinstance(part, torch.Tensor | np.ndarray):
+        return part.nbytes
+    if type(part).__module__.startswith(("rlblocks.kernels", "rlblocks.table", "rlblocks.indexes")):
+        part = {name: value for name, value in vars(part).items() if "shared" not in name}
+    parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
+    return sum(bytes_in(each, seen) for each in parts)
+
+
+def require_room(count: int, device: torch.device, directory: Path | None = None) -> None:
+    """Raises `DoesNotFitError` unless `count` bytes are free."""
+    advice = "lower the capacity, use smaller dtypes or frame_stack=, or "
+    free: float
+    if directory is not None:
+        free, place = shutil.disk_usage(directory).free, f"disk space in {directory}"
+        advice += "choose a directory on a larger disk"
+    elif device.type == "cpu":
+        free, place = _free_host_memory(), "memory"
+        advice += "pass directory= to keep the rows in memory-mapped files"
+    elif device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, place = torch.cuda.mem_get_info(device)[0] + cached, f"memory on {device}"
+        advice += 'keep the rows on the host with device="cpu", deliver_to="cuda"'
+    else:
+        return
+    if count > free:
+        raise DoesNotFitError(
+            f"this buffer needs {count:,} bytes ({count / 1e9:,.1f} GB), but only "
+            f"{free / 1e9:,.1f} GB of {place} is free: {advice}"
+        )
+
+
+def _free_host_memory() -> float:
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, IndexError):
+        text = Path("/proc/meminfo").read_text()
+        limits.append(int(text.partition("MemAvailable:")[2].split()[0]) * 1024)
+    for limit in _control_group_limits():  # of a container or a cluster job
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(limit.read_text()))
+    return min(limits)
+
+
+def _control_group_limits() -> list[Path]:
+    root = Path("/sys/fs/cgroup")
+    groups = [Path()]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups += [group, *group.parents]
+    return [
+        limit
+        for group in set(groups)
+        for limit in (
+            root / group / "memory.max",
+            root / "memory" / group / "memory.limit_in_bytes",
+        )
+    ]
