@@ -1,0 +1,92 @@
+"""What a buffer hands out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from rlblocks.checks import not_among
+
+
+class Batch:
+    """Rows by field, as `batch["obs"]` or `batch.obs`. Indexing reaches a field of any name.
+
+    Attributes:
+        fields: The dict of fields, nested as the rows were, each `[rows, ...]`.
+        ids: int64 `[rows]`, or `[rows, length]` for slices: what `update_items` takes.
+        weights: float32 `[rows]` importance weights; ones when sampling is uniform.
+    """
+
+    __slots__ = ("fields", "ids", "weights")
+
+    def __init__(self, fields: dict[str, Any], ids: Tensor, weights: Tensor) -> None:
+        self.fields = fields
+        self.ids = ids
+        self.weights = weights
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.fields:
+            raise KeyError(not_among("field", name, self.fields))
+        return self.fields[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Batch.__slots__ or name.startswith("__"):  # asked of a half-built copy
+            raise AttributeError(name)
+        if name not in self.fields:
+            raise AttributeError(not_among("field", name, self.fields))
+        return self.fields[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.fields
+
+    def __len__(self) -> int:
+        return self.weights.shape[0]
+
+    __iter__ = None  # over rows or over fields? Say which: `batch.fields` is a dict.
+
+    def __repr__(self) -> str:
+        shapes = _pytree.tree_map(lambda value: str(list(getattr(value, "shape", ()))), self.fields)
+        return f"Batch({shapes}, device={self.ids.device})".replace("'", "")
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """The fields, ids and weights on `device`. Arrays of objects stay on the host.
+
+        With `non_blocking`, a copy from the host to CUDA goes through pinned memory and the call
+        returns before it ends. A copy to the host always ends first.
+        """
+        target = torch.device(device)
+
+        def move(tensor: Tensor) -> Tensor:
+            if non_blocking and target.type == "cuda" and tensor.device.type == "cpu":
+                return tensor.pin_memory().to(target, non_blocking=True)
+            return tensor.to(target)
+
+        moved: Batch = _pytree.tree_map_only(Tensor, move, self)
+        return moved
+
+
+def as_batch(result: Any, original: Batch) -> Batch:
+    """What a transform made of `original`, with the ids and weights on its data's device."""
+    if isinstance(result, Mapping):
+        result = Batch(dict(result), original.ids, original.weights)
+    if not isinstance(result, Batch):
+        kind = type(result).__name__
+        raise TypeError(f"a transform must return a Batch or a mapping of fields, got {kind}")
+    leaves = _pytree.tree_leaves(result.fields)
+    devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)] or [result.ids.device]
+    device = next((device for device in devices if device != original.ids.device), devices[0])
+    return Batch(result.fields, result.ids.to(device), result.weights.to(device))
+
+
+_pytree.register_pytree_node(
+    Batch,
+    lambda batch: ([batch.fields, batch.ids, batch.weights], None),
+    lambda parts, _: Batch(*parts),
+    serialized_type_name="rlblocks.Batch",
+    flatten_with_keys_fn=lambda batch: (
+        [(_pytree.GetAttrKey(name), getattr(batch, name)) for name in Batch.__slots__],
+        None,
+    ),
+)

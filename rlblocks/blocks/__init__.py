@@ -1,0 +1,1 @@
+"""The four decisions of a buffer: priorities, evictions, samplers and readers."""

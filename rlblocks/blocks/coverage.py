@@ -1,0 +1,81 @@
+"""What is a row worth, given the rows around it?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rlblocks.checks import setting, whole_number
+from rlblocks.kernels.indexing import take
+from rlblocks.table.rows import Rows
+from rlblocks.table.view import TableView
+
+_RADIUS = 0.1  # of a row's mean distance to the others
+_PAIRS_AT_ONCE = 2**22
+
+
+@attrs.frozen
+class CoveragePriority:
+    """Higher for a row with few neighbours: about 1 / (1 + its neighbours in a full buffer).
+
+    A neighbour lies within about a tenth of the row's mean distance to the others, so there is no
+    radius to set. Rows of one call count as each other's neighbours.
+
+    Args:
+        field: What is compared. Nested fields are flattened and joined.
+        embedding: Maps the field's values `[n, ...]` to vectors `[n, d]`.
+        distance: Maps vectors `[n, d]` and `[m, d]` to distances `[n, m]`; Euclidean by default.
+        max_compared: How many held rows, evenly spaced, each row is compared with at most.
+    """
+
+    field: str = "obs"
+    embedding: Callable[[Any], Tensor] | None = None
+    distance: Callable[[Tensor, Tensor], Tensor] | None = None
+    max_compared: int = setting(whole_number, default=512)
+
+    @torch.no_grad()
+    def __call__(self, rows: Rows, table: TableView) -> Tensor:
+        vectors = self._vectors(rows[self.field])
+        order = torch.arange(min(self.max_compared, table.capacity), device=table.device)
+        stride = (table.size.double() / len(order)).clamp(min=1)
+        slots = ((order + rows.random()[0]) * stride).long().clamp(max=table.capacity - 1)
+        others = self._vectors(tree_map(lambda values: take(values, slots), table[self.field]))
+        arrivals = table.arrivals[slots]
+        counts = (arrivals >= 0) * stride  # how many rows each stands for
+        if not rows.held:
+            step = -(-rows.count // self.max_compared)
+            real = torch.ones_like(rows.arrivals) if rows.mask is None else rows.mask
+            others = torch.cat([others, vectors[::step]])
+            arrivals = torch.cat([arrivals, rows.arrivals[::step]])
+            counts = torch.cat([counts, real[::step] * step])
+        chunk = max(1, _PAIRS_AT_ONCE // len(others))
+        shares = [
+            self._share(part, others, counts * (own[:, None] != arrivals))
+            for part, own in zip(vectors.split(chunk), rows.arrivals.split(chunk), strict=True)
+        ]
+        return 1 / (1 + table.capacity * torch.cat(shares))
+
+    def _vectors(self, values: Any) -> Tensor:
+        leaves = tree_leaves(values if self.embedding is None else self.embedding(values))
+        if not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise TypeError(f"coverage compares numbers: give {self.field!r} an embedding")
+        parts = [leaf.reshape(len(leaf), -1).float() for leaf in leaves]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def _share(self, vectors: Tensor, others: Tensor, counts: Tensor) -> Tensor:
+        """The share of the others, weighed by `counts` `[n, m]`, that neighbour each vector."""
+        if self.distance is None:
+            # Centred, as the fast way to distances loses small ones far from the origin.
+            distances = torch.cdist(vectors - vectors[:1], others - vectors[:1])
+        else:
+            distances = self.distance(vectors, others)
+            if distances.shape != counts.shape:
+                wanted, got = list(counts.shape), list(distances.shape)
+                raise ValueError(f"distance must return shape {wanted}, got {got}")
+        distances = torch.where(counts > 0, distances.double(), 0)
+        total = counts.sum(1).clamp(min=1)
+        radius = (_RADIUS * (distances * counts).sum(1) / total).clamp(min=1e-30)
+        return (counts / (1 + (distances / radius[:, None]) ** 4)).sum(1) / total

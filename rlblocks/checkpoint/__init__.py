@@ -1,0 +1,1 @@
+"""Checkpoints: a buffer's state, and the file that holds it."""

@@ -1,0 +1,235 @@
+"""Ready-made buffers. Each is a few lines of blocks, so reading one shows how to write your own.
+
+Every preset takes `Buffer`'s keyword arguments, `device` and `seed` among them. Those that replay
+transitions also take:
+
+- `gamma`, which adds `batch.discount`;
+- `n_step`, for n-step returns, which needs `gamma`;
+- `frame_stack`, which takes single frames and returns stacks of that many.
+"""
+
+from typing import Any
+
+from rlblocks.blocks.coverage import CoveragePriority
+from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
+from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
+from rlblocks.blocks.protocols import PriorityAssigner
+from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
+from rlblocks.blocks.samplers import DualSampler, PrioritizedSampler, TaskSampler, UniformSampler
+from rlblocks.blocks.slices import PrioritizedSliceSampler, SliceSampler
+from rlblocks.buffer import Buffer
+from rlblocks.checks import one_of, whole_number
+from rlblocks.time.fields import TimeFields
+
+__all__ = [
+    "coverage",
+    "dual_memory",
+    "fifo",
+    "prioritized",
+    "prioritized_slices",
+    "reservoir",
+    "reservoir_slices",
+    "reward",
+    "slices",
+    "surprise",
+    "task_balanced",
+]
+
+
+def fifo(capacity: int, **options: Any) -> Buffer:
+    """Keeps the newest rows, and replays them uniformly."""
+    return _buffer(capacity, options, eviction=FIFO())
+
+
+def prioritized(
+    capacity: int, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, **options: Any
+) -> Buffer:
+    """Keeps the newest rows, and replays them by the column `"surprise"` (Schaul et al., 2016)."""
+    return _buffer(
+        capacity,
+        options,
+        priorities={"surprise": SurprisePriority()},
+        eviction=FIFO(),
+        sampler=PrioritizedSampler("surprise", alpha, beta, eps),
+    )
+
+
+def reservoir(capacity: int, **options: Any) -> Buffer:
+    """Keeps a uniform sample of all history, and replays it uniformly."""
+    return _buffer(capacity, options, eviction=Reservoir())
+
+
+def surprise(capacity: int, **options: Any) -> Buffer:
+    """Keeps the rows that are highest in the column `"surprise"`, and replays them uniformly."""
+    priorities = {"surprise": SurprisePriority()}
+    return _buffer(capacity, options, priorities=priorities, eviction=DropLowest("surprise"))
+
+
+def reward(capacity: int, **options: Any) -> Buffer:
+    """Keeps the rows with the largest absolute reward, and replays them uniformly."""
+    priorities = {"abs_reward": RewardPriority(_names(options).reward)}
+    return _buffer(capacity, options, priorities=priorities, eviction=DropLowest("abs_reward"))
+
+
+def coverage(
+    capacity: int, field: str | None = None, *, refresh: int = 0, **options: Any
+) -> Buffer:
+    """Keeps the rows with the fewest neighbours in `field`, by default `obs`; replays uniformly.
+
+    After each write, `refresh` held rows have their neighbours counted again.
+    """
+    return _buffer(
+        capacity,
+        options,
+        priorities={"coverage": CoveragePriority(field or _names(options).obs)},
+        eviction=DropLowest("coverage"),
+        refresh={"coverage": refresh} if refresh else None,
+    )
+
+
+def dual_memory(
+    capacity: int,
+    short_term: int | None = None,
+    keep: str | PriorityAssigner = "reservoir",
+    *,
+    short_term_share: float = 0.5,
+    refresh: int = 0,
+    **options: Any,
+) -> Buffer:
+    """Keeps the newest `short_term` rows, and of those that leave them what `keep` ranks highest.
+
+    After Isele and Cosgun, 2018. `short_term` is a tenth of the capacity by default, and makes up
+    `short_term_share` of a batch. `keep` is `"reservoir"`, `"surprise"`, `"reward"`, `"coverage"`,
+    `"return"` (the absolute discounted return; needs `gamma`), or an assigner, whose column is
+    `"rank"`. After each write, `refresh` held rows are ranked again.
+    """
+    if short_term is None:
+        short_term = max(1, whole_number("capacity", capacity) // 10)
+    short_term = whole_number("short_term", short_term)
+    column, assigner = _rank(keep, options)
+    return _buffer(
+        capacity,
+        options,
+        priorities={column: assigner},
+        eviction=DropLowest(column, keep_newest=short_term),
+        sampler=DualSampler(short_term, short_term_share),
+        refresh={column: refresh} if refresh else None,
+    )
+
+
+def task_balanced(
+    capacity: int,
+    field: str = "task",
+    *,
+    keep: str | PriorityAssigner = "reservoir",
+    by: str = "row",
+    max_tasks: int = 64,
+    **options: Any,
+) -> Buffer:
+    """Keeps an equal share for each task; a small task's spare room goes to the others.
+
+    `keep` picks the rows within a task: as for `dual_memory`, or `"fifo"`. `by="row"` replays all
+    rows uniformly, and `by="task"` every task equally.
+    """
+    column, assigner = _rank(keep, options)
+    by_task = one_of("by", by, "row", "task") == "task"
+    return _buffer(
+        capacity,
+        options,
+        priorities={column: assigner},
+        eviction=TaskBalanced(column, field, max_tasks),
+        sampler=TaskSampler(field, max_tasks) if by_task else UniformSampler(),
+    )
+
+
+def slices(
+    capacity: int,
+    length: int,
+    by: str = "start",
+    pad: bool = False,
+    burn_in: int = 0,
+    **options: Any,
+) -> Buffer:
+    """Keeps the newest steps, and replays slices of `length` of them. See `SliceSampler`."""
+    sampler = SliceSampler(length, by, pad, burn_in)
+    return _buffer(capacity, options, eviction=FIFO(), sampler=sampler)
+
+
+def prioritized_slices(
+    capacity: int,
+    length: int,
+    alpha: float = 0.6,
+    beta: float = 0.4,
+    eps: float = 1e-6,
+    *,
+    pad: bool = False,
+    burn_in: int = 0,
+    **options: Any,
+) -> Buffer:
+    """Keeps the newest steps, and replays slices by their first step's `"surprise"`."""
+    sampler = PrioritizedSliceSampler(
+        "surprise", length, alpha, beta, eps, pad=pad, burn_in=burn_in
+    )
+    priorities = {"surprise": SurprisePriority()}
+    return _buffer(capacity, options, priorities=priorities, eviction=FIFO(), sampler=sampler)
+
+
+def reservoir_slices(
+    capacity: int,
+    length: int,
+    segment: int | None = None,
+    *,
+    pad: bool = False,
+    burn_in: int = 0,
+    **options: Any,
+) -> Buffer:
+    """Keeps a uniform sample of all history in segments, and replays slices within a segment.
+
+    A segment has `segment` steps, by default twice a slice's. Segments overlap by a slice less one
+    step, so longer ones repeat fewer steps, and shorter ones sample history more finely.
+    """
+    sampler = SliceSampler(length, pad=pad, burn_in=burn_in)
+    if segment is None:
+        segment = min(2 * (burn_in + length), whole_number("capacity", capacity))
+    return _buffer(capacity, options, eviction=Reservoir(segment), sampler=sampler)
+
+
+def _names(options: dict[str, Any]) -> TimeFields:
+    return options.get("time_fields") or TimeFields()
+
+
+def _rank(keep: str | PriorityAssigner, options: dict[str, Any]) -> tuple[str, PriorityAssigner]:
+    """The column that a rule keeps, and its assigner. Adds any reader it needs to `options`."""
+    if callable(keep):
+        return "rank", keep
+    ranks: dict[str, tuple[str, PriorityAssigner]] = {
+        "reservoir": ("random_key", RandomPriority()),
+        "surprise": ("surprise", SurprisePriority()),
+        "reward": ("abs_reward", RewardPriority(_names(options).reward)),
+        "coverage": ("coverage", CoveragePriority(_names(options).obs)),
+        "return": ("abs_return", RewardPriority("return")),
+        "fifo": ("arrival", AgePriority()),
+    }
+    if one_of("keep", keep, *ranks) == "return":
+        if options.get("gamma") is None:
+            raise ValueError('keep="return" needs gamma=, to discount the rewards')
+        options["readers"] = [*options.get("readers", ()), DiscountedReturn(options["gamma"])]
+    return ranks[keep]
+
+
+def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
+    """A buffer of `blocks`, with `gamma`, `n_step` and `frame_stack` turned into readers."""
+    gamma, frames = options.pop("gamma", None), options.pop("frame_stack", None)
+    n_step, readers = (
+        whole_number("n_step", options.pop("n_step", 1)),
+        [*options.pop("readers", ())],
+    )
+    if gamma is not None:
+        readers.append(NStep(n_step, gamma))
+    elif n_step > 1:
+        raise ValueError(f"n_step={n_step} needs gamma=, to discount the rewards")
+    if frames is not None:
+        readers.append(FrameStack(whole_number("frame_stack", frames)))
+    if taken := sorted(blocks.keys() & options.keys()):
+        raise TypeError(f"this preset sets {taken[0]} itself; to choose it, compose a Buffer")
+    return Buffer(capacity, readers=readers, **blocks, **options)

@@ -1,0 +1,1 @@
+"""The table: rows, their ids and the priority columns, with one write path."""

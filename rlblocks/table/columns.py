@@ -1,0 +1,83 @@
+"""Priority columns, and the check of what goes into them."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rlblocks.memory import zeros
+from rlblocks.table.fields import as_numbers, as_tensor
+from rlblocks.table.rows import Rows, digest
+from rlblocks.table.view import TableView
+
+if TYPE_CHECKING:
+    from rlblocks.table.store import Store
+
+_FINITE = sys.float_info.max
+
+
+def as_priorities(name: str, values: Any, device: torch.device) -> Tensor:
+    """`values` as a contiguous float32 or float64 tensor on `device`, without gradients."""
+    if type(values) is not Tensor or values.requires_grad or values.device != device:
+        if not isinstance(values, Tensor):
+            try:
+                values = as_numbers(name, values)
+            except TypeError:
+                got = f"{str(values)[:60]!r} ({type(values).__name__})"
+                raise TypeError(f"priority {name!r} must be numbers, got {got}") from None
+        values = as_tensor(values, device).detach()
+    dtype = values.dtype
+    if dtype is not torch.float32 and dtype is not torch.float64:
+        if dtype.is_complex:
+            raise TypeError(f"priority {name!r} must be real numbers, got {dtype}")
+        values = values.double()
+    return values.contiguous()
+
+
+class Column:
+    """One float64 priority for each slot, and the assigner that gives a row its first."""
+
+    def __init__(
+        self, name: str, assigner: Callable[..., Any], capacity: int, device: torch.device
+    ) -> None:
+        self.name = name
+        self.assigner = assigner
+        self.values = zeros((capacity + 1,), torch.float64, device)
+        self.highest = zeros((), torch.float64, device).fill_(1)
+        self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
+        self.least = -_FINITE  # 0 once a sampler draws by it
+        self._salt = digest(name)
+
+    def assign(self, store: "Store", rows: Rows) -> Tensor:
+        """The priorities of `rows`: those they carry, or the assigner's. Not yet checked."""
+        carried = rows.carried.get(self.name)
+        if carried is not None and not rows.partly_carried:
+            return carried
+        rows.column, rows.salt = self.name, self._salt
+        values = as_priorities(self.name, self.assigner(rows, TableView(store)), store.device)
+        if values.shape != (rows.count,):
+            if values.shape != (rows.count, 1):
+                raise ValueError(
+                    f"the assigner of {self.name!r} must return one priority a row, of shape "
+                    f"[{rows.count}], got {list(values.shape)}"
+                )
+            values = values[:, 0]
+        return values if carried is None else torch.where(carried.isnan(), values, carried)
+
+    def screen(self, store: "Store", values: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """On the CPU, raises `ValueError` for a bad value. Elsewhere counts and returns the bad."""
+        if store.eager:
+            position = store.kernels.first_outside(values, self.least, _FINITE)
+            if position >= 0:
+                needs = "finite and not negative, as a sampler draws by it"
+                raise ValueError(
+                    f"priority {self.name!r} must be {'finite' if self.least else needs}; "
+                    f"got {values.view(-1)[position].item()} at position {position}"
+                )
+            return None
+        most = torch.finfo(values.dtype).max
+        bad = values.clamp(max(self.least, -most), most) != values
+        store.faults.count("priority", bad, mask)
+        return bad

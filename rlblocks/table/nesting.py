@@ -1,0 +1,85 @@
+"""Nested rows as flat dicts. A top-level field's key is its name, a nested one's is its path."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from rlblocks.checks import not_among
+
+Key = str | tuple[str | int, ...]
+"""A str names an entry of a mapping, an int a position in a tuple."""
+
+
+class MissingFieldError(KeyError, ValueError):
+    """A block asked for a field or column that is not there."""
+
+    def __init__(self, name: Any, known: Iterable[str] = ()) -> None:
+        super().__init__(name, list(known))
+        self.name = name
+
+    def __str__(self) -> str:
+        return not_among("field or column", *self.args)
+
+
+def path(key: Key) -> tuple[Any, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def root(key: Key) -> str:
+    return path(key)[0]
+
+
+def label(key: Key) -> str:
+    return repr(".".join(map(str, path(key))))
+
+
+def renamed(key: Key, name: str) -> Key:
+    """`key` under another top-level name."""
+    return name if isinstance(key, str) else (name, *key[1:])
+
+
+def names(keys: Iterable[Key]) -> list[str]:
+    return list(dict.fromkeys(map(root, keys)))
+
+
+def keys_under(name: str, keys: Iterable[Key]) -> tuple[Key, ...]:
+    """Raises `MissingFieldError` if there are none."""
+    found = tuple(key for key in keys if root(key) == name)
+    if not found:
+        raise MissingFieldError(name, names(keys))
+    return found
+
+
+def flatten(
+    tree: Any, is_leaf: Callable[[Key, Any], bool], above: tuple[Any, ...] = ()
+) -> dict[Key, Any]:
+    """Raises `TypeError` for a name that is not a str, and `ValueError` for an empty part."""
+    flat: dict[Key, Any] = {}
+    for name, value in enumerate(tree) if isinstance(tree, tuple) else tree.items():
+        if not isinstance(tree, tuple) and not isinstance(name, str):
+            raise TypeError(f"field names must be strings, got {label((*above, name))}")
+        key: Any = (*above, name) if above else name
+        if not isinstance(value, Mapping | tuple) or is_leaf(key, value):
+            flat[key] = value
+        elif not (parts := flatten(value, is_leaf, path(key))):
+            raise ValueError(f"field {label(key)} is empty: leave it out, or declare it an object")
+        else:
+            flat |= parts
+    return flat
+
+
+def nest(flat: Mapping[Key, Any]) -> dict[str, Any]:
+    tree: dict[Any, Any] = {}
+    for key, value in flat.items():
+        *above, last = path(key)
+        node = tree
+        for name in above:
+            node = node.setdefault(name, {})
+        node[last] = value
+    return {name: _with_tuples(value) for name, value in tree.items()}
+
+
+def _with_tuples(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    parts = {name: _with_tuples(value) for name, value in node.items()}
+    return tuple(parts[i] for i in range(len(parts))) if 0 in parts else parts
