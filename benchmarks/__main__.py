@@ -1,0 +1,109 @@
+"""Times rlblocks beside other replay buffers. The first run installs them into .venv-peers."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import time
+
+from benchmarks import environment
+from benchmarks.environment import PEERS, ROOT
+
+SECTIONS = "peers blocks storage features capacity slices threads start training".split()  # noqa: SIM905
+_EXAMPLES = """examples:
+  python -m benchmarks peers --only "prioritized sac" --contenders rlblocks cpprb
+  python -m benchmarks peers --only "*dqn" --contenders rlblocks
+  python -m benchmarks storage --only "objects*"
+"""
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    peers = [name for name in options.contenders if name in PEERS]
+    failure = ""
+    if peers and not options.here and not environment.is_active():
+        failure = environment.set_up(peers)
+        if not failure:
+            command = [str(environment.PYTHON), "-m", "benchmarks", *arguments]
+            return subprocess.run(command, cwd=ROOT).returncode
+    skipped = {PEERS[name].title: failure for name in peers if failure}
+    return _measure(options, shlex.join(["python", "-m", "benchmarks", *arguments]), skipped)
+
+
+def _measure(options: argparse.Namespace, command: str, skipped: dict[str, str]) -> int:
+    began = time.perf_counter()
+    # Imported late: the process that only sets up the peers needs none of this.
+    import torch
+
+    from benchmarks import report, sections
+    from benchmarks.run import Run
+
+    torch.set_num_threads(1)
+    run = Run(options.contenders, options.only, options.rounds, skipped=skipped)
+    if options.cpu_time:
+        run.clock = time.process_time
+    if options.smoke:
+        run.rounds, run.turn, run.max_capacity = 2, 0.001, 10_000
+    results = {}
+    for name in options.sections or SECTIONS:
+        section, rows = getattr(sections, name), []
+        for row in section(run):
+            rows.append(row)
+            print(
+                f"[{time.perf_counter() - began:4.0f} s]", *row.values(), sep="  ", file=sys.stderr
+            )
+        if rows:
+            results[name] = rows
+            print(f"\n{name}: {section.__doc__}\n\n{report.table(rows)}\n", flush=True)
+    if not results:
+        print(f"No cell is named like {' or '.join(map(repr, options.only))}.", file=sys.stderr)
+        return 2
+    conditions = report.conditions(command, time.perf_counter() - began, run.skipped)
+    print("Times are microseconds unless marked: median ± half the interquartile range.")
+    print(conditions)
+    if options.update_docs:
+        parts = {name: report.table(rows) for name, rows in results.items()}
+        report.rewrite(ROOT / "docs/speed.md", parts | {"conditions": conditions})
+        report.chart(results["peers"], ROOT / "docs/figures/speed.png")
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    everyone = ["rlblocks", *PEERS]
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
+    add("--only", nargs="+", default=["*"], metavar="CELL", help="rows by name; * is a wildcard")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=everyone,
+        default=everyone,
+        metavar="NAME",
+        help=f"of {', '.join(everyone)}; rlblocks alone needs no other environment",
+    )
+    add("--rounds", type=int, default=15, help="turns that each contender takes (default: 15)")
+    add("--cpu-time", action="store_true", help="count this process's CPU time, on a busy machine")
+    add("--here", action="store_true", help="install nothing; use the peers of this environment")
+    add("--smoke", action="store_true", help="tiny buffers and turns, to see that it all runs")
+    add("--update-docs", action="store_true", help="rewrite docs/speed.md from a full run")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    narrowed = options.sections or options.only != ["*"] or options.contenders != everyone
+    if options.update_docs and (narrowed or options.smoke or options.cpu_time):
+        parser.error(
+            "--update-docs needs a full run: the page states one command for all its tables"
+        )
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

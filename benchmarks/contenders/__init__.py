@@ -1,0 +1,4 @@
+"""One module a library. Each function builds a full buffer and returns one step of its workload.
+
+A library that lacks a kind of buffer lacks that function.
+"""

@@ -1,0 +1,60 @@
+"""Times the first batch in new processes. Each function returns seconds, one figure a process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.environment import ROOT
+
+_SCRIPT = """
+import time, torch
+start = time.perf_counter()
+import rlblocks
+buffer = rlblocks.presets.prioritized(1_000_000, seed=0)
+buffer.add({"obs": torch.zeros(17).numpy(), "action": 1, "reward": 0.5, "terminated": False})
+buffer.sample(32)
+print(time.perf_counter() - start)
+"""
+
+
+class Failed(Exception):
+    """The process ended with this error."""
+
+
+def cold(directory: str) -> list[float]:
+    """With an empty kernel cache in `directory`."""
+    return [_first_batch(ROOT, NUMBA_CACHE_DIR=str(Path(directory, "cache")))]
+
+
+def warm(directory: str) -> list[float]:
+    if not Path(directory, "cache").exists():
+        cold(directory)
+    return [seconds for _ in range(3) for seconds in cold(directory)]
+
+
+def read_only(directory: str) -> list[float]:
+    """With nowhere to keep a cache, neither in the package nor in the user's home."""
+    install = Path(directory, "install")
+    shutil.copytree(
+        ROOT / "rlblocks", install / "rlblocks", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # Permissions do not stop root; a file standing where a folder is wanted does.
+    for folder in [path for path in install.rglob("*") if path.is_dir()]:
+        (folder / "__pycache__").touch()
+    home = str(install / "rlblocks" / "__pycache__")
+    return [_first_batch(install, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")]
+
+
+def _first_batch(folder: Path, **variables: str) -> float:
+    process = subprocess.run(
+        [sys.executable, "-c", _SCRIPT],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    if process.returncode:
+        raise Failed((process.stderr.strip() or f"exit {process.returncode}").splitlines()[-1])
+    return float(process.stdout.split()[-1])
