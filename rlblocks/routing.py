@@ -1,0 +1,154 @@
+"""Several buffers behind one: sharing out a batch, joining it, and finding the way back.
+
+An id of the whole is `id * parts + part`, and -1 stays -1.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlblocks.batch import Batch
+from rlblocks.table.nesting import Key, flatten, label, nest
+from rlblocks.table.rows import digest
+from rlblocks.table.slots import as_integers
+from rlblocks.table.store import _usable_seed
+
+
+class Allotter:
+    """Splits batches by shares. Its random state is `seed` and the number of `draws`."""
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed, self.draws = _usable_seed(seed), 0
+
+    def __call__(self, batch_size: int, shares: Sequence[float]) -> list[int]:
+        """Each part's rows: its share rounded at random, and so exact on average."""
+        self.draws += 1
+        offset = digest((self.seed, self.draws)) % 2**32 / 2**32
+        sums = list(itertools.accumulate(shares))
+        edges = [min(math.floor(s / sums[-1] * batch_size + offset), batch_size) for s in sums]
+        return [end - start for start, end in itertools.pairwise([0, *edges])]
+
+
+def most_id(parts: int) -> int:
+    """The highest id that each of so many parts may use."""
+    return 2**63 // parts - 1
+
+
+def outer_ids(ids: Tensor, part: int, parts: int) -> Tensor:
+    """A part's ids as ids of the whole. On the CPU, raises `OverflowError` if they do not fit."""
+    if ids.is_cpu and ids.numel() and int(ids.max()) > most_id(parts):
+        raise OverflowError(f"ids of {parts} parts must be at most {most_id(parts)} to fit int64")
+    return torch.where(ids < 0, -1, ids * parts + part)
+
+
+def inner_ids(ids: Tensor, part: int, parts: int) -> Tensor:
+    """Ids of the whole as that part's own; -1 for those of other parts."""
+    return torch.where(part_of(ids, parts) == part, ids // parts, -1)
+
+
+def part_of(ids: Tensor, parts: int) -> Tensor:
+    return torch.where(ids < 0, -1, ids % parts)
+
+
+def as_ids(ids: Any) -> Tensor:
+    """int64, on the device where they are. On the CPU, raises `ValueError` for one below -1."""
+    ids = as_integers("ids", ids, ids.device if isinstance(ids, Tensor) else torch.device("cpu"))
+    if ids.is_cpu and ids.numel() and int(ids.min()) < -1:
+        raise ValueError(f"no row ever had the id {int(ids.min())}")
+    return ids
+
+
+def map_leaves(function: Callable[[Key, Any], Any], name: str, tree: Any) -> dict[str, Any]:
+    """Applies `function(key, leaf)` to the columns of values in a nested mapping called `name`."""
+    if not isinstance(tree, Mapping):
+        raise TypeError(f"{name} must map names to values, got {type(tree).__name__}")
+    return nest({key: function(key, leaf) for key, leaf in leaves(tree).items()})
+
+
+def leaves(tree: Mapping[str, Any]) -> dict[Key, Any]:
+    """A tuple of scalars has no axis of rows inside, so it is itself a leaf."""
+    return flatten(tree, lambda _, node: isinstance(node, tuple) and not any(map(length, node)))
+
+
+def length(leaf: Any) -> list[int]:
+    """The first axis in a list, which is empty for a scalar."""
+    if hasattr(leaf, "shape"):
+        return list(leaf.shape[:1])
+    return [len(leaf)] if isinstance(leaf, list | tuple | Mapping) else []
+
+
+def select(name: str, tree: Any, rows: np.ndarray, count: int) -> dict[str, Any]:
+    """The `rows` of each leaf. Raises `ValueError` unless each has `count`."""
+
+    def pick(key: Key, leaf: Any) -> Any:
+        if length(leaf) != [count]:
+            got = length(leaf)[0] if length(leaf) else "a single value"
+            raise ValueError(f"{label(key)} must have {count} rows, got {got}")
+        if isinstance(leaf, Tensor):
+            return leaf[torch.from_numpy(rows)]
+        return leaf[rows] if isinstance(leaf, np.ndarray) else [leaf[row] for row in rows]
+
+    return map_leaves(pick, name, tree)
+
+
+def own_update(ids: Tensor, values: Mapping[str, Any]) -> tuple[Tensor, Any] | None:
+    """An update without the rows whose ids are all -1, or `None` if that leaves none.
+
+    Off the CPU it stays whole, as finding those rows would stall the device.
+    """
+    if not ids.is_cpu:
+        return ids, values
+    held = ids.numpy() >= 0
+    if ids.ndim == 0:
+        return (ids, values) if held else None
+    rows = np.flatnonzero(held.any(axis=tuple(range(1, ids.ndim))))
+    values = select("values", values, rows, len(ids))
+    return (ids[torch.from_numpy(rows)], values) if len(rows) else None
+
+
+def rehearse(buffer: Any, ids: Tensor, values: Mapping[str, Any]) -> None:
+    """Has a buffer that lists its `columns`, and so skips -1, check values without writing."""
+    if ids.is_cpu and hasattr(buffer, "columns"):
+        buffer.update_items(torch.full_like(ids, -1), values)
+
+
+def join(batches: Mapping[str, Batch]) -> Batch:
+    """Concatenates batches, given by their part's name. Raises `ValueError` if they differ."""
+    flat = {name: flatten(batch.fields, lambda *_: False) for name, batch in batches.items()}
+    (first, model), *others = flat.items()
+    for name, other in others:
+        pairs = {f"field {label(key)}": (model.get(key), other.get(key)) for key in model | other}
+        pairs["ids"] = batches[first].ids, batches[name].ids
+        for what, (ours, theirs) in pairs.items():
+            if _kind(ours) != _kind(theirs):
+                raise ValueError(
+                    f"cannot join the batches: {what} is {_described(ours)} in {first}, "
+                    f"but {_described(theirs)} in {name}"
+                )
+    return Batch(
+        nest({key: _concatenate([part[key] for part in flat.values()]) for key in model}),
+        _concatenate([batch.ids for batch in batches.values()]),
+        _concatenate([batch.weights for batch in batches.values()]),
+    )
+
+
+def _kind(leaf: Any) -> Any:
+    if not hasattr(leaf, "dtype"):
+        return type(leaf)
+    return leaf.dtype, leaf.shape[1:], getattr(leaf, "device", "cpu")
+
+
+def _described(leaf: Any) -> str:
+    if not hasattr(leaf, "dtype"):
+        return "missing" if leaf is None else f"a {type(leaf).__name__}"
+    dtype, shape, device = _kind(leaf)
+    return f"{dtype}{list(shape)} on {device}"
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
