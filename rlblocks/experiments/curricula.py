@@ -1,0 +1,35 @@
+"""The built-in curricula, as the settings that a TOML file would hold."""
+
+from typing import Any
+
+
+def _minigrid(*stages: tuple[str, int]) -> list[dict[str, Any]]:
+    return [
+        {"env": f"MiniGrid-{name}-v0", "name": name, "steps": steps, "max_steps": 50}
+        for name, steps in stages
+    ]
+
+
+# Half as many updates a step, each of which carries values further.
+_THRIFTY = {"update_every": 4, "agent": {"target_every": 20, "epsilon_steps": 1000}}
+
+CURRICULA: dict[str, dict[str, Any]] = {
+    "minigrid-small": {
+        "tasks": _minigrid(
+            ("LavaGapS5", 6000), ("Empty-Random-6x6", 6000), ("Dynamic-Obstacles-Random-5x5", 6000)
+        ),
+    },
+    "minigrid-hard": {
+        "tasks": _minigrid(
+            ("LavaGapS5", 3000),
+            ("LavaGapS6", 5000),
+            ("LavaGapS7", 6000),
+            ("Dynamic-Obstacles-Random-6x6", 6000),
+        ),
+        **_THRIFTY,
+    },
+    "minigrid-unbalanced": {
+        "tasks": _minigrid(("LavaGapS5", 2000), ("Dynamic-Obstacles-Random-5x5", 18_000)),
+        **_THRIFTY,
+    },
+}

@@ -1,0 +1,109 @@
+"""Reads an experiment from a TOML file, or from the name of a built-in curriculum."""
+
+import codecs
+import os
+import re
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rlblocks.experiments.curricula import CURRICULA
+from rlblocks.experiments.experiment import Experiment, from_table
+from rlblocks.experiments.names import unknown
+
+
+def load_experiment(source: str | os.PathLike[str], **changes: Any) -> Experiment:
+    """The built-in curriculum or TOML file `source`, with `changes` to its settings.
+
+    A file's folder joins `sys.path`, so that "module:function" finds a module beside it.
+    Raises ValueError or TypeError for a missing or bad file, or a bad setting.
+    """
+    if source in CURRICULA:
+        return from_table(Experiment, {**CURRICULA[str(source)], **changes})
+    path = Path(source).expanduser()
+    if not path.exists() or path.is_dir():
+        nearby = map(str, path.parent.glob("*.toml"))
+        raise unknown("curriculum or file", str(source), [*CURRICULA, *nearby])
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        return from_table(Experiment, {**_extend(_parse(path.read_bytes())), **changes})
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{path}: {error}") from error
+
+
+def _extend(table: dict[str, Any]) -> dict[str, Any]:
+    """Fills in what the file leaves out from the curriculum that it names, if any."""
+    known = [*attrs.fields_dict(Experiment), "curriculum"]
+    for key in table:
+        if key not in known:
+            raise unknown("key", key, known)
+    name = table.pop("curriculum", None)
+    if name is not None and str(name) not in CURRICULA:
+        raise unknown("curriculum", name, CURRICULA)
+    base, agent = CURRICULA.get(name, {}), table.get("agent")
+    if isinstance(agent, dict) and not agent.keys() & {
+        "use",
+        "name",
+    }:  # the default agent's options
+        if strays := [key for key in agent if key in known]:
+            raise ValueError(
+                f"{strays[0]!r} is not an agent key: move it above the first [section]"
+            )
+        table["agent"] = {**base.get("agent", {}), **agent}
+    return {**base, **table}
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    text = _decode(data)
+    try:
+        return tomllib.loads(text, parse_float=_number)
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1] if found else text.rstrip().split("\n")[-1]
+        raise ValueError(f"not valid TOML: {error}: {line.strip()!r}{_hint(line)}") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's default
+        data = data.decode("utf-16").encode()
+    data = re.sub(rb"\r+\n|\r", b"\n", data)
+    try:
+        return data.decode().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        # Guessing the code page could misspell a name, but does no harm to a comment.
+        text = data.decode(errors="replace")
+        if not re.search("^[^#\n]*\ufffd|^.*\ufffd.*[\"']", text, re.MULTILINE):
+            return text
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8: save the file as UTF-8") from None
+
+
+def _number(text: str) -> int | float:
+    """1e4 is an int, so that it serves as a count in anybody's options."""
+    value = float(text)
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):  # Much of the world writes thousands so.
+        raise ValueError(f"{text} is ambiguous: write {text.replace('.', '')} or {value:.0f}")
+    return (
+        int(value) if "e" in text.lower() and value.is_integer() and abs(value) < 2**53 else value
+    )
+
+
+def _hint(line: str) -> str:
+    for pattern, hint in (
+        ("\0", "save the file as UTF-8"),
+        ("[\u2018\u2019\u201c\u201d]", 'use straight quotes (")'),
+        ("[\u00a0\u200b\ufeff]", "it has a no-break or zero-width space: type it again"),
+        ("^```", "remove the Markdown fence"),
+        (r"=\s*\d+[, ]\d", "write numbers as 10000, 10_000 or 0.5, and lists in [brackets]"),
+        (r"=\s*(True|False|TRUE|FALSE)\b", "write true or false in lower case"),
+        (r"=\s*[A-Za-z]", "put text in quotes"),
+    ):
+        if re.search(pattern, line):
+            return f"; {hint}"
+    return ""
