@@ -1,6 +1,7 @@
 """The replay buffer: blocks composed around one table."""
 
 import os
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ import attrs
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
 
 from rlblocks.batch import Batch, as_batch
 from rlblocks.blocks.evictions import FIFO
@@ -375,7 +377,8 @@ class Buffer:
         return checkpoint.snapshot(self._composition, self._timeline)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"composition": self._composition, "device": self.device, "state": self.state_dict()}
+        state = tree_map_only(Tensor, _ByValue, self.state_dict())
+        return {"composition": self._composition, "device": self.device, "state": state}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         composition = saved["composition"]
@@ -384,3 +387,13 @@ class Buffer:
         checkpoint.restore(composition, timeline, saved["state"])
         self._lock = threading.RLock()
         self._adopt(composition, timeline)
+
+
+@attrs.frozen(eq=False)
+class _ByValue:
+    """Unpickles as its tensor. multiprocessing would share that by a handle which dies with it."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.tensor),)

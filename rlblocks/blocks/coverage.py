@@ -13,7 +13,8 @@ from rlblocks.kernels.indexing import take
 from rlblocks.table.rows import Rows
 from rlblocks.table.view import TableView
 
-_RADIUS = 0.1  # of a row's mean distance to the others
+_RADIUS = 0.1  # of the mean distance between rows
+_PROBES = 16  # rows that this mean is estimated from
 _PAIRS_AT_ONCE = 2**22
 
 
@@ -21,7 +22,7 @@ _PAIRS_AT_ONCE = 2**22
 class CoveragePriority:
     """Higher for a row with few neighbours: about 1 / (1 + its neighbours in a full buffer).
 
-    A neighbour lies within about a tenth of the row's mean distance to the others, so there is no
+    A neighbour lies within about a tenth of the mean distance between rows, so there is no
     radius to set. Rows of one call count as each other's neighbours.
 
     Args:
@@ -51,11 +52,14 @@ class CoveragePriority:
             others = torch.cat([others, vectors[::step]])
             arrivals = torch.cat([arrivals, rows.arrivals[::step]])
             counts = torch.cat([counts, real[::step] * step])
-        chunk = max(1, _PAIRS_AT_ONCE // len(others))
-        shares = [
-            self._share(part, others, counts * (own[:, None] != arrivals))
-            for part, own in zip(vectors.split(chunk), rows.arrivals.split(chunk), strict=True)
-        ]
+        # Empty slots may hold anything, NaN included, so a row that counts stands in for them.
+        others = torch.where((counts > 0)[:, None], others, vectors[:1])
+        radius, chunk = self._radius(others, counts), max(1, _PAIRS_AT_ONCE // len(others))
+        shares = []
+        for part, own in zip(vectors.split(chunk), rows.arrivals.split(chunk), strict=True):
+            weights = counts * (own[:, None] != arrivals)
+            near = weights / (1 + (self._distances(part, others) / radius).square_().square_())
+            shares.append(near.sum(1) / weights.sum(1).clamp(min=1))
         return 1 / (1 + table.capacity * torch.cat(shares))
 
     def _vectors(self, values: Any) -> Tensor:
@@ -65,17 +69,20 @@ class CoveragePriority:
         parts = [leaf.reshape(len(leaf), -1).float() for leaf in leaves]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _share(self, vectors: Tensor, others: Tensor, counts: Tensor) -> Tensor:
-        """The share of the others, weighed by `counts` `[n, m]`, that neighbour each vector."""
+    def _radius(self, others: Tensor, counts: Tensor) -> Tensor:
+        """One for all rows: a row's own mean distance would be larger in a rare region."""
+        ends = counts.cumsum(0)
+        parts = (torch.arange(_PROBES, device=ends.device) + 0.5) / _PROBES
+        probes = others[torch.searchsorted(ends, parts * ends[-1])]
+        mean = (self._distances(probes, others) * counts).sum() / (_PROBES * ends[-1].clamp(min=1))
+        return (_RADIUS * mean).clamp(min=1e-30)
+
+    def _distances(self, vectors: Tensor, others: Tensor) -> Tensor:
         if self.distance is None:
             # Centred, as the fast way to distances loses small ones far from the origin.
-            distances = torch.cdist(vectors - vectors[:1], others - vectors[:1])
-        else:
-            distances = self.distance(vectors, others)
-            if distances.shape != counts.shape:
-                wanted, got = list(counts.shape), list(distances.shape)
-                raise ValueError(f"distance must return shape {wanted}, got {got}")
-        distances = torch.where(counts > 0, distances.double(), 0)
-        total = counts.sum(1).clamp(min=1)
-        radius = (_RADIUS * (distances * counts).sum(1) / total).clamp(min=1e-30)
-        return (counts / (1 + (distances / radius[:, None]) ** 4)).sum(1) / total
+            return torch.cdist(vectors - vectors[:1], others - vectors[:1]).double()
+        distances = self.distance(vectors, others)
+        if distances.shape != (len(vectors), len(others)):
+            wanted, got = [len(vectors), len(others)], list(distances.shape)
+            raise ValueError(f"distance must return shape {wanted}, got {got}")
+        return distances.double()

@@ -1,5 +1,6 @@
 """Which rows are replayed?"""
 
+import math
 from typing import Any, ClassVar
 
 import attrs
@@ -11,6 +12,7 @@ from rlblocks.indexes.mass import Mass
 from rlblocks.indexes.recent import Terms
 from rlblocks.indexes.tasks import Tasks
 from rlblocks.memory import zeros
+from rlblocks.table.updates import locate
 from rlblocks.table.view import TableView, store_of
 
 _CPU = torch.device("cpu")
@@ -108,6 +110,18 @@ class PrioritizedSampler:
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         store, tree = store_of(table), self._mass(table).tree
         return store.kernels.draw(store.ledger, tree, batch_size, self.stratified, self._beta)
+
+    def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
+        """float64 `[]` each: the sum of the drawable rows' `(priority + eps) ** alpha`, and the
+        least above 0, which is infinite unless `normalize="buffer"`. For drawing across buffers.
+        """
+        tree = self._mass(table).tree
+        total = tree.sums[-1].sum()
+        return total, tree.minima[-1].min() if tree.minima else torch.full_like(total, math.inf)
+
+    def mass_of(self, table: TableView, ids: Tensor) -> Tensor:
+        """float64, shaped like `ids`: each row's part of that sum; 0 if it has left."""
+        return self._mass(table).tree.sums[0][locate(store_of(table), ids)]
 
     def _mass(self, table: TableView) -> Mass:
         store = store_of(table)

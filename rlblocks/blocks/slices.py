@@ -107,6 +107,13 @@ class PrioritizedSliceSampler:
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         return self._starts(batch_size, table)
 
+    def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
+        return self._starts.total_mass(table)
+
+    def mass_of(self, table: TableView, ids: Tensor) -> Tensor:
+        """float64 `[batch]`: the mass of each slice, given its ids `[batch, steps]`."""
+        return self._starts.mass_of(table, ids[:, self.slicing.burn_in])
+
     def state_dict(self) -> dict[str, Any]:
         return self._starts.state_dict()
 

@@ -1,5 +1,7 @@
 """The loops behind `numba_kernels`. Arguments named `*_at` are addresses; 0 stands for `None`."""
 
+from typing import Any
+
 import numpy as np
 
 from rlblocks.kernels.pointers import compiled, copy, f32, f64, i8, i32, i64, prefetch
@@ -34,9 +36,15 @@ def _real(values_at: int, double: bool, position: int) -> float:
 
 
 @compiled
+def _wrapped(start: int, count: int, step: int) -> Any:
+    """`start + count * step` modulo 2**64. The compiler assumes that signed numbers never wrap."""
+    return np.int64(np.uint64(start) + np.uint64(count) * np.uint64(step))
+
+
+@compiled
 def _mix(bits: int) -> int:
-    bits = (bits ^ (bits >> 30)) * MIX_1
-    return (bits ^ (bits >> 27)) * MIX_2
+    bits = _wrapped(0, bits ^ (bits >> 30), MIX_1)
+    return _wrapped(0, bits ^ (bits >> 27), MIX_2)
 
 
 @compiled
@@ -49,7 +57,7 @@ def _advance(ledger_at: int, count: int) -> int:
     """Claims `count` random numbers: the i-th is `_unit(result + i * GOLDEN)`."""
     draws = i64(i64(ledger_at)[DRAWS])
     state = draws[0]
-    draws[0] = state + count * GOLDEN
+    draws[0] = _wrapped(state, count, GOLDEN)
     return state
 
 
@@ -57,20 +65,21 @@ def _advance(ledger_at: int, count: int) -> int:
 def random(ledger_at: int, out_at: int, count: int) -> None:
     state = _advance(ledger_at, count)
     for i in range(count):
-        f64(out_at)[i] = _unit(state + i * GOLDEN)
+        f64(out_at)[i] = _unit(_wrapped(state, i, GOLDEN))
 
 
 @compiled
 def keyed_random(ledger_at: int, salt: int, arrivals_at: int, out_at: int, count: int) -> None:
+    key = _wrapped(_counter(ledger_at, KEY), salt, 1)
     for i in range(count):
-        f64(out_at)[i] = _unit(i64(arrivals_at)[i] * GOLDEN + _counter(ledger_at, KEY) + salt)
+        f64(out_at)[i] = _unit(_wrapped(key, i64(arrivals_at)[i], GOLDEN))
 
 
 @compiled
 def random_slots(ledger_at: int, out_at: int, count: int) -> None:
     state, size = _advance(ledger_at, count), _counter(ledger_at, SIZE)
     for i in range(count):
-        i64(out_at)[i] = int(_unit(state + i * GOLDEN) * size)
+        i64(out_at)[i] = int(_unit(_wrapped(state, i, GOLDEN)) * size)
 
 
 @compiled
@@ -84,14 +93,14 @@ def shuffled_slots(ledger_at: int, progress_at: int, rounds: int, out_at: int, c
         stop = min(count, start + size - done)
         for i in range(start, stop):
             out[i] = done + i - start
-        key = _mix(epoch * GOLDEN + _counter(ledger_at, KEY))
+        key = _mix(_wrapped(_counter(ledger_at, KEY), epoch, GOLDEN))
         for _ in range(rounds):
-            key += GOLDEN
+            key = _wrapped(key, 1, GOLDEN)
             bits = _mix(key)
             pivot = (bits >> 8) % size
             for i in range(start, stop):
                 partner = pivot - out[i] + size * (pivot < out[i])
-                swap = _mix(max(out[i], partner) + bits) >> 63
+                swap = _mix(_wrapped(bits, max(out[i], partner), 1)) >> 63
                 out[i] ^= (out[i] ^ partner) & swap
         done, start = done + stop - start, stop
     progress[0], progress[1], progress[2] = epoch, done, size
@@ -122,8 +131,8 @@ def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
         slot = _counter(ledger_at, SIZE) + i
         if slot >= capacity:
             number, within = divmod(_counter(ledger_at, ARRIVED) + i, run)
-            slot = int(_unit(number * GOLDEN + _counter(ledger_at, KEY)) * (number + 1))
-            slot = slot * run + within
+            chance = _unit(_wrapped(_counter(ledger_at, KEY), number, GOLDEN))
+            slot = int(chance * (number + 1)) * run + within
         i64(out_at)[i] = slot if slot < capacity else -1
 
 
@@ -355,7 +364,7 @@ def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int)
 def spread(ledger_at: int, stratified: bool, out_at: int, count: int) -> None:
     state = _advance(ledger_at, count)
     for i in range(count):
-        fraction = 1 - _unit(state + i * GOLDEN)
+        fraction = 1 - _unit(_wrapped(state, i, GOLDEN))
         f64(out_at)[i] = (fraction + i) / count if stratified else fraction
 
 
@@ -451,7 +460,7 @@ def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: in
     """Quickselect: moves the k lowest of the first `count` to the front, the k-th lowest last."""
     low, high = 0, count - 1
     while low < high:
-        pivot = low + (_mix(low + high * GOLDEN) >> 20) % (high - low + 1)
+        pivot = low + (_mix(_wrapped(low, high, GOLDEN)) >> 20) % (high - low + 1)
         key, arrival, i, j = keys[pivot], arrivals[pivot], low, high
         while i <= j:
             while _below(keys[i], arrivals[i], key, arrival):
@@ -668,7 +677,7 @@ def random_ancestors(
             earlier = _leap(ledger_at, jumps_at, level, oldest)
             if earlier >= 0:
                 oldest, held = earlier, held + (1 << level)
-        back = int(_unit(state + i * GOLDEN) * (held + 1))
+        back = int(_unit(_wrapped(state, i, GOLDEN)) * (held + 1))
         for level in range(depth):
             if (back >> level) & 1:
                 slot = max(_leap(ledger_at, jumps_at, level, slot), 0)

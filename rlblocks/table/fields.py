@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks.table.nesting import Key, label
+from rlblocks.table.nesting import Key, label, path
 
 _NUMPY_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64
     complex64 complex128"""
@@ -75,9 +75,12 @@ def as_numbers(key: Key, value: Any) -> Tensor | np.ndarray:
     except (ValueError, TypeError, RuntimeError):
         array = None
     if array is None or array.dtype not in _TORCH_DTYPES or np.ma.is_masked(value):
+        declaration = "object"
+        for name in reversed(path(key)):
+            declaration = f"{{{name!r}: {declaration}}}"
         raise TypeError(
             f"field {label(key)} must hold numbers of one shape, got {str(value)[:60]!r} "
-            f"({type(value).__name__}); to store it as it is, pass fields={{{label(key)}: object}}"
+            f"({type(value).__name__}); to store it as it is, pass fields={declaration}"
         )
     return array
 

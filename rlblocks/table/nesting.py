@@ -50,17 +50,23 @@ def keys_under(name: str, keys: Iterable[Key]) -> tuple[Key, ...]:
 
 
 def flatten(
-    tree: Any, is_leaf: Callable[[Key, Any], bool], above: tuple[Any, ...] = ()
+    tree: Any,
+    is_leaf: Callable[[Key, Any], bool],
+    above: tuple[Any, ...] = (),
+    positions: bool = False,
 ) -> dict[Key, Any]:
-    """Raises `TypeError` for a name that is not a str, and `ValueError` for an empty part."""
+    """Raises `TypeError` for a name that is not a str, and `ValueError` for an empty part.
+
+    With `positions`, an inner mapping may stand for some positions of a tuple.
+    """
     flat: dict[Key, Any] = {}
     for name, value in enumerate(tree) if isinstance(tree, tuple) else tree.items():
-        if not isinstance(tree, tuple) and not isinstance(name, str):
+        if not (isinstance(tree, tuple) or isinstance(name, str) or (positions and above)):
             raise TypeError(f"field names must be strings, got {label((*above, name))}")
         key: Any = (*above, name) if above else name
         if not isinstance(value, Mapping | tuple) or is_leaf(key, value):
             flat[key] = value
-        elif not (parts := flatten(value, is_leaf, path(key))):
+        elif not (parts := flatten(value, is_leaf, path(key), positions)):
             raise ValueError(f"field {label(key)} is empty: leave it out, or declare it an object")
         else:
             flat |= parts

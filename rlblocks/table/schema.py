@@ -37,7 +37,8 @@ def read_declarations(fields: Mapping[str, Any] | None) -> Declared:
     if not isinstance(fields, Mapping | None):
         raise TypeError(f"fields must map names to dtypes, got {type(fields).__name__}")
     declared: Declared = {}
-    for key, kind in flatten(fields or {}, lambda _, value: _is_shaped(value)).items():
+    kinds = flatten(fields or {}, lambda _, value: _is_shaped(value), positions=True)
+    for key, kind in kinds.items():
         shape, dtype = (tuple(kind[0]), kind[1]) if _is_shaped(kind) else (None, kind)
         declared[key] = shape, as_dtype(key, dtype)
     return declared

@@ -146,8 +146,8 @@ class StagedIntake:
             streams = torch.full_like(rows.arrivals, streams)
         steps = self._number(streams, episode_ends(self.names, rows))
         absent = torch.full_like(streams, math.nan, dtype=torch.float64)
-        new = {name: rows.carried.get(name, absent).double() for name in self.store.columns}
-        new = {**new, **{key: rows.tensor(key) for key in self._keys}}
+        new: dict[Key, Any] = {key: rows.tensor(key) for key in self._keys}
+        new |= {name: rows.carried.get(name, absent).double() for name in self.store.columns}
         waiting = {key: self._waiting(key) for key in new}
 
         def fetch(places: Tensor, keys: tuple[Key, ...]) -> dict[Key, Any]:

@@ -1,0 +1,121 @@
+"""Buffers on the device under test, which fail if the training loop's calls wait for it."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rlblocks import Buffer, presets
+
+
+@contextlib.contextmanager
+def no_host_reads(device):
+    if device == "sim":
+        from tests.simulated_device import counts
+
+        before = counts["host_reads"]
+        yield
+        assert counts["host_reads"] == before, "this call read from the device"
+    elif device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        yield
+
+
+class Kit:
+    def __init__(self, device, backend):
+        self.device = device
+        self.on_cpu = device == "cpu"
+        self.options = {"device": device, "backend": backend, "seed": 0}
+
+    def buffer(self, *arguments, **options):
+        return Watched(Buffer(*arguments, **self.options | options), self.device)
+
+    def preset(self, name, *arguments, **options):
+        return Watched(getattr(presets, name)(*arguments, **self.options | options), self.device)
+
+    @contextlib.contextmanager
+    def reports(self, buffer, on_cpu, on_device):
+        """The CPU raises at once; a device counts, and `check` raises."""
+        with pytest.raises(ValueError, match=on_cpu) if self.on_cpu else contextlib.nullcontext():
+            yield
+        if not self.on_cpu:
+            with pytest.raises(ValueError, match=on_device):
+                buffer.check()
+        buffer.check()
+
+
+class Watched:
+    """Takes and gives host values, so that one test reads the same on every device."""
+
+    def __init__(self, buffer, device):
+        self.buffer = buffer
+        self._device = device
+
+    def __getattr__(self, name):
+        return getattr(self.buffer, name)
+
+    def __len__(self):
+        return len(self.buffer)
+
+    def _call(self, method, *arguments, **options):
+        if self._device != "cpu":
+            is_array = lambda value: isinstance(value, list)  # noqa: E731
+            arguments, options = tree_map(self._upload, (arguments, options), is_leaf=is_array)
+        with no_host_reads(self._device if self.buffer.table.fields else "cpu"):
+            result = method(*arguments, **options)
+        assert all(x.device == self.buffer.device for x in tree_leaves(result) if x is not None)
+        return None if result is None else result.to("cpu")
+
+    def _upload(self, value):
+        if isinstance(value, list | np.ndarray):
+            value = torch.from_numpy(np.array(value))
+        return value.to(self._device) if torch.is_tensor(value) else value
+
+    def add(self, row, stream=0):
+        return self._call(self.buffer.add, tree_map(_as_array, row), stream)
+
+    def extend(self, *arguments, **options):
+        return self._call(self.buffer.extend, *arguments, **options)
+
+    def sample(self, batch_size):
+        return self._call(self.buffer.sample, batch_size)
+
+    def update_items(self, ids, values):
+        return self._call(self.buffer.update_items, ids, values)
+
+    def contents(self):
+        return self.buffer.contents().to("cpu")
+
+    def held(self, field="k"):
+        contents = self.contents()
+        return contents[field].tolist() if len(contents) else []
+
+
+def _as_array(value):
+    return np.asarray(value) if isinstance(value, int | float | np.generic) else value
+
+
+def columns(rows):
+    """A list of rows as arrays by field."""
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def assert_frequencies(values, probabilities):
+    """A chi-square test, at a level that a right sampler fails once in 30,000 seeds."""
+    probabilities = np.asarray(probabilities, float) / np.sum(probabilities)
+    counts = np.bincount(np.asarray(values).ravel(), minlength=len(probabilities))
+    possible = probabilities > 0
+    assert len(counts) == len(probabilities) and not counts[~possible].any()
+    expected = probabilities[possible] * counts.sum()
+    statistic = ((counts[possible] - expected) ** 2 / expected).sum()
+    freedom = max(possible.sum() - 1, 1)
+    spread = 2 / (9 * freedom)  # Wilson and Hilferty's approximation, at four standard deviations
+    assert statistic < freedom * (1 - spread + 4 * math.sqrt(spread)) ** 3

@@ -1,0 +1,29 @@
+"""`--device` and `--backend` choose where the tests that take `kit` run."""
+
+import importlib.util
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help='"cpu", "cuda", or the simulated "sim"')
+    parser.addoption("--backend", action="append", help="default: every usual one for the device")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "sim":
+        import tests.simulated_device  # noqa: F401  (registers the device for the process)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames and metafunc.definition.path.parent.name == "behaviour":
+        with_numba = metafunc.config.getoption("--device") == "cpu"
+        usual = ["torch"] + ["numba"] * (with_numba and bool(importlib.util.find_spec("numba")))
+        metafunc.parametrize("backend", metafunc.config.getoption("--backend") or usual)
+
+
+@pytest.fixture
+def kit(request, backend):
+    from tests.behaviour.kit import Kit
+
+    return Kit(request.config.getoption("--device"), backend)
