@@ -100,7 +100,7 @@ class Encoder:
             return ["bytes", len(value)]
         if kind is torch.dtype and value in _DTYPE_NAMES:
             return ["dtype", _DTYPE_NAMES[value]]
-        if kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
+        if kind in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
             self._write_tensor(value.detach())
             return ["tensor", _DTYPE_NAMES[value.dtype], list(value.shape)]
         if kind is np.ndarray and value.dtype == object:
@@ -134,7 +134,7 @@ class Encoder:
         return ["pickle", len(data)]
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and tensor.dtype in _DTYPE_NAMES
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -66,18 +67,23 @@ def open_state(path: str | os.PathLike[str], trusted: bool = False) -> Iterator[
     already read. No code from the file runs unless `trusted`. Raises `CheckpointError` if the file
     is not a checkpoint, is damaged or cut short, has a newer format or needs trust.
     """
-    with open(path, "rb") as file:
-        reader = _Reader(file, os.fspath(path), trusted)
+    reader = _Reader(open(path, "rb"), os.fspath(path), trusted)  # noqa: SIM115
+    close = weakref.finalize(reader, reader.file.close)
+    try:
         data_bytes, index_bytes = reader.read_header()
         reader.verify(data_bytes + index_bytes)
         yield reader.read_tree(data_bytes, index_bytes)
+    except Exception:  # not Ctrl-C: the buffer's next call reads on, to complete its load
+        close()
+        raise
+    close()
 
 
 def _crc(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little")
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class _Reader:
     file: BinaryIO
     path: str

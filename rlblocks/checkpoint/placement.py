@@ -1,12 +1,12 @@
-"""Where saved rows go in a table of any capacity."""
+"""Where saved rows go in a table of another capacity."""
 
-from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
-from rlblocks.checkpoint.encoding import materialize
+from rlblocks.checkpoint.blocks import block_states, load_blocks
 from rlblocks.checkpoint.saved import Saved
 from rlblocks.composition import Composition
 from rlblocks.kernels.indexing import take
@@ -15,45 +15,77 @@ from rlblocks.table.rows import Rows
 from rlblocks.table.store import Store
 
 _ROWS_AT_ONCE = 4096
+_SAVED_SLOT = ("", 0)  # the key of an extra field, which no block will ask for
 
 
-def place_rows(
-    composition: Composition, store: Store, saved: Saved, reset_blocks: Callable[[], None]
-) -> Tensor:
-    """The slot `[saved.size]` of each saved row, on the host; the spare slot if it must leave."""
+@attrs.frozen
+class Placement:
+    """Each saved row's new slot and id, `[saved.size]` on the host, and the counters that differ.
+
+    A row that must leave has the spare slot and the id -1.
+    """
+
+    slots: Tensor
+    ids: Tensor
+    counters: dict[str, int]
+
+    def translate(self, saved: Saved, ids: Tensor) -> Tensor:
+        """The new ids of rows that had `ids`; -1 for those that are not held."""
+        if not saved.size:
+            return torch.full_like(ids, -1)
+        found = (ids % saved.capacity).clamp(max=saved.size - 1)
+        return torch.where(saved.ids[:].cpu()[found] == ids, self.ids[found], -1)
+
+
+def place_rows(composition: Composition, store: Store, saved: Saved) -> Placement | None:
+    """`None` at the saved capacity, where rows keep their slots and ids. May change the blocks."""
     if saved.capacity == store.capacity:
-        return torch.arange(saved.size)
-    oldest_first = saved.arrivals.argsort()
-    if saved.size <= store.capacity:
-        return oldest_first.argsort()
+        return None
+    order = saved.arrivals[:].cpu().argsort()
+    if saved.size > store.capacity:
+        order = _survivors(composition, store, saved, order)
+    slots = torch.full((saved.size,), store.capacity, device="cpu")
+    slots[order] = torch.arange(len(order), device="cpu")
+    # Above every id of both buffers, so that none of them finds a row.
+    highest = max(saved.highest_id, int(store.ledger.ids[:-1].max()), int(store.ledger.id_floor))
+    floor = (highest // store.capacity + 1) * store.capacity
+    origin = saved.counters["arrived"] - saved.size
+    counters = {"size": len(order), "id_floor": floor, "origin": origin}
+    return Placement(slots, (slots + floor).masked_fill_(slots == store.capacity, -1), counters)
+
+
+def _survivors(composition: Composition, store: Store, saved: Saved, order: Tensor) -> Tensor:
+    """The saved slots of the rows that the eviction policy keeps, by their new slot."""
     # Only the fields that the policy turns out to ask for are read: the rest may not fit in memory.
     wanted: set[str] = set()
+    blocks = block_states(composition)
     while True:
         try:
-            return _replay(composition, store, saved, oldest_first, wanted)
+            return _replay(composition, store, saved, order, wanted)
         except MissingFieldError as error:
             if error.name in wanted or error.name not in names(saved.stored):
                 raise
             wanted.add(error.name)
-            reset_blocks()
+            load_blocks(composition, store.device, blocks)
 
 
 def _replay(
-    composition: Composition, store: Store, saved: Saved, oldest_first: Tensor, wanted: set[str]
+    composition: Composition, store: Store, saved: Saved, order: Tensor, wanted: set[str]
 ) -> Tensor:
-    """Offers the rows, oldest first, to the buffer's own eviction policy on a scratch table."""
-    scratch = Store(store.capacity, composition.priorities, store.device, saved.counters["key"])
-    fields: dict[Any, Any] = {k: materialize(v) for k, v in saved.rows.items() if root(k) in wanted}
+    """Offers the rows in `order` to the eviction policy, on a scratch table."""
+    seed, backend = saved.counters["key"], composition.backend
+    scratch = Store(store.capacity, composition.priorities, store.device, seed, backend)
+    fields = {key: rows[:] for key, rows in saved.rows.items() if root(key) in wanted}
+    columns = {name: column.values[:] for name, column in saved.columns.items()}
     eviction: Any = composition.eviction
-    if hasattr(eviction, "clear"):
+    if hasattr(eviction, "clear") and hasattr(eviction, "state_dict"):  # which can undo it
         eviction.clear()
-    for chunk in oldest_first.split(_ROWS_AT_ONCE * getattr(eviction, "segment", 1)):
+    for chunk in order.split(_ROWS_AT_ONCE * getattr(eviction, "segment", 1)):
         leaves = {key: _rows_at(values, chunk) for key, values in fields.items()}
-        rows = Rows.of(scratch, leaves | {("", 0): chunk}, len(chunk))
-        rows.carried = {n: c.values[chunk].to(store.device) for n, c in saved.columns.items()}
+        rows = Rows.of(scratch, leaves | {_SAVED_SLOT: chunk}, len(chunk))
+        rows.carried = {n: _rows_at(v, chunk).to(store.device) for n, v in columns.items()}
         scratch.write(rows, eviction)
-    kept = scratch.storage["", 0][: int(scratch.ledger.size)].cpu()
-    return torch.full((saved.size,), store.capacity).index_put_((kept,), torch.arange(len(kept)))
+    return scratch.storage[_SAVED_SLOT][: int(scratch.ledger.size)].cpu()
 
 
 def _rows_at(values: Any, chunk: Tensor) -> Any:

@@ -1,7 +1,14 @@
-"""A saved state, once every part of it has been checked."""
+"""A saved state, once every part of it has been checked.
 
+Kernels work on raw memory and trust what the table holds, so nothing unchecked may get past here.
+Tensors stay in their file, and are looked at a chunk at a time.
+"""
+
+import contextlib
 import math
-from collections.abc import Mapping
+import operator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,23 +16,163 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks.checkpoint.encoding import StoredTensor, materialize
+from rlblocks.checkpoint.blocks import require_same_blocks, signature
+from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, materialize
+from rlblocks.checkpoint.fields import read_fields, stored_fields
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
-from rlblocks.table.fields import Field, as_dtype, copied, dtype_name
+from rlblocks.composition import Composition
+from rlblocks.indexes.tasks import task_ids
+from rlblocks.kernels.structures import FILLER, STEP
+from rlblocks.table.fields import Field, copied
 from rlblocks.table.nesting import Key
-from rlblocks.time.streams import Streams
 from rlblocks.time.timeline import Timeline
 
 COUNTERS = ("size", "arrived", "origin", "id_floor", "key", "draws")
 _NUMBER, _REAL = Field((), torch.int64), Field((), torch.float64)
+_MOST = 2**62  # for a count or an id, so that adding to it cannot overflow
 
 
-def encode_fields(fields: Mapping[Key, Field]) -> list[Any]:
-    return [[key, list(field.shape), dtype_name(field.dtype)] for key, field in fields.items()]
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Turns the errors of looking into a malformed state into `CheckpointError`."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as e:
+        raise CheckpointError(f"the checkpoint is damaged: {e!r}") from e
 
 
-def _decode_fields(entries: Any) -> dict[Key, Field]:
-    return {key: Field(tuple(map(int, shape)), as_dtype(key, kind)) for key, shape, kind in entries}
+def chunks(values: Any) -> Iterator[tuple[slice, Any]]:
+    """A few megabytes of rows at a time, each with its place."""
+    row_bytes = math.prod(values.shape[1:]) * max(values.dtype.itemsize, 1)
+    step = max(1, CHUNK_BYTES // max(row_bytes, 8))
+    for start in range(0, len(values), step):
+        span = slice(start, min(start + step, len(values)))
+        yield span, values[span]
+
+
+@attrs.frozen
+class SavedColumn:
+    values: Any
+    highest: float
+    next: int
+
+
+@attrs.frozen
+class Saved:
+    """What is by slot is a tensor, a `StoredTensor` or an array of objects, `[size, ...]`."""
+
+    capacity: int
+    size: int
+    counters: dict[str, int]
+    fields: dict[Key, Field]  # of incoming rows; none if no row has come yet
+    stored: dict[Key, Field]
+    rows: dict[Key, Any]
+    ids: Any
+    highest_id: int
+    arrivals: Any
+    columns: dict[str, SavedColumn]
+    marks: dict[str, Any]
+    streams: dict[Any, Any]
+    faults: dict[str, int]
+    block_states: dict[str, Any]
+
+    @classmethod
+    def read(cls, state: Any, composition: Composition, timeline: Timeline) -> "Saved":
+        """Changes nothing. Raises unless `state` is whole and suits the buffer."""
+        if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+            raise CheckpointError("this is not the state of an rlblocks Buffer")
+        if state["version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"the checkpoint has a newer format (version {state['version']}) than this "
+                f"rlblocks reads (version {FORMAT_VERSION}); upgrade rlblocks"
+            )
+        require_same_blocks(state["blocks"], signature(composition, timeline))
+        store, capacity = timeline.store, _number("its capacity", state["capacity"], 1)
+        counters = {n: _number(n, state["counters"][n]) for n in COUNTERS[:4]}
+        counters |= {n: _number(n, state["counters"][n], -(2**63), 2**63 - 1) for n in COUNTERS[4:]}
+        size = _number("its size", counters["size"], 0, min(capacity, counters["arrived"]))
+        fields = read_fields(state["fields"], timeline)
+        stored = stored_fields(fields, timeline) if fields else {}
+        _require(state["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
+        ids = _rows("ids", state["ids"], size, _NUMBER)
+        saved = cls(
+            capacity,
+            size,
+            counters,
+            fields,
+            stored,
+            {key: _rows(key, state["rows"][key], size, field) for key, field in stored.items()},
+            ids,
+            max([counters["id_floor"], *(int(part.max()) for _, part in chunks(ids))]),
+            _rows("arrivals", state["arrivals"], size, _NUMBER),
+            {n: _column(n, state["columns"][n], size, c.least) for n, c in store.columns.items()},
+            {
+                name: _rows(name, state["marks"][name], size, Field.of(mark))
+                for name, mark in (store.episodes.marks if store.episodes else {}).items()
+            },
+            dict(state["streams"]),
+            {kind: _number("a fault count", count) for kind, count in state["faults"].items()},
+            dict(state["block_states"]),
+        )
+        saved._check_ids()
+        saved._check_order(getattr(composition.eviction, "keeps_order", False))
+        for block in composition.having("max_tasks").values():
+            saved._check_tasks(block)
+        return saved
+
+    def _check_ids(self) -> None:
+        _within("an id", self.ids, 0, _MOST)
+        _require(self.counters["id_floor"] % self.capacity == 0, "its lowest id is wrong")
+        for span, ids in chunks(self.ids):
+            _require(_are_slots(ids % self.capacity, span), "an id is not its slot's")
+
+    def _check_order(self, ring: bool) -> None:
+        arrived, origin = self.counters["arrived"], self.counters["origin"]
+        _within("an age", self.arrivals, arrived - self.size if ring else 0, arrived - 1)
+        if self.marks:
+            _within("a link between steps", self.marks["gap"], 0, arrived)
+            _within("the role of a slot", self.marks["role"], STEP, FILLER)
+        if ring:
+            whole = self.size in (self.capacity, (arrived - origin) % self.capacity)
+            for span, arrivals in chunks(self.arrivals):
+                whole &= _are_slots((arrivals - origin) % self.capacity, span)
+            _require(whole, "its ring is out of order")
+        else:
+            ordered = np.sort(self.arrivals[:].numpy(force=True))
+            _require((ordered[1:] > ordered[:-1]).all(), "two rows have the same age")
+
+    def _check_tasks(self, block: Any) -> None:
+        tasks: set[int] = set()
+        if self.size and hasattr(block, "field"):
+            for _, values in chunks(self.rows[block.field]):
+                tasks.update(task_ids(block.field, values).unique().tolist())
+        if len(tasks) > block.max_tasks:
+            raise CheckpointError(f"the checkpoint has {len(tasks)} tasks; raise max_tasks")
+
+    def stream_arrays(self, timeline: Timeline) -> dict[Any, Any]:
+        """Each stream's state, on the host. `timeline` must be prepared for the fields."""
+        streams, count = timeline.streams, len(self.streams["newest"])
+        expected = {n: a for n, a in streams.arrays.items() if self.fields or isinstance(n, str)}
+        _require(expected.keys() == self.streams.keys(), "the state of its streams is incomplete")
+        if count > streams.limit:
+            raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
+        arrays = {}
+        for name, ours in expected.items():
+            values = _rows(name, self.streams[name], count, Field.of(ours))[:]
+            arrays[name] = values.cpu() if isinstance(values, Tensor) else values
+        bounds = {
+            "newest": (-1, _MOST),
+            "open": (-1, self.counters["arrived"] - 1),
+            "steps": (0, _MOST if self.fields else 0),
+        }
+        for name in bounds.keys() & arrays.keys():
+            _within(f"a stream's {name!r}", arrays[name], *bounds[name])
+        for name, column in timeline.store.columns.items():
+            if (waiting := arrays.get(("waiting", name))) is not None:  # NaN: the row carries none
+                _within(f"priority {name!r}", waiting[~waiting.isnan()], column.least)
+        return arrays
 
 
 def _require(condition: Any, what: str) -> None:
@@ -33,155 +180,36 @@ def _require(condition: Any, what: str) -> None:
         raise CheckpointError(f"the checkpoint is damaged: {what}")
 
 
-def _checked(name: Any, values: Any, count: int, field: Field) -> Any:
-    """`values`, which stay in their file if they are tensors."""
-    shape = (count, *field.shape)
+def _number(name: str, value: Any, least: int = 0, most: int = _MOST) -> int:
+    _require(least <= operator.index(value) <= most, f"{name} is out of range")
+    return operator.index(value)
+
+
+def _within(name: str, values: Any, least: float, most: float = sys.float_info.max) -> None:
+    for _, part in chunks(values):
+        _require(((part >= least) & (part <= most)).all(), f"{name} is out of range")
+
+
+def _are_slots(slots: Tensor, span: slice) -> bool:
+    return torch.equal(slots, torch.arange(span.start, span.stop, device=slots.device))
+
+
+def _rows(name: Any, values: Any, count: int, field: Field) -> Any:
+    """`values` as `count` rows of `field`. Objects are copied."""
+    shape, problem = (count, *field.shape), f"{name!r} is not {count} rows of {field}"
     if field.dtype is None:
-        _require(type(values) is list and len(values) == math.prod(shape), f"{name} is no list")
-        return np.fromiter(materialize(values), object, len(values)).reshape(shape)
+        _require(type(values) is list and len(values) == math.prod(shape), problem)
+        return copied(np.fromiter(materialize(values), object, len(values)).reshape(shape))
+    if isinstance(values, Tensor):
+        _require(is_dense(values) and not values.is_meta, problem)
+        values = values.detach()
     fits = isinstance(values, Tensor | StoredTensor) and values.dtype == field.dtype
-    _require(fits and values.shape == shape, f"{name} is not {count} rows of {field}")
+    _require(fits and values.shape == shape, problem)
     return values
 
 
-def _on_host(name: Any, values: Any, count: int, field: Field) -> Tensor:
-    return materialize(_checked(name, values, count, field)).cpu()
-
-
-@attrs.frozen
-class SavedColumn:
-    values: Tensor
-    highest: float
-    next: int
-
-
-@attrs.frozen
-class Saved:
-    capacity: int
-    size: int
-    counters: dict[str, int]
-    incoming: dict[Key, Field]
-    stored: dict[Key, Field]
-    rows: dict[Key, Any]
-    ids: Tensor
-    arrivals: Tensor
-    columns: dict[str, SavedColumn]
-    marks: dict[str, Tensor]
-    streams: dict[Any, Any]
-    faults: dict[str, int]
-    block_states: Mapping[str, Any]
-
-    @classmethod
-    def read(cls, state: Any, blocks: dict[str, str], timeline: Timeline) -> "Saved":
-        """Raises `CheckpointError` unless `state` is whole and from a buffer with `blocks`."""
-        if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
-            raise CheckpointError("this is not the state of an rlblocks Buffer")
-        if state["version"] > FORMAT_VERSION:
-            raise CheckpointError(
-                f"the checkpoint has a newer format (version {state['version']}) than this "
-                f"rlblocks reads (version {FORMAT_VERSION}); upgrade rlblocks"
-            )
-        try:
-            _compare_blocks(state["blocks"], blocks)
-            saved = cls._read(state, timeline)
-            saved._check(timeline)
-        except CheckpointError:
-            raise
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise CheckpointError(f"the checkpoint is damaged: {error!r}") from error
-        return saved
-
-    @classmethod
-    def _read(cls, state: Mapping[str, Any], timeline: Timeline) -> "Saved":
-        store = timeline.store
-        counters = {name: int(state["counters"][name]) for name in COUNTERS}
-        size, stored = counters["size"], _decode_fields(state["stored"])
-        rows = dict(zip(stored, state["rows"], strict=True))
-        columns = {name: state["columns"][name] for name in store.columns}
-        marks = store.episodes.marks if store.episodes else {}
-        return cls(
-            int(state["capacity"]),
-            size,
-            counters,
-            _decode_fields(state["incoming"]),
-            stored,
-            {key: _checked(key, rows[key], size, field) for key, field in stored.items()},
-            _on_host("ids", state["ids"], size, _NUMBER),
-            _on_host("arrivals", state["arrivals"], size, _NUMBER),
-            {
-                n: SavedColumn(
-                    _on_host(n, c["values"], size, _REAL), float(c["highest"]), int(c["next"])
-                )
-                for n, c in columns.items()
-            },
-            {n: _on_host(n, state["marks"][n], size, Field.of(mark)) for n, mark in marks.items()},
-            dict(state["streams"]),
-            {kind: int(count) for kind, count in state["faults"].items()},
-            dict(state["block_states"]),
-        )
-
-    def _check(self, timeline: Timeline) -> None:
-        """Kernels trust these, so a state that was edited must not reach them."""
-        numbers = [*self.counters.values(), *self.faults.values()]
-        _require(all(-(2**63) <= number < 2**63 for number in numbers), "a counter is too large")
-        arrived, floor = self.counters["arrived"], self.counters["id_floor"]
-        _require(
-            0 <= self.size <= min(self.capacity, arrived) and self.capacity, "its size is wrong"
-        )
-        _require(bool(self.incoming) == bool(self.stored) >= bool(self.size), "it has no fields")
-        in_place = (self.ids % self.capacity == torch.arange(self.size)) & (self.ids >= 0)
-        _require(in_place.all() and floor >= 0 == floor % self.capacity, "its ids are wrong")
-        arrivals = self.arrivals.sort().values
-        distinct = (arrivals[1:] > arrivals[:-1]).all()
-        _require(distinct and ((arrivals >= 0) & (arrivals < arrived)).all(), "its ages are wrong")
-        if getattr(timeline.intake.eviction, "keeps_order", False):
-            ring = (self.arrivals - self.counters["origin"]) % self.capacity == torch.arange(
-                self.size
-            )
-            following = (arrived - self.counters["origin"]) % self.capacity
-            whole = ring.all() and (self.arrivals >= arrived - self.size).all()
-            _require(whole and self.size in (self.capacity, following), "its ring is out of order")
-        for name, column in self.columns.items():
-            usable = column.values.isfinite() & (
-                column.values >= timeline.store.columns[name].least
-            )
-            settings = math.isfinite(column.highest) and 0 <= column.next < 2**62
-            _require(usable.all() and settings, f"priority {name!r} has a value out of range")
-        for key, (shape, dtype) in timeline.store.declared.items():
-            field = self.incoming.get(key)
-            if self.incoming and not (
-                field and field.dtype == dtype and shape in (None, field.shape)
-            ):
-                raise CheckpointError(
-                    f"the checkpoint has other fields: {key!r} is declared as {dtype_name(dtype)} "
-                    f"here, and is {field or 'missing'} there"
-                )
-
-    def stream_arrays(self, streams: Streams) -> dict[Any, Any]:
-        """Each stream's state, checked against `streams`, in which this makes room for it."""
-        expected = [name for name in streams.arrays if self.incoming or isinstance(name, str)]
-        _require(set(expected) == set(self.streams), "the state of its streams is incomplete")
-        count = len(
-            _checked("streams", self.streams["newest"], len(self.streams["newest"]), _NUMBER)
-        )
-        if count > streams.limit:
-            raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
-        arrays = {}
-        for name in expected:
-            values = _checked(name, self.streams[name], count, Field.of(streams.arrays[name]))
-            arrays[name] = copied(values) if isinstance(values, np.ndarray) else materialize(values)
-        _require(
-            "steps" not in arrays or (arrays["steps"] >= 0).all(), "an episode's length is wrong"
-        )
-        streams.grow(count)
-        return arrays
-
-
-def _compare_blocks(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
-    differences = [
-        f"{role} is {theirs.get(role, 'absent')} there and {ours.get(role, 'absent')} here"
-        for role in {**ours, **theirs}
-        if theirs.get(role) != ours.get(role)
-    ]
-    if differences:
-        raise CheckpointError(f"the checkpoint has other blocks: {'; '.join(differences)}")
+def _column(name: str, entry: Any, size: int, least: float) -> SavedColumn:
+    values, highest = _rows(name, entry["values"], size, _REAL), float(entry["highest"])
+    _within(f"priority {name!r}", values, least)
+    _require(1 <= highest < math.inf, f"the highest priority of {name!r} is out of range")
+    return SavedColumn(values, highest, _number(f"the next refresh of {name!r}", entry["next"]))

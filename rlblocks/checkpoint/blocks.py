@@ -1,0 +1,70 @@
+"""What a checkpoint knows of a buffer's blocks: which they are, and their own state."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlblocks.checkpoint.encoding import materialize
+from rlblocks.checkpoint.file import CheckpointError
+from rlblocks.composition import Composition
+from rlblocks.time.timeline import Timeline
+
+
+def signature(composition: Composition, timeline: Timeline) -> dict[str, str]:
+    """What must be the same in the buffer that loads a state."""
+    described = {role: _kind(block) for role, block in composition.blocks().items()}
+    readers = ", ".join(sorted(map(repr, timeline.blocks))) or "none"
+    return described | {"readers": readers, "layout": timeline.layout}
+
+
+def _kind(block: Any) -> str:
+    """The class, and the settings that give its rows their meaning. Sizes may differ."""
+    settings = {name: getattr(block, name, None) for name in ("name", "field", "segment")}
+    given = [f"{name}={value!r}" for name, value in settings.items() if type(value) in (str, int)]
+    stateful = " with state" if hasattr(block, "state_dict") else ""
+    return f"{type(block).__name__}({', '.join(given)}){stateful}"
+
+
+def require_same_blocks(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
+    differences = [
+        f"{role} is {theirs.get(role, 'absent')} there and {ours.get(role, 'absent')} here"
+        for role in {**ours, **theirs}
+        if theirs.get(role) != ours.get(role)
+    ]
+    if differences:
+        raise CheckpointError(f"the checkpoint has other blocks: {'; '.join(differences)}")
+
+
+def block_states(composition: Composition) -> dict[str, Any]:
+    blocks = composition.having("state_dict")
+    return {role: copied(block.state_dict()) for role, block in blocks.items()}
+
+
+def load_blocks(composition: Composition, device: torch.device, states: Mapping[str, Any]) -> None:
+    """Raises `CheckpointError` for a block that refuses; the earlier ones have then changed."""
+    for role, block in composition.having("state_dict").items():
+        try:
+            block.load_state_dict(copied(materialize(states[role]), device, block.state_dict()))
+        except Exception as error:
+            raise CheckpointError(f"the {role} cannot take its saved state: {error!r}") from error
+
+
+def copied(tree: Any, device: torch.device | None = None, current: Any = None) -> Any:
+    """A deep copy, with its tensors on `device` if one is given.
+
+    Bytes that are on the host in `current` stay there: generators take their state no other way.
+    """
+    if isinstance(tree, Tensor):  # deepcopy would take all the table's memory with a view of it
+        stays = isinstance(current, Tensor) and current.is_cpu and current.dtype == torch.uint8
+        return tree.detach().to("cpu" if stays else device, copy=True)
+    if type(tree) in (dict, OrderedDict):
+        known = current if isinstance(current, dict) else {}
+        return type(tree)((k, copied(value, device, known.get(k))) for k, value in tree.items())
+    if type(tree) in (list, tuple):
+        known = dict(enumerate(current)) if type(current) is type(tree) else {}
+        return type(tree)(copied(item, device, known.get(i)) for i, item in enumerate(tree))
+    return copy.deepcopy(tree)
