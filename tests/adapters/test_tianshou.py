@@ -1,0 +1,231 @@
+import copy
+import functools
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tianshou.algorithm import C51, DQN, DiscreteSAC
+from tianshou.algorithm.algorithm_base import Algorithm
+from tianshou.algorithm.modelfree.c51 import C51Policy
+from tianshou.algorithm.modelfree.discrete_sac import DiscreteSACPolicy
+from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.optim import AdamOptimizerFactory, TorchOptimizerFactory
+from tianshou.data import Collector
+from tianshou.data.buffer.buffer_base import MalformedBufferError
+from tianshou.env import DummyVectorEnv
+from tianshou.trainer import OffPolicyTrainerParams
+from tianshou.utils.net.common import Net
+from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
+from tianshou.utils.torch_utils import policy_within_training_step
+
+from rlblocks import presets
+from rlblocks.adapters.tianshou import ReplayBuffer
+from tests.adapters.walk import Walk, assert_true_to_walk, length, outcomes, pay, places
+
+ACTIONS = gym.spaces.Discrete(2)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+def dqn(n_step=1):
+    network = Net(state_shape=3, action_shape=2, hidden_sizes=[16])
+    return DQN(
+        policy=DiscreteQLearningPolicy(model=network, action_space=ACTIONS, eps_training=0.5),
+        optim=TorchOptimizerFactory(torch.optim.SGD, lr=0.001),
+        gamma=0.9,
+        n_step_return_horizon=n_step,
+    )
+
+
+def c51(n_step=1):
+    network = Net(state_shape=3, action_shape=2, hidden_sizes=[16], softmax=True, num_atoms=51)
+    policy = C51Policy(model=network, action_space=ACTIONS)
+    return C51(policy=policy, optim=AdamOptimizerFactory(), gamma=0.9, n_step_return_horizon=n_step)
+
+
+def sac(n_step=1):
+    actor, critic = (Net(state_shape=3, hidden_sizes=[16]) for _ in range(2))
+    actor = DiscreteActor(preprocess_net=actor, action_shape=2, softmax_output=False)
+    return DiscreteSAC(
+        policy=DiscreteSACPolicy(actor=actor, action_space=ACTIONS),
+        policy_optim=AdamOptimizerFactory(),
+        critic=DiscreteCritic(preprocess_net=critic, last_size=2),
+        critic_optim=AdamOptimizerFactory(),
+        gamma=0.9,
+        n_step_return_horizon=n_step,
+    )
+
+
+def collector_for(replay, algorithm=None, make=Walk, **options):
+    envs = DummyVectorEnv([functools.partial(make, env) for env in range(2)])
+    collector = Collector(algorithm or dqn(), envs, replay, **options)
+    collector.reset()
+    return collector
+
+
+def filled(buffer, steps=60, make=Walk, **options):
+    replay = ReplayBuffer(buffer, 2, **options)
+    collector_for(replay, make=make).collect(n_step=steps, random=True)
+    return replay
+
+
+def update(algorithm, replay, size=32):
+    with policy_within_training_step(algorithm.policy):
+        return algorithm.update(buffer=replay, sample_size=size)
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_dqn_applies_weights_and_writes_errors_back(n_step):
+    buffer = presets.prioritized(100, n_step=n_step, gamma=0.9, seed=0)
+    replay, algorithm = filled(buffer), dqn(n_step)
+    algorithm.policy.model.model.model[-1].bias.data += 15  # So that errors have both signs.
+    update(algorithm, replay)
+    batch, network = copy.deepcopy(buffer).sample(32), copy.deepcopy(algorithm.policy.model)
+    network.zero_grad()
+    assert batch.weights.min() < 0.9
+
+    truth = {k: torch.tensor(v).float() for k, v in outcomes(batch["obs"], n_step, 0.9).items()}
+    best_next = network(truth["next_obs"])[0].detach().amax(1)
+    value = network(batch["obs"])[0][range(32), batch["action"]]
+    error = truth["reward"] + truth["discount"] * best_next - value
+    assert error.min() < 0 < error.max()
+    loss = (batch.weights * error**2).mean()
+    loss.backward()
+
+    assert update(algorithm, replay).loss == pytest.approx(loss.item(), rel=1e-4)
+    trained = algorithm.policy.model.parameters()
+    for before, after in zip(network.parameters(), trained, strict=True):
+        torch.testing.assert_close(after, before - 0.001 * before.grad)
+    rows = buffer.contents()
+    surprise = dict(zip(rows.ids.tolist(), rows["surprise"].tolist(), strict=True))
+    written = [surprise[i] for i in batch.ids.tolist()]
+    np.testing.assert_allclose(written, error.detach().abs(), atol=1e-4)
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir, presets.dual_memory])
+@pytest.mark.parametrize("gamma", [0.9, 1.0])
+def test_tianshous_returns_are_right_under_any_eviction(preset, gamma):
+    replay = filled(preset(40, n_step=3, gamma=gamma, seed=0), 200)
+    batch, indices = replay.sample(300)
+
+    def value(buffer, ends):
+        return torch.as_tensor(buffer[ends].obs_next).sum(1)
+
+    returns = Algorithm.compute_nstep_return(batch, replay, indices, value, gamma, 3).returns
+    truth = outcomes(batch.obs, 3, gamma)
+    expected = truth["reward"] + truth["discount"] * truth["next_obs"].sum(1)
+    np.testing.assert_allclose(returns.flatten(), expected, 1e-5)
+
+
+@pytest.mark.parametrize("make", [dqn, c51, sac])
+@pytest.mark.filterwarnings("error:this buffer ranks")
+def test_the_trainer_runs(make):
+    buffer, algorithm = presets.prioritized(50, n_step=2, gamma=0.9, seed=0), make(2)
+    parameters = OffPolicyTrainerParams(
+        training_collector=collector_for(ReplayBuffer(buffer, 2), algorithm),
+        max_epochs=1,
+        epoch_num_steps=80,
+        collection_step_num_env_steps=10,
+        update_step_num_gradient_steps_per_sample=0.2,
+        batch_size=16,
+        show_progress=False,
+        verbose=False,
+    )
+    algorithm.run_training(parameters)
+    assert len(buffer.contents()["surprise"].unique()) > 10
+    assert_true_to_walk(buffer.sample(200), 2, 0.9)
+
+
+def test_collector_statistics_cover_rows_that_have_left():
+    stats = collector_for(ReplayBuffer(presets.reservoir(3, seed=0), 2)).collect(n_step=36)
+    finished = [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2), (1, 2)]
+    assert stats.lens.tolist() == [length(*episode) for episode in finished]
+    returns = [sum(pay(*episode, step) for step in range(length(*episode))) for episode in finished]
+    np.testing.assert_allclose(stats.returns, returns)
+
+
+def test_a_reset_in_mid_episode_is_noticed():
+    buffer = presets.fifo(100, n_step=3, gamma=0.9, seed=0)
+    collector = collector_for(ReplayBuffer(buffer, 2))
+    collector.collect(n_step=4)
+    collector.reset_env()
+    assert collector.collect(n_step=12).lens.tolist() == [5, 6]
+    batch = buffer.sample(500)
+    assert (places(batch["obs"])[:, 1] == 0).any()
+    assert_true_to_walk(batch, 3, 0.9, cuts={(0, 0): 2, (1, 0): 2})
+
+
+def test_dict_observations_and_info_fields():
+    make = functools.partial(Walk, kind="dict")
+    replay = filled(presets.task_balanced(20, seed=0), make=make, info_fields=["task"])
+    rows = replay.buffer.contents()
+    assert rows["task"].tolist() == places(rows["obs"])[:, 0].tolist()
+    assert rows["task"].bincount().tolist() == [10, 10]
+    batch, _ = replay.sample(50)
+    np.testing.assert_array_equal(batch.obs_next.step, batch.obs.step + 1)
+
+
+def test_stacked_frames_are_stored_once():
+    def make(env):
+        return gym.wrappers.FrameStackObservation(Walk(env), 3)
+
+    def pairs(replay):
+        batch, _ = replay.sample(2000)
+        return np.unique(np.concatenate([batch.obs, batch.obs_next], axis=1), axis=0)
+
+    once = filled(presets.fifo(100, frame_stack=3, seed=0), 40, make, save_only_last_obs=True)
+    np.testing.assert_array_equal(pairs(once), pairs(filled(presets.fifo(100, seed=0), 40, make)))
+
+
+def test_pickle():
+    replay = filled(presets.prioritized(100, seed=0))
+    twin = pickle.loads(pickle.dumps(replay))
+    np.testing.assert_array_equal(replay.sample(20)[0].obs, twin.sample(20)[0].obs)
+    collector_for(twin).collect(n_step=10)
+    assert (len(replay), len(twin)) == (60, 10)  # Resetting a collector empties its buffer.
+
+
+def test_an_algorithm_that_sends_no_errors_is_told():
+    replay = filled(presets.prioritized(100, seed=0))
+    batch, indices = replay.sample(8)
+    with pytest.warns(UserWarning, match="sent no errors"):
+        dqn()._postprocess_batch(batch, replay, indices)
+
+
+@pytest.mark.parametrize("make", [dqn, c51])
+@pytest.mark.parametrize("ours, theirs", [(1, 3), (3, 1), (2, 3)])
+def test_horizons_must_agree(make, ours, theirs):
+    replay = filled(presets.fifo(100, n_step=ours, gamma=0.9, seed=0))
+    with pytest.raises(ValueError, match=f"horizon is {theirs}, but the buffer has n_step={ours}"):
+        update(make(theirs), replay)
+
+
+def test_nan_is_reported_by_the_collector():
+    def make(env):
+        return gym.wrappers.TransformReward(Walk(env), lambda _: np.nan)
+
+    replay = ReplayBuffer(presets.fifo(10), 2)
+    with pytest.raises(MalformedBufferError, match="reward"):
+        collector_for(replay, make=make, raise_on_nan_in_buffer=True).collect(n_step=2)
+
+
+def test_what_cannot_work_is_refused():
+    replay = filled(presets.prioritized(100, seed=0))
+    with pytest.raises(ValueError, match="off-policy"):
+        replay.sample(0)
+    with pytest.raises(TypeError, match="latest sample"):
+        replay[:]
+    with pytest.raises(TypeError, match="no positions"):
+        replay.sample_indices(4)
+    _, earlier = replay.sample(4)
+    replay.sample(4)
+    with pytest.raises(ValueError, match="latest sample"):
+        replay.update_weight(earlier, np.ones(4))
+    with pytest.raises(ValueError, match="gives slices"):
+        filled(presets.slices(100, 2)).sample(4)

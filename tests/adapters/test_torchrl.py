@@ -1,0 +1,239 @@
+import copy
+import functools
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.data.postprocs import MultiStep
+from torchrl.envs import GymWrapper, SerialEnv, StepCounter
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.trainers import ReplayBufferTrainer, Trainer
+
+from rlblocks import presets
+from rlblocks.adapters.torchrl import ReplayBuffer, to_tensordict
+from tests.adapters.walk import Walk, length, outcomes, places
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def walk(env=0, kind="box"):
+    return GymWrapper(Walk(env, kind), categorical_action_encoding=True)
+
+
+def walks(kind="box"):
+    return SerialEnv(2, [functools.partial(walk, env, kind) for env in range(2)])
+
+
+def collector_for(env, policy=None, **options):
+    options = {"frames_per_batch": 20, "total_frames": 60} | options
+    return Collector(env, policy, auto_register_policy_transforms=False, **options)
+
+
+@functools.cache
+def _collected(split_trajs):
+    return [steps.clone() for steps in collector_for(walks(), split_trajs=split_trajs)]
+
+
+def collected(split_trajs=False):
+    return [steps.clone() for steps in _collected(split_trajs)]
+
+
+def filled(buffer, batches=None):
+    replay = ReplayBuffer(buffer)
+    for steps in collected() if batches is None else batches:
+        replay.extend(steps)
+    return replay
+
+
+def learner():
+    actor = QValueActor(torch.nn.Linear(3, 2), spec=walk().action_spec)
+    loss = DQNLoss(actor, action_space="categorical", loss_function="l2")
+    loss.make_value_estimator(gamma=0.9)
+    return actor, loss, SoftUpdate(loss, tau=0.5)
+
+
+def assert_steps_are_true(sample, n_step=1, gamma=1.0, cuts=None, key="observation"):
+    sample = sample.reshape(-1)
+    truth, after = outcomes(sample[key], n_step, gamma, cuts), sample["next"]
+    np.testing.assert_array_equal(places(after[key]), truth["next_obs"])
+    np.testing.assert_allclose(after["reward"], truth["reward"][:, None], 1e-5)
+    for flag in ("terminated", "truncated"):
+        np.testing.assert_array_equal(after[flag], truth[flag][:, None])
+    assert torch.equal(after["done"], after["terminated"] | after["truncated"])
+
+
+def test_any_tensordict_goes_in_and_comes_out():
+    rows = TensorDict(x=torch.arange(6), nested={"y": torch.arange(6.0)[:, None]}, batch_size=[6])
+    buffer = presets.prioritized(10, seed=0)
+    ids = buffer.extend(rows[:5])
+    buffer.add(rows[5])
+    buffer.update_items(ids, {"surprise": torch.arange(5.0) + 1})
+    batch = buffer.sample(50)
+    sample = to_tensordict(batch)
+    assert sample.batch_size == (50,)
+    assert (sample.select("x", "nested") == rows[batch["x"]]).all()
+    assert torch.equal(sample["index"], batch.ids)
+    assert torch.equal(sample["priority_weight"], batch.weights)
+
+
+@pytest.mark.parametrize("kind, key", [("box", "observation"), ("dict", "place")])
+def test_steps_come_back_as_they_were_collected(kind, key):
+    env = walks(kind) if kind == "box" else walks(kind).append_transform(StepCounter())
+    (steps,) = collector_for(env, total_frames=20)
+    replay = ReplayBuffer(presets.fifo(100, seed=0), batch_size=200)
+    ids = replay.extend(steps)
+    assert ids.shape == steps.shape
+    sample = replay.sample()
+    source = steps.reshape(-1)[(sample["index"][:, None] == ids.reshape(-1)).int().argmax(1)]
+    assert set(sample.keys(True, True)) == {*steps.keys(True, True), "index", "priority_weight"}
+    for name, value in source.items(True, True):
+        torch.testing.assert_close(sample[name], value, rtol=0, atol=0)
+    assert_steps_are_true(sample, key=key)
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_dqn_loss_applies_weights_and_discounts_and_writes_errors_back(n_step):
+    replay = filled(presets.prioritized(100, n_step=n_step, gamma=0.9, seed=0))
+    ids = replay.buffer.contents().ids
+    replay.update_priority(ids, torch.rand(len(ids)))
+    actor, loss, _ = learner()
+    sample = replay.sample(64)
+    weights = sample["priority_weight"]
+    assert weights.min() < 0.9
+
+    network, obs = actor[0].module, sample["observation"]
+    truth = {name: torch.tensor(v).float() for name, v in outcomes(obs, n_step, 0.9).items()}
+    target = truth["reward"] + truth["discount"] * network(truth["next_obs"]).amax(1)
+    squared = (target - network(obs)[range(64), sample["action"]]).detach() ** 2
+    torch.testing.assert_close(loss(sample)["loss"], (weights * squared).sum() / weights.sum())
+
+    replay.update_tensordict_priority(sample)
+    rows = replay.buffer.contents()
+    surprise = dict(zip(rows.ids.tolist(), rows["surprise"].tolist(), strict=True))
+    np.testing.assert_allclose([surprise[i] for i in sample["index"].tolist()], squared, atol=1e-4)
+
+
+def test_torchrls_trainer_learns_through_the_buffer():
+    actor, loss, _ = learner()  # The target network stays fixed, so the loss must fall.
+    replay = ReplayBuffer(presets.prioritized(100, seed=0), batch_size=32)
+    probe = filled(presets.fifo(100, seed=0)).sample(200)
+    before = loss(probe.clone())["loss"].item()
+    trainer = Trainer(
+        collector=collector_for(walks(), actor),
+        total_frames=60,
+        frame_skip=1,
+        optim_steps_per_batch=15,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=0.05),
+        progress_bar=False,
+    )
+    ReplayBufferTrainer(replay).register(trainer)
+    trainer.train()
+    assert loss(probe)["loss"] < before / 2
+    assert len(replay.buffer.contents()["surprise"].unique()) > 30
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+@pytest.mark.parametrize("extend_buffer", [True, False])
+def test_a_collector_writes_by_itself(preset, extend_buffer):
+    replay = ReplayBuffer(preset(30, n_step=3, gamma=0.9, seed=0))
+    for _ in collector_for(walks(), replay_buffer=replay, extend_buffer=extend_buffer):
+        pass
+    assert (replay.write_count, len(replay)) == (60, 30)
+    assert_steps_are_true(replay.sample(300), 3, 0.9)
+
+
+@pytest.mark.parametrize("layout", ["flat", "flat without ids", "padded"])
+def test_other_layouts_never_join_environments(layout):
+    batches = collected(split_trajs=layout == "padded")
+    if layout != "padded":
+        batches = [steps.reshape(-1) for steps in batches]
+    if layout == "flat without ids":
+        batches = [steps.exclude("collector") for steps in batches]
+    replay = filled(presets.slices(100, 2, seed=0), batches)
+    obs = replay.sample(1000)["observation"]
+    assert len(replay) == 60
+    assert (obs[:, 1] - obs[:, 0]).unique(dim=0).tolist() == [[0, 0, 1]]
+
+
+def test_separate_rollouts_are_not_joined():
+    env = walk()
+    replay = filled(presets.fifo(100, n_step=3, gamma=0.9, seed=0), [env.rollout(2) for _ in "ab"])
+    sample = replay.sample(100)
+    (episode,) = set(places(sample["observation"])[:, 1])
+    assert_steps_are_true(sample, 3, 0.9, cuts={(0, episode): 2})
+
+
+def test_a_refused_batch_leaves_a_cut():
+    first, second, third = collected()
+    replay = filled(presets.slices(100, 2, seed=0), [first])
+    with pytest.raises(ValueError, match="stray"):
+        replay.extend(second.set("stray", torch.zeros(second.shape)))
+    replay.extend(third)
+    obs = replay.sample(1000)["observation"]
+    assert (obs[:, 1] - obs[:, 0]).unique(dim=0).tolist() == [[0, 0, 1]]
+
+
+def test_padded_slices_are_left_out_of_the_loss():
+    replay = filled(presets.slices(100, 6, pad=True, seed=0))
+    sample = replay.sample(40)
+    mask = sample["collector", "mask"]
+    assert sample.batch_size == mask.shape == (40, 6)
+    assert not mask.all()
+    assert_steps_are_true(sample[mask])
+    _, loss, _ = learner()
+    torch.testing.assert_close(loss(sample.clone())["loss"], loss(sample[mask])["loss"])
+
+
+def test_burn_in_is_left_out_of_the_loss():
+    sample = filled(presets.slices(100, 2, burn_in=1, seed=0)).sample(40)
+    assert sample["collector", "mask"].unique(dim=0).tolist() == [[False, True, True]]
+
+
+def test_prioritized_slices_take_errors_back():
+    replay = filled(presets.prioritized_slices(100, 3, seed=0))
+    sample = replay.sample(8)
+    _, loss, _ = learner()
+    loss(sample)
+    replay.update_tensordict_priority(sample)
+    assert len(replay.buffer.contents()["surprise"].unique()) > 8
+
+
+def test_state_dict_resumes_in_mid_episode():
+    first, *rest = collected()
+    last = places(first["next", "observation"][:, -1]).tolist()
+    assert any(step < length(env, episode) for env, episode, step in last)
+    replay = filled(presets.prioritized(100, n_step=3, gamma=0.9, seed=0), [first])
+    twin = ReplayBuffer(presets.prioritized(100, n_step=3, gamma=0.9, seed=1))
+    twin.load_state_dict(copy.deepcopy(replay.state_dict()))
+    for steps in rest:
+        replay.extend(steps)
+        twin.extend(steps)
+    assert twin.write_count == 60
+    assert (twin.sample(200) == replay.sample(200)).all()
+    twin.empty()
+    assert len(twin) == 0
+
+
+def test_what_cannot_work_is_refused():
+    replay, steps = filled(presets.prioritized(100, seed=0)), collected()[0]
+    with pytest.raises(ValueError, match="time axis"):
+        replay.extend(steps[0, 0])
+    with pytest.raises(ValueError, match=r"lack .*'reward'"):
+        replay.extend(steps.exclude(("next", "reward")))
+    with pytest.raises(ValueError, match="pass a batch_size"):
+        replay.sample()
+    with pytest.raises(ValueError, match="run the loss"):
+        replay.update_tensordict_priority(replay.sample(4))
+    with pytest.raises(TypeError, match="other processes cannot write"):
+        MultiSyncCollector([walk], None, frames_per_batch=4, replay_buffer=replay)
+    with pytest.raises(ValueError, match="went through MultiStep"):
+        filled(presets.fifo(100, gamma=0.9), [MultiStep(0.9, 3)(steps.clone())]).sample(4)
+    assert replay.extend(steps[:, :0]).shape == (2, 0)
+    assert len(replay) == 60
