@@ -1,4 +1,7 @@
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -159,6 +162,11 @@ def test_simulator_that_works_in_tensors(vector, mode):
             env.reset(options={"reset_mask": (terminated | truncated).numpy()})
     assert_holds_history(buffer, range(3), 20, mode)
     assert set(buffer.contents()["task"].tolist()) == {4}
+
+
+def test_simulator_on_a_device_is_never_read_by_the_host():
+    command = [sys.executable, "-m", "tests.adapters.on_device"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
 
 
 def test_hidden_final_observation_is_refused(vector):
