@@ -1,0 +1,42 @@
+"""A block under observation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rlblocks.table.view import TableView
+from rlblocks.testing.comparison import first_difference, leaves, snapshot
+
+
+class Watched:
+    """Stands in for a block, and raises if it writes to its inputs or answers from the host.
+
+    A buffer would notice neither: it trusts its blocks, and moves what they return.
+    """
+
+    def __init__(self, block: Any, role: str) -> None:
+        self._block, self._role = block, role
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
+
+    def __call__(self, given: Any, table: TableView) -> Any:
+        before = _inputs(given, table)
+        result = self._block(given, table)
+        if changed := first_difference(before, _inputs(given, table)):
+            raise AssertionError(f"{self._role} changed {changed}")
+        for part in leaves(result).values() if table.device.type != "cpu" else ():
+            if part is not None and getattr(part, "device", None) != table.device:
+                what = f"a tensor on {part.device}" if isinstance(part, Tensor) else "no tensor"
+                raise AssertionError(f"{self._role} returned {what} to a table on {table.device}")
+        return result
+
+
+def _inputs(rows: Any, table: TableView) -> dict[str, Any]:
+    inputs = {f"table[{name!r}]": table[name] for name in [*table.fields, *table.columns]}
+    inputs["table.arrivals"] = table.arrivals
+    if not isinstance(rows, int):  # a sampler gets a batch size
+        names = [*rows, *(name for name in table.columns if name in rows)]
+        inputs |= {f"rows[{name!r}]": rows[name] for name in names}
+        inputs["rows.arrivals"] = rows.arrivals
+    return snapshot(inputs)
