@@ -1,0 +1,85 @@
+"""Every tutorial runs with --quick, and shows what it says it does."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+FOLDER = Path(__file__).parent.parent / "tutorials"
+TUTORIALS = sorted(FOLDER.glob("*.py"))
+RANDOM_PLAY = 22  # the mean return on CartPole
+
+
+def numbers(output, label):
+    """The numbers after `label`, on the last line that has it."""
+    rest = re.findall(f"{re.escape(label)}(.*)", output)[-1]
+    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", rest)]
+
+
+def is_picture(path):
+    return Path(path).read_bytes().startswith(b"\x89PNG")
+
+
+def pick_a_preset(output, names):
+    assert numbers(output, "mean return")[0] > 2 * RANDOM_PLAY
+    assert names["buffer"].contents().surprise.unique().numel() > 500
+
+
+def compose_a_buffer(output, names):
+    played, held, replayed = (
+        numbers(output, f"{where}:")[0] for where in ("steps played", "rows held", "rows replayed")
+    )
+    assert 0 < 3 * played < held < replayed
+    assert is_picture("contents.png")
+
+
+def write_your_own(output, names):
+    least, most = numbers(output, "every row was replayed")
+    assert 1 <= least <= most <= 8  # uniform draws would leave some rows out, and some at 10
+    assert numbers(output, " get ") == pytest.approx([100 / 6, 100 / 6, 400 / 6], abs=2)
+    assert numbers(output, "mean age is")[0] == pytest.approx(10, abs=1.5)
+    assert "check 'seed' failed" in output
+    assert numbers(output, "demonstrations make up") == [50]
+
+
+def lifelong_experiment(output, names):
+    results = names["results"]
+    assert list(results.buffers) == ["fifo", "keep_endings"]
+    assert results.success("keep_endings").shape == (1, 2, 2)
+    assert is_picture(re.search("Figure: (.*)", output)[1])
+
+
+def slices(output, names):
+    assert numbers(output, "with memory:")[0] < numbers(output, "without memory:")[0] / 3
+
+
+def ppo(output, names):
+    assert numbers(output, "return")[0] > 1.5 * RANDOM_PLAY
+
+
+SHOWS = {
+    check.__name__: check
+    for check in (pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo)
+}
+
+
+@pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_shows_what_it_says(path, tmp_path, monkeypatch, capsys):
+    # In this process, as importing torch and loading the kernels would take most of the time.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(path), "--quick"])
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng():
+            names = runpy.run_path(str(path), run_name="__main__")
+    finally:
+        torch.set_num_threads(threads)
+    SHOWS[path.stem.partition("_")[2]](capsys.readouterr().out, names)
+
+
+def test_the_index_lists_every_tutorial():
+    listed = re.findall(r"\]\((\w+\.py)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
+    assert listed == [path.name for path in TUTORIALS]
