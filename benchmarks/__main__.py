@@ -63,6 +63,7 @@ def _measure(options: argparse.Namespace, command: str, skipped: dict[str, str])
     print(conditions)
     if options.update_docs:
         parts = {name: report.table(rows) for name, rows in results.items()}
+        parts["chart"] = "![Microseconds a step for each workload and contender](figures/speed.png)"
         report.rewrite(ROOT / "docs/speed.md", parts | {"conditions": conditions})
         report.chart(results["peers"], ROOT / "docs/figures/speed.png")
     return 0

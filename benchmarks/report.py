@@ -56,7 +56,7 @@ def chart(rows: Rows, path: Path) -> None:
     """Draws the `peers` section: a line a workload, a mark a contender, quartiles as bars."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.3 + 0.3 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 2.5 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     titles = [OURS, *(peer.title for peer in PEERS.values())]
     colours = ["#D55E00", "#0072B2", "#009E73", "#333333", "#CC79A7", "#56B4E9"]

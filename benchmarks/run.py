@@ -32,7 +32,7 @@ class Run:
     def wants(self, cell: str) -> bool:
         return any(fnmatch(cell, pattern) for pattern in self.patterns)
 
-    def workload(self, name: str, **changes: int) -> Workload:
+    def workload(self, name: str, **changes: Any) -> Workload:
         workload = replace(WORKLOADS[name], **changes)
         return replace(workload, capacity=min(workload.capacity, self.max_capacity))
 

@@ -131,7 +131,7 @@ def features(run: Run) -> Iterator[Row]:
     ]
     for cell, name, preset, options in cells:
         if run.wants(cell):
-            workload = run.workload(name, capacity=100_000 if name == "sac" else 20_000)
+            workload = run.workload(name, capacity=20_000)
             # Stacks are compared with storing whole stacks, which gives the same batches.
             whole = run.workload("pixels") if name == "frames" else workload
             buffer = preset(workload.capacity, seed=0, **options)
@@ -216,7 +216,7 @@ def start(run: Run) -> Iterator[Row]:
         ]:
             if run.wants(cell):
                 try:
-                    seconds = measure(directory)
+                    seconds = measure(directory, run.clock)
                 except startup.Failed as error:
                     yield {"Start": cell, "Must": _verdict(False, str(error))}
                     continue

@@ -7,15 +7,17 @@ import sys
 from pathlib import Path
 
 from benchmarks.environment import ROOT
+from benchmarks.timing import Clock
 
 _SCRIPT = """
-import time, torch
-start = time.perf_counter()
+import sys, time, torch
+clock = getattr(time, sys.argv[1])
+start = clock()
 import rlblocks
 buffer = rlblocks.presets.prioritized(1_000_000, seed=0)
 buffer.add({"obs": torch.zeros(17).numpy(), "action": 1, "reward": 0.5, "terminated": False})
 buffer.sample(32)
-print(time.perf_counter() - start)
+print(clock() - start)
 """
 
 
@@ -23,18 +25,18 @@ class Failed(Exception):
     """The process ended with this error."""
 
 
-def cold(directory: str) -> list[float]:
+def cold(directory: str, clock: Clock) -> list[float]:
     """With an empty kernel cache in `directory`."""
-    return [_first_batch(ROOT, NUMBA_CACHE_DIR=str(Path(directory, "cache")))]
+    return [_first_batch(ROOT, clock, NUMBA_CACHE_DIR=str(Path(directory, "cache")))]
 
 
-def warm(directory: str) -> list[float]:
+def warm(directory: str, clock: Clock) -> list[float]:
     if not Path(directory, "cache").exists():
-        cold(directory)
-    return [seconds for _ in range(3) for seconds in cold(directory)]
+        cold(directory, clock)
+    return [seconds for _ in range(3) for seconds in cold(directory, clock)]
 
 
-def read_only(directory: str) -> list[float]:
+def read_only(directory: str, clock: Clock) -> list[float]:
     """With nowhere to keep a cache, neither in the package nor in the user's home."""
     install = Path(directory, "install")
     shutil.copytree(
@@ -44,12 +46,12 @@ def read_only(directory: str) -> list[float]:
     for folder in [path for path in install.rglob("*") if path.is_dir()]:
         (folder / "__pycache__").touch()
     home = str(install / "rlblocks" / "__pycache__")
-    return [_first_batch(install, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")]
+    return [_first_batch(install, clock, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")]
 
 
-def _first_batch(folder: Path, **variables: str) -> float:
+def _first_batch(folder: Path, clock: Clock, **variables: str) -> float:
     process = subprocess.run(
-        [sys.executable, "-c", _SCRIPT],
+        [sys.executable, "-c", _SCRIPT, clock.__name__],
         cwd=folder,
         env=os.environ | variables,
         capture_output=True,

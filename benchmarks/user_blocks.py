@@ -26,7 +26,7 @@ def preset(capacity: int) -> Buffer:
 
 def composed(capacity: int, **replaced: Any) -> Buffer:
     """The prioritized preset by hand, with some of its blocks `replaced`."""
-    blocks = {
+    blocks: dict[str, Any] = {
         "priorities": {"surprise": SurprisePriority()},
         "eviction": FIFO(),
         "sampler": PrioritizedSampler("surprise", alpha=ALPHA, beta=BETA),
@@ -34,7 +34,7 @@ def composed(capacity: int, **replaced: Any) -> Buffer:
     return Buffer(capacity, seed=0, **blocks | replaced)
 
 
-PAIRS = {  # the built-in buffer, and the user's
+PAIRS: dict[str, tuple[Any, Any]] = {  # the built-in buffer, and the user's
     "by hand": (preset, composed),
     "own assigner": (preset, lambda n: composed(n, priorities={"surprise": highest_so_far})),
     "own eviction": (preset, lambda n: composed(n, eviction=oldest)),

@@ -31,6 +31,7 @@ class Workload:
         """One episode of every environment, shaped [episode, added, ...]."""
         random = np.random.default_rng(0)
         shape, states = (self.episode, self.added), (self.episode + 1, self.added)
+        obs: np.ndarray
         if self.image:
             obs = random.integers(256, size=(*states, *self.image), dtype=np.uint8)
         else:

@@ -10,8 +10,8 @@ from benchmarks.workloads import Rows, Step, Workload, repeat_into
 
 def uniform(workload: Workload) -> Step:
     episodes = workload.episodes()
-    spaces = [Box(0, 1, episodes[k].shape[2:], episodes[k].dtype.type) for k in ("obs", "action")]
-    buffer = ReplayBuffer(workload.capacity, *spaces, device="cpu", n_envs=workload.added)
+    obs, action = (Box(0, 1, v.shape[2:], v.dtype) for v in (episodes["obs"], episodes["action"]))
+    buffer = ReplayBuffer(workload.capacity, obs, action, device="cpu", n_envs=workload.added)
     # It has no call that adds many steps, so its arrays are filled in place.
     arrays = {
         "obs": buffer.observations,
@@ -27,12 +27,12 @@ def uniform(workload: Workload) -> Step:
     infos: list[dict[str, Any]] = [{}] * workload.added
 
     def arguments(rows: Rows) -> list[Any]:
-        return [rows[name] for name in ("obs", "next_obs", "action", "reward", "terminated")]
+        return [*(rows[k] for k in ("obs", "next_obs", "action", "reward", "terminated")), infos]
 
     feed = workload.feed(arguments, squeeze=False)
 
     def step() -> Any:
-        buffer.add(*next(feed), infos)
+        buffer.add(*next(feed))
         return buffer.sample(workload.sampled)
 
     return step

@@ -1,6 +1,7 @@
 """TorchRL: a `ReplayBuffer` of TensorDicts, which is quicker than `TensorDictReplayBuffer`."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchrl import data
 from benchmarks.workloads import ALPHA, BETA, Learn, Rows, Step, Workload
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)  # it announces every new storage
+warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchrl")
 data.PrioritizedSampler(1, ALPHA, BETA)  # raises if the C++ tree did not load
 
 
