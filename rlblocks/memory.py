@@ -1,6 +1,7 @@
 """Devices, and allocation that is refused at once if it cannot fit."""
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 _CACHE_LINE = 64
+_SURELY_FITS = 64 << 20  # asking the system would cost more than building so small a buffer
 
 
 class DoesNotFitError(MemoryError, ValueError):
@@ -56,9 +58,16 @@ def host_bytes(count: int, directory: Path | None = None) -> np.ndarray:
         return raw[start : start + count]
     # A file without a name cannot clash with another buffer's, or outlive a killed process.
     with tempfile.TemporaryFile(dir=directory) as file:
-        file.truncate(max(count, 1))
-        if hasattr(os, "posix_fallocate"):  # or a full disk would later kill the process
-            os.posix_fallocate(file.fileno(), 0, max(count, 1))
+        try:
+            file.truncate(max(count, 1))
+            if hasattr(os, "posix_fallocate"):  # or a full disk would later kill the process
+                os.posix_fallocate(file.fileno(), 0, max(count, 1))
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot reserve
+                raise DoesNotFitError(
+                    f"cannot reserve {count:,} bytes in {directory} ({error.strerror}): lower the "
+                    "capacity, or choose another directory"
+                ) from error
         return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)[:count]
 
 
@@ -78,6 +87,8 @@ def bytes_in(part: Any, seen: set[int] | None = None) -> int:
 
 def require_room(count: int, device: torch.device, directory: Path | None = None) -> None:
     """Raises `DoesNotFitError` unless `count` bytes are free."""
+    if count < _SURELY_FITS:
+        return
     advice = "lower the capacity, use smaller dtypes or frame_stack=, or "
     free: float
     if directory is not None:

@@ -1,7 +1,6 @@
-"""The checkpoint file: a header, raw data, an index and a digest. See docs/checkpoints.md."""
+"""The checkpoint file: a header, raw data, an index and a checksum. See docs/checkpoints.md."""
 
 import contextlib
-import hashlib
 import json
 import os
 import pickle
@@ -22,8 +21,8 @@ __all__ = ["CheckpointError", "StoredTensor", "materialize", "open_state", "writ
 FORMAT_VERSION = 1
 _MAGIC = b"RLBLOCKS"
 _FIELDS = struct.Struct("<8sIQQ")  # magic, version, bytes of data, bytes of index
-_HEADER_BYTES = _FIELDS.size + 4  # and a CRC-32 of those, to tell damage from a newer format
-_DIGEST_BYTES = 32
+_CRC = struct.Struct("<I")  # not a cryptographic hash, which would take most of a save's time
+_HEADER_BYTES = _FIELDS.size + _CRC.size  # its own checksum tells damage from a newer format
 
 
 class CheckpointError(ValueError):
@@ -37,11 +36,12 @@ def write_state(path: str | os.PathLike[str], state: Any) -> None:
     opens only with `trusted=True`. Raises `TypeError` for a leaf that cannot be pickled and
     `OSError` for a full disk; an earlier file at `path` is then untouched.
     """
-    digest = hashlib.sha256()
+    crc = 0
     with replace_atomically(path) as file:
 
         def write(data: Any) -> None:
-            digest.update(data)
+            nonlocal crc
+            crc = zlib.crc32(data, crc)
             file.write(data)
 
         file.write(bytes(_HEADER_BYTES))
@@ -54,9 +54,9 @@ def write_state(path: str | os.PathLike[str], state: Any) -> None:
             raise ValueError("cannot save a value that contains itself or nests too deep") from None
         fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, file.tell() - _HEADER_BYTES, len(text))
         write(text)
-        file.write(digest.digest())
+        file.write(_CRC.pack(crc))
         file.seek(0)
-        file.write(fields + _crc(fields))
+        file.write(fields + _CRC.pack(zlib.crc32(fields)))
 
 
 @contextlib.contextmanager
@@ -77,10 +77,6 @@ def open_state(path: str | os.PathLike[str], trusted: bool = False) -> Iterator[
         close()
         raise
     close()
-
-
-def _crc(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
 
 
 @attrs.frozen(eq=False)
@@ -106,14 +102,14 @@ class _Reader:
         if len(header) < _HEADER_BYTES:
             raise self.error(f"is cut short: it has only {len(header)} bytes")
         _, version, data_bytes, index_bytes = _FIELDS.unpack_from(header)
-        if _crc(header[: _FIELDS.size]) != header[_FIELDS.size :] or version < 1:
+        if _CRC.pack(zlib.crc32(header[: _FIELDS.size])) != header[_FIELDS.size :] or version < 1:
             raise self.error("is damaged: its header does not match its checksum")
         if version > FORMAT_VERSION:
             raise self.error(
                 f"has a newer format (version {version}) than this rlblocks reads "
                 f"(version {FORMAT_VERSION}); upgrade rlblocks"
             )
-        expected = _HEADER_BYTES + data_bytes + index_bytes + _DIGEST_BYTES
+        expected = _HEADER_BYTES + data_bytes + index_bytes + _CRC.size
         size = os.fstat(self.file.fileno()).st_size
         if size != expected:
             problem = "cut short" if size < expected else "damaged"
@@ -121,10 +117,10 @@ class _Reader:
         return data_bytes, index_bytes
 
     def verify(self, count: int) -> None:
-        digest = hashlib.sha256()
+        crc = 0
         for offset in range(0, count, CHUNK_BYTES):
-            digest.update(self.read(offset, min(CHUNK_BYTES, count - offset)).data)
-        if digest.digest() != self.read(count, _DIGEST_BYTES).tobytes():
+            crc = zlib.crc32(self.read(offset, min(CHUNK_BYTES, count - offset)).data, crc)
+        if _CRC.pack(crc) != self.read(count, _CRC.size).tobytes():
             raise self.error("is damaged: its contents do not match their checksum")
 
     def read_tree(self, data_bytes: int, index_bytes: int) -> Any:

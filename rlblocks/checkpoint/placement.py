@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.blocks import block_states, load_blocks
-from rlblocks.checkpoint.saved import Saved
+from rlblocks.checkpoint.saved import Saved, chunks
 from rlblocks.composition import Composition
 from rlblocks.kernels.indexing import take
 from rlblocks.table.nesting import MissingFieldError, names, root
@@ -20,38 +20,39 @@ _SAVED_SLOT = ("", 0)  # the key of an extra field, which no block will ask for
 
 @attrs.frozen
 class Placement:
-    """Each saved row's new slot and id, `[saved.size]` on the host, and the counters that differ.
+    """Where each saved row goes. Its new id is `id_floor` plus its slot."""
 
-    A row that must leave has the spare slot and the id -1.
-    """
-
-    slots: Tensor
-    ids: Tensor
-    counters: dict[str, int]
+    slots: Tensor  # `[saved.size]` on the host; the spare slot for a row that must leave
+    size: int
+    id_floor: int
 
     def translate(self, saved: Saved, ids: Tensor) -> Tensor:
-        """The new ids of rows that had `ids`; -1 for those that are not held."""
-        if not saved.size:
-            return torch.full_like(ids, -1)
-        found = (ids % saved.capacity).clamp(max=saved.size - 1)
-        return torch.where(saved.ids[:].cpu()[found] == ids, self.ids[found], -1)
+        """The new ids of the few rows that had `ids`; -1 for those that are not held."""
+
+        def new_id(old: int) -> int:
+            slot = old % saved.capacity
+            held = saved.ids[slot : slot + 1].tolist() == [old] and self.slots[slot] < self.size
+            return self.id_floor + int(self.slots[slot]) if held else -1
+
+        return ids.new_tensor([new_id(old) for old in ids.tolist()])
 
 
 def place_rows(composition: Composition, store: Store, saved: Saved) -> Placement | None:
     """`None` at the saved capacity, where rows keep their slots and ids. May change the blocks."""
     if saved.capacity == store.capacity:
         return None
-    order = saved.arrivals[:].cpu().argsort()
-    if saved.size > store.capacity:
+    # numpy sorts in a third of the memory that torch needs.
+    order = torch.from_numpy(saved.arrivals[:].numpy(force=True).argsort())
+    if getattr(composition.eviction, "keeps_order", False):
+        order = order[-store.capacity :]
+    elif saved.size > store.capacity:
         order = _survivors(composition, store, saved, order)
-    slots = torch.full((saved.size,), store.capacity, device="cpu")
-    slots[order] = torch.arange(len(order), device="cpu")
+    slots = order.new_full((saved.size,), store.capacity)
+    for span, part in chunks(order):
+        slots[part] = torch.arange(span.start, span.stop, device="cpu")
     # Above every id of both buffers, so that none of them finds a row.
     highest = max(saved.highest_id, int(store.ledger.ids[:-1].max()), int(store.ledger.id_floor))
-    floor = (highest // store.capacity + 1) * store.capacity
-    origin = saved.counters["arrived"] - saved.size
-    counters = {"size": len(order), "id_floor": floor, "origin": origin}
-    return Placement(slots, (slots + floor).masked_fill_(slots == store.capacity, -1), counters)
+    return Placement(slots, len(order), (highest // store.capacity + 1) * store.capacity)
 
 
 def _survivors(composition: Composition, store: Store, saved: Saved, order: Tensor) -> Tensor:

@@ -140,7 +140,10 @@ class Saved:
                 whole &= _are_slots((arrivals - origin) % self.capacity, span)
             _require(whole, "its ring is out of order")
         else:
-            ordered = np.sort(self.arrivals[:].numpy(force=True))
+            ordered = np.empty(self.size, np.int64)
+            for span, arrivals in chunks(self.arrivals):
+                ordered[span] = arrivals.numpy(force=True)
+            ordered.sort()
             _require((ordered[1:] > ordered[:-1]).all(), "two rows have the same age")
 
     def _check_tasks(self, block: Any) -> None:

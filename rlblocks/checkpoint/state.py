@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.blocks import block_states, copied, load_blocks, signature
@@ -103,14 +104,19 @@ def restore(composition: Composition, timeline: Timeline, state: Any) -> None:
 
 
 def _overwrite(store: Store, saved: Saved, placement: Placement | None) -> None:
-    ledger, counters, ids = store.ledger, saved.counters, saved.ids
-    if placement is not None:
-        counters, ids = counters | placement.counters, placement.ids
+    ledger, counters = store.ledger, saved.counters
     ledger.ids.fill_(NO_ID)
     ledger.arrivals.fill_(-1)
     for objects in store.storage.objects.values():
         objects.fill(None)
-    pairs = [(ledger.ids, ids), (ledger.arrivals, saved.arrivals)]
+    pairs = [(ledger.arrivals, saved.arrivals)]
+    if placement is None:
+        pairs.append((ledger.ids, saved.ids))
+    else:
+        size, floor = placement.size, placement.id_floor
+        origin = counters["arrived"] - size  # a ring starts again at slot 0
+        counters = counters | {"size": size, "id_floor": floor, "origin": origin}
+        torch.arange(floor, floor + size, out=ledger.ids[:size])
     pairs += [(store.storage[key], rows) for key, rows in saved.rows.items()]
     for name, column in store.columns.items():
         pairs.append((column.values.zero_(), saved.columns[name].values))

@@ -1,6 +1,5 @@
 """The file format, written again from docs/checkpoints.md, and an exact comparison of trees."""
 
-import hashlib
 import json
 import struct
 import zlib
@@ -18,7 +17,7 @@ def pack(data, index, version=1):
     """A file with right checksums, whatever it holds."""
     text = index if isinstance(index, bytes) else json.dumps(index).encode()
     body = bytes(data) + text
-    return header(len(data), len(text), version) + body + hashlib.sha256(body).digest()
+    return header(len(data), len(text), version) + body + struct.pack("<I", zlib.crc32(body))
 
 
 def unpack(content):

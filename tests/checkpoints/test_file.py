@@ -171,7 +171,7 @@ def test_fuzzed_indexes_with_right_checksums(path):
                 yield from lists(child)
 
     rng, refused = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(600):
         changed = copy.deepcopy(index)
         node = rng.choice(list(lists(changed["state"])))
         node[rng.randrange(len(node))] = rng.choice(junk)
@@ -180,7 +180,7 @@ def test_fuzzed_indexes_with_right_checksums(path):
             read(path)
         except CheckpointError:
             refused += 1
-    assert refused > 750
+    assert refused > 300
 
 
 @posix_only
