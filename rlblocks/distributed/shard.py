@@ -1,0 +1,219 @@
+"""The actor that holds one buffer.
+
+Each life of a shard adds its own offset to the buffer's ids, above all that earlier lives handed
+out. So an old id finds no new row, and no bits are set aside for restarts that never happen.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlblocks import routing
+from rlblocks.batch import Batch
+from rlblocks.distributed.cluster import ray
+from rlblocks.distributed.wire import pack
+from rlblocks.table.view import TableView, store_of
+
+
+class Traits(NamedTuple):
+    capacity: int | None
+    columns: list[str]
+    tracks_episodes: bool
+
+
+class Status(NamedTuple):
+    life: int
+    size: int
+    drawable: int
+    mass: float  # the shard's claim on a batch
+    least: float  # the least mass of a row, if weights are scaled by that; else infinite
+
+
+class Draw(NamedTuple):
+    batch: Batch
+    chances: Any  # each row's probability within the shard; None unless prioritized
+    beta: float
+
+
+class Shard:
+    def __init__(self, factory: Callable[[int], Any], index: int, count: int, coordinator: str):
+        self._factory, self._index, self._count = factory, index, count
+        # By name: Ray does not promise to restart an actor that has a handle among its arguments.
+        self._coordinator = ray.get_actor(coordinator)
+        self._numbers: dict[str, int] = {}  # of each writer's last write
+        self._staged: Any = None
+        self._error: Exception | None = None
+        try:
+            self._buffer = self._build()
+        except Exception as error:  # kept for `traits`: Ray would report only a dead actor
+            self._error = error
+            return
+        record, settings = self._begin(loaded=False)
+        if record.checkpoint is not None:
+            try:
+                self._buffer = self._restored(record.checkpoint, record.trusted)
+            except (OSError, ValueError) as error:
+                ray.get(self._coordinator.unreadable.remote(index, str(error)))
+        self.set_sampler(settings)
+        threading.Thread(target=self._report, daemon=True).start()
+
+    def _build(self) -> Any:
+        buffer = self._factory(self._index)
+        for method in ("extend", "sample", "update_items", "__len__"):
+            if not hasattr(buffer, method):
+                kind = type(buffer).__name__
+                raise TypeError(f"the factory must return a buffer with {method}, got {kind}")
+        return buffer
+
+    def _begin(self, loaded: bool) -> Any:
+        record, settings = ray.get(self._coordinator.begin.remote(self._index, loaded))
+        self._offset = self._reserved = record.reserved
+        self._progress = record.life, 0  # and rows written; one value, as a thread reads it
+        return record, settings
+
+    def _report(self) -> None:
+        reported = None
+        while True:
+            time.sleep(0.1)
+            if reported != self._progress:
+                reported = self._progress
+                self._coordinator.note.remote(self._index, *reported)
+
+    def _outer(self, ids: Any) -> Tensor:
+        """The buffer's ids as ids of the set, reserved before anyone sees them."""
+        ids = routing.as_ids(ids).cpu()
+        bound = int(ids.max()) + 1 if ids.numel() else 0
+        room = routing.most_id(self._count) + 1 - self._offset
+        if bound > room:
+            raise OverflowError(f"shard {self._index} has used up its ids")
+        if self._offset + bound > self._reserved:
+            reserved = self._offset + min(bound + bound // 8 + 2**30, room)  # ahead, so rarely
+            ray.get(self._coordinator.reserve.remote(self._index, self._progress[0], reserved))
+            self._reserved = reserved
+        ids = torch.where(ids < 0, -1, ids + self._offset)
+        return routing.outer_ids(ids, self._index, self._count)
+
+    @property
+    def _table(self) -> TableView | None:
+        table = getattr(self._buffer, "table", None)
+        return table if isinstance(table, TableView) else None
+
+    @property
+    def _prioritized(self) -> bool:
+        return hasattr(getattr(self._buffer, "sampler", None), "total_mass")
+
+    def traits(self) -> Traits:
+        if self._error is not None:
+            raise self._error
+        return Traits(
+            getattr(self._buffer, "capacity", None),
+            list(getattr(self._buffer, "columns", ())),
+            getattr(self._buffer, "tracks_episodes", False),
+        )
+
+    def status(self) -> Status:
+        size, table = len(self._buffer), self._table
+        drawable = size if table is None else int(store_of(table).drawable_count())
+        mass, least = float(drawable), math.inf
+        if self._prioritized:
+            mass, least = map(float, self._buffer.sampler.total_mass(self._buffer.table))
+        return Status(self._progress[0], size, drawable, mass, least)
+
+    # Writing
+
+    def fix_fields(self, row: Any) -> None:
+        """Checks one row against the fields, or fixes them by it, without keeping it."""
+        if self._table is None:
+            return
+        store = store_of(self._table)
+        if store.schema is not None:
+            store.parse(row)
+        else:
+            self._buffer.extend(row)
+            self._buffer.clear()
+
+    def extend(
+        self, rows: Any, streams: Any, count: int, writer: str, number: int, awaited: bool
+    ) -> Any:
+        if number != self._numbers.get(writer, number - 1) + 1:
+            self.end_episode(None)  # a write went missing on its way, with steps of some streams
+        self._numbers[writer] = number
+        try:
+            ids = (
+                self._buffer.extend(rows) if streams is None else self._buffer.extend(rows, streams)
+            )
+        except Exception:
+            if not awaited and streams is not None:  # the writer has gone on to later steps
+                with contextlib.suppress(ValueError):
+                    self.end_episode(streams)
+            raise
+        self._progress = self._progress[0], self._progress[1] + count
+        return pack(self._outer(ids)) if awaited else None
+
+    def end_episode(self, streams: Any) -> None:
+        if hasattr(self._buffer, "end_episode"):
+            self._buffer.end_episode(streams)
+
+    def update_items(self, ids: Any, values: Any) -> None:
+        """Gets the whole update, so that a bad value in it is refused by every shard alike."""
+        ids = routing.inner_ids(routing.as_ids(ids), self._index, self._count)
+        ids = (ids - self._offset).clamp(min=-1)
+        if self._table is not None:
+            self._buffer.update_items(ids, values)
+        elif update := routing.own_update(ids, values):
+            self._buffer.update_items(*update)
+
+    def set_sampler(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            setattr(self._buffer.sampler, name, value)
+
+    # Reading
+
+    def sample(self, count: int) -> Draw | None:
+        status = self.status()
+        if not status.drawable:  # it has restarted since the learner asked
+            return None
+        batch, chances, beta = self._buffer.sample(count), None, 0.0
+        if self._prioritized:
+            sampler = self._buffer.sampler
+            chances = pack(sampler.mass_of(self._buffer.table, batch.ids) / status.mass)
+            beta = sampler.beta
+        return Draw(self._packed(batch), chances, beta)
+
+    def contents(self) -> Batch:
+        return self._packed(self._buffer.contents())
+
+    def _packed(self, batch: Batch) -> Batch:
+        weights = torch.as_tensor(batch.weights, dtype=torch.float32)
+        return pack(Batch(batch.fields, self._outer(batch.ids), weights))
+
+    # Checkpoints
+
+    def save(self, file: str) -> tuple[tuple[int, int], int]:
+        self._buffer.save(file)
+        return self._progress, self._reserved
+
+    def stage(self, file: str | None, trusted: bool = False) -> None:
+        """Loads beside the buffer in use, so that a set loads whole or not at all."""
+        self._staged = None if file is None else self._restored(file, trusted)
+
+    def adopt(self) -> None:
+        if self._staged is not None:  # else it has restarted, from that very file
+            self._begin(loaded=True)
+            self._buffer, self._staged = self._staged, None
+
+    def _restored(self, file: str, trusted: bool) -> Any:
+        buffer = self._build()
+        if self._table is None:
+            buffer.load(file)
+        else:
+            buffer.load(file, trusted)
+        if hasattr(buffer, "end_episode"):
+            buffer.end_episode()  # the streams have moved on since the save
+        return buffer

@@ -1,0 +1,347 @@
+"""A set of buffers, each a Ray actor, behind the calls of one."""
+
+import os
+import secrets
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlblocks import routing
+from rlblocks.batch import Batch
+from rlblocks.checkpoint.file import CheckpointError
+from rlblocks.checks import optional, real_number, whole_number
+from rlblocks.distributed import manifest
+from rlblocks.distributed.cluster import Deadline, connect, on_node, ray, spread
+from rlblocks.distributed.coordinator import Coordinator, Failure
+from rlblocks.distributed.shard import Draw, Shard, Status
+from rlblocks.distributed.wire import pack, unpack
+from rlblocks.distributed.writer import ShardWarning, Writer
+from rlblocks.table.nesting import flatten, nest
+
+_START_SECONDS = 120.0
+
+
+class Shards:
+    """Buffers on Ray that are written and sampled as one. Any thread may call it.
+
+    Pass it to Ray tasks and actors: a copy reaches the same shards. They end when the original is
+    closed or its process ends. A shard that dies returns from the last `save` or `load`.
+
+    Args:
+        factory: Builds the buffer of shard `0 .. count - 1`, as in
+            `lambda shard: presets.prioritized(250_000, seed=shard)`.
+        address: A cluster to join; see `connect`.
+        min_size: The first `sample` waits until so many rows are drawable.
+        samples_per_insert: Rows sampled for each row written beyond `min_size`. Whichever side is
+            ahead of that waits.
+        slack: How far either side may get ahead, in sampled rows, before its next call waits.
+        max_in_flight: How many calls of `send` each copy may have unanswered.
+        timeout: Seconds that a call may wait before it raises `TimeoutError`. Can be set later.
+        seed: For rounding each shard's part of a batch.
+        actor_options: Ray's options for each shard, such as `{"num_gpus": 1}`.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[[int], Any],
+        count: int,
+        *,
+        address: str | None = None,
+        min_size: int = 1,
+        samples_per_insert: float | None = None,
+        slack: float = 10_000,
+        max_in_flight: int = 4,
+        timeout: float = 60.0,
+        seed: int | None = None,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(factory):
+            raise TypeError(f"factory must be a function of the shard's number, got {factory!r}")
+        count, self._min_size = whole_number("count", count), whole_number("min_size", min_size)
+        ratio = optional(real_number)("samples_per_insert", samples_per_insert)
+        if ratio == 0:
+            raise ValueError("samples_per_insert must be above 0, or None for no limit")
+        limits = self._min_size, ratio, real_number("slack", slack)
+        self._max_in_flight = whole_number("max_in_flight", max_in_flight)
+        self.timeout = real_number("timeout", timeout)
+        self._allot = routing.Allotter(seed)
+        options = {"num_cpus": 0, "max_restarts": -1} | dict(actor_options or {})
+        if taken := options.keys() & {"max_task_retries", "max_concurrency"}:
+            raise ValueError(f"actor_options cannot set {min(taken)}: writes run once, in order")
+        connect(address)
+        name, shard = f"rlblocks-{secrets.token_hex(8)}", ray.remote(Shard)
+        homes = [shard.options(**(place | options)) for place in spread(count)]
+        self._coordinator = _start_coordinator(name, count, *limits)
+        self._limiter = None if ratio is None else self._coordinator
+        self.actors = tuple(home.remote(factory, i, count, name) for i, home in enumerate(homes))
+        self._begin(original=True)
+        try:
+            deadline = Deadline(max(self.timeout, _START_SECONDS))
+            self._traits = self._ask_all("traits", deadline)
+            capacities = [traits.capacity for traits in self._traits]
+            if None not in capacities and self._min_size > sum(capacities):
+                raise ValueError(f"min_size={min_size} is above the capacity, {sum(capacities)}")
+        except BaseException:
+            self._kill()
+            raise
+
+    def _begin(self, original: bool) -> None:
+        """Sets what each copy has for itself."""
+        self._original, self._closed, self._filled = original, False, False
+        self._writer = Writer(self.actors, self._limiter, self._max_in_flight)
+        self._lives: dict[int, int | None] = dict.fromkeys(range(len(self.actors)), 1)
+        self._reported: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin(original=False)
+        self._closed = state["_closed"]
+
+    # Writing
+
+    def extend(self, rows: Any, streams: Any = None, *, mask: Any = None) -> Tensor:
+        """As `Buffer.extend`. Stream `s` goes to shard `s % count`.
+
+        Without `streams` the rows are dealt out in turn, unless the buffers join steps: then they
+        are stream 0, which a copy must say. Rows for a shard that has just died are lost, with a
+        `ShardWarning` and ids of -1; later calls wait for its return.
+        """
+        return self._writer.write(rows, self._streams(streams), mask, True, self._deadline())
+
+    def send(self, rows: Any, streams: Any = None, *, mask: Any = None) -> None:
+        """As `extend`, without waiting. A later write or `flush` raises any error."""
+        self._writer.write(rows, self._streams(streams), mask, False, self._deadline())
+
+    def flush(self) -> None:
+        """Waits for everything that this copy has sent."""
+        self._writer.settle(0, self._deadline())
+
+    def add(self, row: Mapping[str, Any], stream: int | None = None) -> None:
+        """Adds one row, at the price of a round trip."""
+        if not isinstance(row, Mapping):
+            raise TypeError(f"a row must map names to values, got {type(row).__name__}")
+        self.extend(nest({key: [v] for key, v in flatten(row, lambda *_: False).items()}), stream)
+
+    def end_episode(self, streams: Any = None) -> None:
+        """Cuts the open episode of these streams; by default of all, other collectors' too."""
+        self._writer.end_episode(streams, self._deadline())
+
+    def _streams(self, streams: Any) -> Any:
+        if streams is not None or not self.tracks_episodes:
+            return streams
+        if not self._original:
+            raise ValueError(
+                "these buffers join consecutive steps, so each collector must pass streams= with "
+                "numbers that no other uses"
+            )
+        return 0
+
+    def update_items(self, ids: Any, values: Mapping[str, Any]) -> None:
+        """As `Buffer.update_items`. Ids from before a shard's death or a `load` are skipped."""
+        deadline, ids = self._deadline(), routing.as_ids(ids).cpu()
+        values = routing.map_leaves(lambda _, leaf: pack(leaf), "values", values)
+        homes = set(routing.part_of(ids, len(self.actors)).unique().tolist()) - {-1}
+        deadline.answers(
+            {i: self.actors[i].update_items.remote(ids.numpy(), values) for i in homes or {0}}
+        )
+
+    def set_sampler(self, **settings: Any) -> None:
+        """Sets attributes of every shard's sampler, as in `beta=0.6`. They survive a restart."""
+        deadline = self._deadline()
+        for name, value in settings.items():
+            self._ask_living("set_sampler", deadline, {name: value})
+            deadline.answer(self._coordinator.set_sampler.remote({name: value}), "the coordinator")
+
+    # Sampling
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draws a batch on the CPU from the shards that are up, as if they were one buffer.
+
+        Waits for `min_size` and `samples_per_insert`, and raises `TimeoutError` after `timeout`.
+        """
+        size, deadline = whole_number("batch_size", batch_size), self._deadline()
+        if not self._filled:
+            self._await_rows(self._min_size, deadline)
+            self._filled = True
+        if self._limiter is not None:
+            admitted = self._limiter.admit_sample.remote(size, deadline.left())
+            if not deadline.answer(admitted, "the rate limit"):
+                raise deadline.missed("collectors to catch up with samples_per_insert")
+        while True:
+            statuses = self._await_rows(1, deadline)
+            counts = self._allot(size, [status.mass for status in statuses.values()])
+            calls = {
+                i: self.actors[i].sample.remote(count)
+                for i, count in zip(statuses, counts, strict=True)
+                if count
+            }
+            draws = deadline.answers(calls)
+            if all(draws.get(i) for i in calls):
+                return _joined(draws, statuses)
+            deadline.pause("a batch that no shard dies during")
+
+    def _await_rows(self, needed: int, deadline: Deadline) -> dict[int, Status]:
+        while True:
+            statuses = self._statuses(deadline)
+            drawable = sum(status.drawable for status in statuses.values())
+            if drawable >= needed:
+                return statuses
+            if self._limiter is not None:
+                self._limiter.starve.remote()
+            up = f"{len(statuses)} of {len(self.actors)} shards are up"
+            deadline.pause(f"{needed:,} drawable rows (min_size); there are {drawable:,}, and {up}")
+
+    def _statuses(self, deadline: Deadline) -> dict[int, Status]:
+        """Of the shards that are up. Warns once of each that is down, and of each failure."""
+        statuses = self._ask_living("status", deadline)
+        lives = {i: statuses[i].life if i in statuses else None for i in self._lives}
+        changed, self._lives = {i for i in lives if lives[i] != self._lives[i]}, lives
+        for index in changed - statuses.keys():
+            message = f"shard {index} is down; going on without its rows"
+            warnings.warn(message, ShardWarning, stacklevel=4)
+        for number, failure in enumerate(self.failures() if changed & statuses.keys() else []):
+            if failure.shard in statuses and number not in self._reported:
+                self._reported.add(number)
+                warnings.warn(str(failure), ShardWarning, stacklevel=4)
+        return statuses
+
+    def can_sample(self, batch_size: int) -> bool:
+        """Whether that many rows are drawable and `min_size` is met. Ignores the rate limit."""
+        needed = max(whole_number("batch_size", batch_size), 1 if self._filled else self._min_size)
+        return sum(s.drawable for s in self._statuses(self._deadline()).values()) >= needed
+
+    # What it holds
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._traits[0].columns)
+
+    @property
+    def tracks_episodes(self) -> bool:
+        return self._traits[0].tracks_episodes
+
+    def sizes(self) -> list[int | None]:
+        """How many rows each shard holds; `None` for one that is down."""
+        statuses = self._statuses(self._deadline())
+        return [statuses[i].size if i in statuses else None for i in range(len(self.actors))]
+
+    def __len__(self) -> int:
+        return sum(size or 0 for size in self.sizes())
+
+    def contents(self) -> Batch:
+        """Every held row, shard after shard. Raises `ConnectionError` if one is down."""
+        batches = self._ask_all("contents", self._deadline())
+        held = {f"shard {i}": batch for i, batch in enumerate(batches) if len(batch)}
+        return unpack(routing.join(held) if held else batches[0])
+
+    def failures(self) -> list[Failure]:
+        """Every death of a shard so far, once its restart has begun."""
+        return self._deadline().answer(self._coordinator.failures.remote(), "the coordinator")
+
+    def __repr__(self) -> str:
+        return f"Shards({len(self.actors)}{', closed' if self._closed else ''})"
+
+    # Checkpoints
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves every shard to a folder that all nodes share, replacing a save there whole.
+
+        Raises `ConnectionError` if a shard is down, and `OSError` if the folder cannot be written.
+        """
+        self.flush()
+        deadline, folder = self._deadline(), Path(path).resolve()
+        with manifest.new_files(folder, len(self.actors)) as files:
+            answers = self._ask_all("save", deadline, [(file,) for file in files])
+            manifest.write(folder, files, [reserved for _, reserved in answers])
+            saved = self._coordinator.saved.remote(files, [progress for progress, _ in answers])
+            deadline.answer(saved, "the coordinator")
+
+    def load(self, path: str | os.PathLike[str], trusted: bool = False) -> None:
+        """Replaces the contents by a save of as many shards. Cuts episodes and makes ids stale.
+
+        Raises `CheckpointError`, and changes nothing, if any shard's file does not load.
+        """
+        self.flush()
+        deadline = self._deadline()
+        files, reserved = manifest.read(Path(path).resolve())
+        if len(files) != len(self.actors):
+            raise CheckpointError(f"{path} holds {len(files)} shards, not {len(self.actors)}")
+        try:
+            self._ask_all("stage", deadline, [(file, trusted) for file in files])
+        except BaseException as error:
+            for actor in self.actors:
+                actor.stage.remote(None)
+            if isinstance(error, FileNotFoundError):
+                raise CheckpointError(f"a shard cannot find its part of {path}: {error}") from error
+            raise
+        deadline.answer(
+            self._coordinator.loaded.remote(files, reserved, trusted), "the coordinator"
+        )
+        self._ask_living("adopt", deadline)
+        self._filled = False
+
+    # Calls and the end
+
+    def _deadline(self) -> Deadline:
+        if self._closed:
+            raise ValueError("these shards are closed")
+        return Deadline(real_number("timeout", self.timeout))
+
+    def _ask_living(self, method: str, deadline: Deadline, *arguments: Any) -> dict[int, Any]:
+        calls = {i: getattr(a, method).remote(*arguments) for i, a in enumerate(self.actors)}
+        return deadline.answers(calls)
+
+    def _ask_all(self, method: str, deadline: Deadline, arguments: Any = None) -> list[Any]:
+        pairs = enumerate(zip(self.actors, arguments or [()] * len(self.actors), strict=True))
+        answers = deadline.answers({i: getattr(a, method).remote(*own) for i, (a, own) in pairs})
+        if down := set(range(len(self.actors))) - answers.keys():
+            raise ConnectionError(f"shard {min(down)} is down")
+        return list(answers.values())
+
+    def close(self) -> None:
+        """Flushes. On the original, also ends the shards; Ray itself goes on."""
+        if not self._closed and ray.is_initialized():
+            try:
+                self.flush()
+            finally:
+                if self._original:
+                    self._kill()
+        self._closed = True
+
+    def _kill(self) -> None:
+        self._closed = True
+        for actor in (*self.actors, self._coordinator):
+            ray.kill(actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _start_coordinator(name: str, *arguments: Any) -> Any:
+    """On this node: the shards end with this process anyway."""
+    here = on_node(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(Coordinator).options(name=name, num_cpus=0, max_concurrency=100_000, **here)
+    return actor.remote(*arguments)
+
+
+def _joined(draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:
+    """Weights come from the chances that the rows really had, even if masses changed meanwhile."""
+    batch = routing.join({f"shard {i}": draw.batch for i, draw in draws.items()})
+    if all(draw.chances is not None for draw in draws.values()):
+        # Probabilities times the set's mass, which cancels.
+        masses = np.concatenate([statuses[i].mass * draw.chances for i, draw in draws.items()])
+        least = min(masses.min(), *(status.least for status in statuses.values()))
+        beta = next(iter(draws.values())).beta
+        batch.weights = torch.from_numpy((least / masses) ** beta).float()
+    return unpack(batch)

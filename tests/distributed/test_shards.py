@@ -1,0 +1,417 @@
+"""On a real cluster of two nodes. Actors take seconds to start, so the tests share their sets."""
+
+import copy
+import os
+import signal
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rlblocks import (
+    Batch,
+    Buffer,
+    CheckpointError,
+    PrioritizedSampler,
+    SurprisePriority,
+    prefetch,
+    presets,
+)
+from rlblocks.mix import Mix
+
+ray = pytest.importorskip("ray")
+
+from ray.cluster_utils import Cluster  # noqa: E402
+
+from rlblocks.distributed import Failure, Shards, ShardWarning, connect  # noqa: E402
+from rlblocks.distributed.cluster import only_this_machine  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # A short folder, as Ray's sockets lie in it.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+        only_this_machine(),
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        nodes = Cluster(enable_token_auth=False)
+        try:
+            checks = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+            nodes.add_node(include_dashboard=False, no_monitor=True, _system_config=checks)
+            nodes.add_node()
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+@pytest.fixture(scope="module")
+def original(cluster, tmp_path_factory):
+    def factory(shard):
+        sampler = PrioritizedSampler("surprise", alpha=0.5, beta=0.7, eps=0, normalize="buffer")
+        return Buffer(40, priorities={"surprise": SurprisePriority()}, sampler=sampler, seed=shard)
+
+    with Shards(factory, 3, address=cluster.address, seed=0) as shards:
+        empty = tmp_path_factory.mktemp("empty")
+        shards.save(empty)
+        yield shards, empty
+
+
+@pytest.fixture
+def shards(original):
+    """Three empty prioritized shards of 40 rows."""
+    shards = copy.copy(original[0])
+    shards.load(original[1])
+    with warnings.catch_warnings(action="ignore"):
+        len(shards)  # hears of earlier tests' failures
+    return shards
+
+
+def inside(actor, function):
+    return ray.get(actor.__ray_call__.remote(function))
+
+
+def until(condition):
+    end = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.05)
+
+
+def by_x(batch, name):
+    return dict(zip(batch.x.tolist(), batch[name].tolist(), strict=True))
+
+
+def test_it_joins_the_cluster_and_uses_both_nodes(shards, cluster):
+    nodes = {inside(a, lambda _: ray.get_runtime_context().get_node_id()) for a in shards.actors}
+    assert nodes == {node["NodeID"] for node in ray.nodes()}
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+    connect(cluster.address)
+    with pytest.raises(ValueError, match="is connected to"):
+        connect("local")
+
+
+def test_rows_dealt_out_in_turn_leave_the_newest(shards):
+    ids = torch.cat([shards.extend({"x": x}) for x in torch.arange(200).split(7)])
+    held = shards.contents()
+    assert sorted(held.x.tolist()) == list(range(80, 200))
+    assert torch.equal(held.ids, ids[held.x])
+    assert len(ids.unique()) == 200
+
+
+def test_fields_of_every_kind_make_the_round_trip(shards):
+    half = torch.tensor([[1.5], [2.5], [3.5]], dtype=torch.bfloat16)
+    rows = {"x": [0, 1, 2], "obs": {"pair": (np.eye(3, dtype=np.uint8), half)}}
+    assert shards.extend(rows, mask=[True, False, True])[1] == -1
+    shards.add({"x": 7, "obs": {"pair": (np.full(3, 7, np.uint8), half[1])}})
+    held = shards.contents()
+    assert held.x.tolist() == [0, 2, 7]
+    assert held.obs["pair"][0].tolist() == [[1, 0, 0], [0, 0, 1], [7, 7, 7]]
+    assert torch.equal(held.obs["pair"][1], half[[0, 2, 1]])
+    assert shards.sample(5).obs["pair"][0].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("beta", [0.7, 1.0])
+def test_probabilities_and_weights_are_those_of_one_buffer(shards, beta):
+    """The shards' masses are 0.6, 75 and 1000, in 30, 5 and 1 rows."""
+    mass = torch.tensor([0.02] * 30 + [5, 10, 15, 20, 25, 1000], dtype=torch.float64)
+    shards.extend({"x": torch.arange(36)}, [0] * 30 + [1] * 5 + [2])
+    held = shards.contents()
+    shards.update_items(held.ids, {"surprise": mass[held.x] ** 2})
+    if beta != 0.7:
+        shards.set_sampler(beta=beta)
+    chance = mass / mass.sum()
+    weights = (36 * chance) ** -beta
+    for batch in shards.sample(1), shards.sample(200_000):
+        torch.testing.assert_close(batch.weights, (weights / weights.max())[batch.x].float())
+    # Stratified draws miss a row's expected count by less than 2, and its shard's by less than 1.
+    assert ((batch.x.bincount() - 200_000 * chance).abs() < 3).all()
+
+
+def test_updates_are_routed_and_stale_ids_skipped(shards):
+    ids = shards.extend({"x": torch.arange(6)})
+    shards.extend({"x": torch.arange(100, 139)}, 0)  # pushes out row 0
+    values = torch.tensor([10.0, 11, 12, 13, 14, 15, 16, 17], requires_grad=True)
+    shards.update_items([*ids.tolist(), -1, int(ids[1])], {"surprise": values[:, None]})
+    expected = {1: 17, 2: 12, 3: 13, 4: 14, 5: 15} | dict.fromkeys(range(100, 139), 1)
+    assert by_x(shards.contents(), "surprise") == expected
+
+
+def test_refused_calls_change_nothing(shards):
+    ids = shards.extend({"x": [0, 1]})
+    for call, error, message in [
+        (lambda: shards.update_items(ids, {"surprise": [5, -1]}), ValueError, "not negative"),
+        (lambda: shards.update_items(ids, {"suprise": [5, 5]}), ValueError, "did you mean"),
+        (lambda: shards.update_items(ids, {"surprise": [5]}), ValueError, "must have shape"),
+        (lambda: shards.extend({"x": [[1, 2]]}, 2), ValueError, "'x'"),  # to the empty shard
+        (lambda: shards.extend({"x": [1, 2], "y": [1]}), ValueError, "'y' must have 2 rows"),
+        (lambda: shards.extend({"x": 1}), ValueError, "use add"),
+        (lambda: shards.extend([1]), TypeError, "must map names"),
+        (lambda: shards.extend({"x": [1]}, -1), ValueError, "not be negative"),
+        (lambda: shards.extend({"x": [1]}, [0, 1]), ValueError, "streams must be"),
+        (lambda: shards.extend({"x": [1]}, mask=[1]), ValueError, "mask must be bool"),
+        (lambda: shards.set_sampler(beta=-1), ValueError, "beta"),
+        (lambda: shards.sample(0), ValueError, "batch_size"),
+        (lambda: Shards(presets.fifo(1), 2), TypeError, "factory must be a function"),
+        (lambda: Shards(presets.fifo, 0), ValueError, "count"),
+        (lambda: Shards(presets.fifo, 1, samples_per_insert=0), ValueError, "above 0"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert by_x(shards.contents(), "surprise") == {0: 1, 1: 1}
+
+
+def test_a_write_that_only_some_shards_refuse_says_so(shards):
+    with pytest.raises(ValueError, match=r"Shards \[0\] kept their rows"):
+        shards.extend({"x": [0, 1], "surprise": [1, float("nan")]}, [0, 1])
+    assert shards.sizes() == [1, 0, 0]
+
+
+def test_writes_in_flight_are_bounded(shards, tmp_path):
+    gate, x = tmp_path / "gate", np.zeros(1, np.int64)
+    shards.extend({"x": x}, 0)
+
+    def stall(_):
+        while not gate.exists():
+            time.sleep(0.01)
+
+    shards.actors[0].__ray_call__.remote(stall)
+    shards.timeout = 0.2
+    try:
+        for _ in range(4):
+            x += 1  # a sent array may be reused at once
+            shards.send({"x": x}, 0)
+        with pytest.raises(TimeoutError, match="earlier writes"):
+            shards.send({"x": [99]}, 0)
+    finally:
+        gate.touch()
+    shards.timeout = 60
+    shards.flush()
+    assert shards.contents().x.tolist() == [0, 1, 2, 3, 4]
+    shards.send({"x": [0.5]})
+    with pytest.raises(ValueError, match="earlier send was refused"):
+        shards.flush()
+
+
+def test_prefetching_and_mixing(shards):
+    shards.extend({"x": torch.arange(6)})
+    local = presets.fifo(1)
+    local.add({"x": 50})
+    mix = Mix([shards, local], [6, 1], seed=0)
+    with prefetch(lambda: mix.sample(7)) as batches:
+        batch = next(batches)
+        mix.update_items(batch.ids, {"surprise": batch.x + 2.0})
+    assert by_x(shards.contents(), "surprise") == {x: x + 2 for x in range(6)}
+
+
+def test_a_loaded_set_goes_on_as_the_saved_one(shards, tmp_path):
+    shards.extend({"x": [-1]})
+    shards.save(tmp_path)
+    ids = shards.extend({"x": torch.arange(50), "surprise": torch.arange(1.0, 51)})
+    shards.set_sampler(alpha=1)
+    shards.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 4  # the first save's files are gone
+    saved, twin = shards.contents(), copy.deepcopy(shards)
+    expected = shards.sample(32)
+    shards.extend({"x": torch.arange(100, 300)})
+    shards.set_sampler(alpha=0)
+    shards.load(tmp_path)
+    shards.update_items(ids, {"surprise": torch.full((50,), 99)})
+    assert by_x(shards.contents(), "surprise") == by_x(saved, "surprise")
+    batch = twin.sample(32)
+    assert torch.equal(batch.x, expected.x)
+    assert torch.equal(batch.weights, expected.weights)
+
+
+def test_a_set_loads_whole_or_not_at_all(shards, tmp_path):
+    shards.extend({"x": torch.arange(6)})
+    shards.save(tmp_path)
+    shards.extend({"x": torch.arange(6)})
+    (file,) = tmp_path.glob("shard-2-*")
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(CheckpointError):
+        shards.load(tmp_path)
+    file.unlink()
+    with pytest.raises(CheckpointError, match="cannot find its part"):
+        shards.load(tmp_path)
+    assert shards.sizes() == [4, 4, 4]
+
+
+def test_a_killed_shard_returns_from_its_checkpoint(shards, tmp_path):
+    kept = shards.extend({"x": torch.arange(9)})
+    shards.save(tmp_path)
+    lost = shards.extend({"x": torch.arange(10, 15)}, 1)
+    shards.set_sampler(beta=0.25)
+    earlier = len(shards.failures())
+    until(lambda: inside(shards._coordinator, lambda self: self._records[1].written) == 8)
+    os.kill(inside(shards.actors[1], lambda _: os.getpid()), signal.SIGKILL)
+
+    with pytest.warns(ShardWarning, match="shard 1 is down: 1 rows were lost"):
+        assert shards.extend({"x": [20, 21]}, [0, 1]).ge(0).tolist() == [True, False]
+    with pytest.warns(ShardWarning, match="shard 1 is down; going on"):
+        batch = shards.sample(70)
+    assert set(batch.x.tolist()) == {0, 3, 6, 20, 2, 5, 8}
+    shards.update_items(kept, {"surprise": torch.ones(9)})
+    with pytest.raises(ConnectionError, match="shard 1 is down"):
+        shards.save(tmp_path)
+
+    new = shards.extend({"x": torch.arange(30, 35)}, 1)  # waits, then takes the lost rows' slots
+    with pytest.warns(ShardWarning, match="at least 5 rows"):
+        assert shards.sizes() == [4, 8, 3]
+    assert shards.failures()[earlier:] == [Failure(1, 5, str(*tmp_path.glob("shard-1-*")))]
+    assert not torch.isin(new, torch.cat([kept, lost])).any()
+    shards.update_items(lost, {"surprise": torch.full((5,), 99)})
+    shards.update_items(new[:1], {"surprise": [4]})
+    held = by_x(shards.contents(), "surprise")
+    assert held == dict.fromkeys([*range(9), 20, 31, 32, 33, 34], 1) | {30: 4}
+    assert inside(shards.actors[1], lambda self: self._buffer.sampler.beta) == 0.25
+
+
+def steps(stream, start, stop):
+    t = np.arange(start, stop)
+    return {"x": 1000 * stream + t, "terminated": t < 0, "truncated": t < 0}
+
+
+def test_slices_from_many_collectors(cluster, original, tmp_path):
+    def factory(shard):
+        return presets.prioritized_slices(400, 3, alpha=1, beta=1, eps=0, burn_in=1, seed=shard)
+
+    @ray.remote(num_cpus=0)
+    def collect(shards, stream):
+        with shards:
+            for t in range(0, 20, 2):
+                x = 1000 * stream + np.arange(t, t + 2)
+                shards.send({"x": x, "terminated": x < 0, "truncated": x < 0}, stream)
+
+    def starts():
+        batch = shards.sample(2000)
+        assert (batch.x[:, 1:].diff() == 1).all()
+        return set(batch.x[:, 1].tolist())
+
+    with Shards(factory, 2, seed=0) as shards:
+        collectors = [collect.remote(shards, stream) for stream in (1, 2)]
+        for t in range(20):
+            shards.extend(steps(0, t, t + 1))
+        ray.get(collectors)
+        assert shards.sizes() == [40, 20]
+        expected = {1000 * stream + t for stream in range(3) for t in range(18)}
+        assert starts() == expected
+
+        # No slice crosses a cut, a refused send, a write that went missing, or a load.
+        shards.end_episode(2)
+        shards.extend(steps(2, 50, 53), 2)
+        shards.extend(steps(0, 20, 21))
+        shards.send(steps(1, 20, 21) | {"x": [0.5]}, 1)
+        with pytest.raises(ValueError, match="cannot hold"):
+            shards.flush()
+        shards.extend(steps(1, 21, 24), 1)
+        shards._writer._numbers[1] += 1
+        shards.extend(steps(1, 30, 33), 1)
+        shards.save(tmp_path)
+        shards.load(tmp_path)
+        shards.extend(steps(0, 60, 63))
+        assert starts() == expected | {2050, 18, 1021, 1030, 60}
+
+        held = shards.contents()
+        shards.update_items(held.ids, {"surprise": held.x + 1.0})
+        batch = shards.sample(64)
+        first = batch.x[:, 1] + 1.0
+        torch.testing.assert_close(batch.weights, first.min() / first)
+        shards.update_items(batch.ids[-1:], {"surprise": [0.5]})
+        held = shards.contents()
+        assert torch.equal(held.x[held.surprise == 0.5], batch.x[-1, 1:])
+
+        with pytest.raises(ValueError, match="must pass streams="):
+            copy.copy(shards).extend(steps(0, 0, 1))
+        with pytest.raises(CheckpointError, match="holds 3 shards, not 2"):
+            shards.load(original[1])
+    with pytest.raises(ValueError, match="closed"):
+        shards.sample(1)
+
+
+def test_a_users_own_buffer_under_a_rate_limit(cluster):
+    class Own:
+        """A row's id is its `x`."""
+
+        def __init__(self, shard):
+            self.rows = {}
+
+        def __len__(self):
+            return len(self.rows)
+
+        def extend(self, rows):
+            self.rows |= dict.fromkeys(rows["x"], 0)
+            return rows["x"]
+
+        def sample(self, batch_size):
+            ids = np.resize(list(self.rows), batch_size)
+            y = np.array([self.rows[i] for i in ids])
+            return Batch({"x": ids, "y": y}, ids, np.ones(batch_size))
+
+        def update_items(self, ids, values):
+            self.rows |= dict(zip(ids.tolist(), values["y"], strict=True))
+
+    with Shards(Own, 2, min_size=10, samples_per_insert=2, slack=4, timeout=0.2, seed=0) as shards:
+        shards.extend({"x": list(range(9))})
+        assert not shards.can_sample(1)
+        with pytest.raises(TimeoutError, match=r"10 drawable rows \(min_size\); there are 9"):
+            shards.sample(1)
+        shards.extend({"x": [9, 10, 11, 12]})  # learners are now owed 6 rows
+        with pytest.raises(TimeoutError, match="learners to catch up"):
+            shards.extend({"x": [13]})
+        assert sorted(shards.sample(13).x.tolist()) == list(range(13))  # uniform; they owe 7
+        with pytest.raises(TimeoutError, match="collectors to catch up"):
+            shards.sample(1)
+
+        shards.timeout = 60
+        writes = (shards.extend({"x": [x]}) for x in range(13, 63))
+        collector = threading.Thread(target=list, args=[writes])
+        collector.start()
+        sampled = 13
+        while sampled < 106:
+            sampled += len(shards.sample(3))
+            assert abs(2 * (len(shards) - 10) - sampled) <= 4 + 3 + 2  # the slack and a call each
+        collector.join()
+
+        # 10^12 arrivals that all took the same slot of a million.
+        shards.sample(3)
+        ids = shards.extend({"x": [10**18, 10**18 + 1]})
+        shards.update_items([*ids.tolist(), -1], {"y": [7, 8, 9]})
+        held = by_x(shards.sample(65), "y")
+        assert held == dict.fromkeys(range(63), 0) | {10**18: 7, 10**18 + 1: 8}
+        with pytest.raises(OverflowError, match="used up its ids"):
+            shards.extend({"x": [2**62]})
+
+
+def test_a_factory_s_error_is_raised_as_it_is(cluster):
+    with pytest.raises(ValueError, match="capacity must be a positive integer"):
+        Shards(presets.fifo, 1)
+
+
+def test_shards_of_a_lost_node_return_on_the_other(shards, cluster, tmp_path):
+    """Last, as it takes the second node away. One of its shards has lost its checkpoint too."""
+    (node,) = cluster.worker_nodes
+    nodes = [inside(a, lambda _: ray.get_runtime_context().get_node_id()) for a in shards.actors]
+    doomed = [i for i in range(3) if nodes[i] == node.node_id]
+    shards.extend({"x": torch.arange(9)})
+    shards.save(tmp_path)
+    next(tmp_path.glob(f"shard-{doomed[0]}-*")).unlink()
+    earlier = len(shards.failures())
+    cluster.remove_node(node, allow_graceful=False)
+
+    def recovered():
+        assert len(shards.sample(4)) == 4
+        return len(shards.failures()) == earlier + len(doomed) and None not in shards.sizes()
+
+    with pytest.warns(ShardWarning) as caught:
+        until(recovered)
+    assert any("empty, as its checkpoint cannot be read" in str(w.message) for w in caught)
+    assert shards.sizes() == [0 if i == doomed[0] else 3 for i in range(3)]
