@@ -1,0 +1,248 @@
+"""A buffer off the CPU, against one on it. Run by name, with `--device sim` or `--device cuda`."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.gpu import operations_a_step
+from benchmarks.workloads import WORKLOADS
+from rlblocks import Batch, Buffer, presets
+from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.structures import SumTree
+from tests.behaviour.kit import Kit, no_host_reads
+from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain, run
+from tests.devices.like_cuda import Recording, Unordered, kogge_stone
+
+PRIORITIZED = ("prioritized", {"gamma": 0.9, "n_step": 2})
+
+
+@pytest.fixture
+def device(request):
+    name = request.config.getoption("--device")
+    assert name != "cpu", "these tests need --device sim or --device cuda"
+    return name
+
+
+@pytest.fixture
+def options(request, device):
+    return {"device": device, "backend": (request.config.getoption("--backend") or ["torch"])[0]}
+
+
+def as_cuda_would(device):
+    return Unordered() if device == "sim" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    """Fails on a copy in either direction. On CUDA, a plain upload waits as a read does."""
+    with no_host_reads(device):
+        if device == "sim":
+            from tests.simulated_device import counts
+
+            before = counts["uploads"]
+        yield
+        assert device != "sim" or counts["uploads"] == before, "this call copied to the device"
+
+
+def devices_of(batch):
+    return {tensor.device.type for tensor in tree_leaves(batch)}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.sum().item(),
+        lambda x: bool(x.any()),
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x.cpu(),
+    ],
+    ids=["item", "if", "mask", "nonzero", "cpu"],
+)
+def test_a_planted_read_fails_the_behavioural_suite(device, read):
+    def assigner(rows, table):
+        if planted:
+            read(rows["reward"])
+        return rows["reward"]
+
+    buffer, planted = Kit(device, "torch").buffer(30, priorities={"p": assigner}), False
+    buffer.extend(*feed(0))
+    buffer.extend(*feed(1))
+    planted = True
+    with pytest.raises((AssertionError, RuntimeError), match=r"read from the device|synchroniz"):
+        buffer.extend(*feed(2))
+
+
+def test_a_planted_upload_is_caught(device):
+    caught = pytest.raises((AssertionError, RuntimeError), match=r"to the device|synchroniz")
+    with caught, never_waiting(device):
+        torch.tensor([1.0, 2.0], device=device)
+
+
+@every_preset
+def test_ties_and_duplicates_end_as_on_the_cpu(case, device, options):
+    expected = run(build(case), range(4))
+    with as_cuda_would(device):
+        actual = run(build(case, **options), range(4))
+    assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("at_once", [1, 64])
+def test_rounding_in_a_parallel_scan_never_finds_a_leaf_without_mass(device, at_once):
+    width, generator = 32, torch.Generator().manual_seed(0)
+    masses = torch.rand(width, width, generator=generator, dtype=torch.float64)
+    masses[1::3] = masses[:, 1::3] = 0
+    tree = SumTree(width * width - 1, width, torch.device(device))
+    tree.sums[0].copy_(masses.view(-1))
+    tree.sums[1].copy_(masses.sum(1))
+    top, first = kogge_stone(masses.sum(1)), kogge_stone(masses[0])
+    assert (top[1::3] > top[::3]).any() and (first[1::3] > first[::3]).any()
+    fractions = torch.cat([top[1::3], first[1::3]]) / top[-1]  # where a sum moved across a zero
+    with as_cuda_would(device):
+        found = [
+            torch_kernels.find(tree, part).cpu() for part in fractions.to(device).split(at_once)
+        ]
+    assert (masses.view(-1)[torch.cat(found)] > 0).all()
+
+
+@every_preset
+def test_a_step_on_device_tensors_copies_nothing_either_way(case, device, options):
+    buffer = build(case, **options)
+    buffer.extend(*feed(0, device))
+    rows, streams = feed(1, device)
+    with never_waiting(device):
+        buffer.extend(rows, streams)
+        assert devices_of(learn(buffer)) == {device}
+        buffer.extend(rows, mask=streams == 0)
+        buffer.end_episode(streams)
+        if hasattr(buffer.sampler, "beta"):
+            buffer.sampler.alpha, buffer.sampler.beta = 0.9, 0.7
+            learn(buffer)
+
+
+def test_a_prioritized_step_at_a_million_takes_at_most_120_operations(device):
+    workload = WORKLOADS["sac"]
+    assert workload.capacity == 1_000_000 and len(workload.episodes()) == 6
+    assert 6 * 2 < sum(operations_a_step(workload, device).values()) <= 120
+
+
+def captured(step, device):
+    """Runs `step` once as a graph. Returns its result, and a function that runs it again."""
+    if device == "sim":
+        with Recording() as recording:
+            return step(), recording.replay
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+    graph.replay()
+    return result, graph.replay
+
+
+@every_preset
+def test_a_captured_graph_follows_new_rows_and_a_new_beta(case, device, options):
+    buffer, twin = build(case, **options), build(case)
+    for each in (buffer, twin):
+        run(each, range(1))  # a first step loads the kernels, which a capture cannot
+    batch, replay = captured(lambda: learn(buffer), device)
+    assert_same(plain(batch), plain(learn(twin)))
+    for call in range(1, 3):
+        for each in (buffer, twin):
+            each.extend(*feed(call, each.device))
+            if hasattr(each.sampler, "beta"):
+                each.sampler.beta = 0.3 * call
+        replay()
+        assert_same(plain(batch), plain(learn(twin)))
+    assert_same(plain(buffer.contents()), plain(twin.contents()))
+
+
+@every_preset
+def test_a_run_goes_on_across_devices(case, device, options, tmp_path):
+    stayed, moved = build(case), build(case)
+    assert_same(run(moved, [0]), run(stayed, [0]))
+    assert moved.to(device) is moved and moved.device.type == device
+    assert_same(run(moved, [1]), run(stayed, [1]))
+    moved.save(tmp_path / "from-device")
+    on_host = build(case, seed=1)
+    on_host.load(tmp_path / "from-device")
+    assert_same(run(on_host, [2]), run(stayed, [2]))
+    on_host.save(tmp_path / "from-host")
+    loaded = build(case, **options, seed=2)
+    loaded.load(tmp_path / "from-host")
+    assert_same(run(loaded, [3]), run(stayed, [3]))
+    assert_same(run(loaded.to("cpu"), [4]), run(stayed, [4]))
+
+
+def test_a_copy_stays_on_the_device_and_apart(device, options):
+    buffer = build(PRIORITIZED, **options)
+    run(buffer, range(2))
+    twin = copy.deepcopy(buffer)
+    assert twin.device == buffer.device
+    assert_same(run(twin, [2]), run(buffer, [2]))
+
+
+def test_host_rows_are_delivered_with_their_ids_and_weights(device):
+    buffer, twin = build(PRIORITIZED, deliver_to=device), build(PRIORITIZED)
+    assert_same(run(buffer, range(3)), run(twin, range(3)))
+    assert devices_of(buffer.contents()) == {"cpu"}
+    with no_host_reads(device):
+        assert devices_of(buffer.sample(4)) == {device}
+
+
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_a_transform_cannot_leave_ids_or_weights_behind(device, as_batch):
+    def transform(batch):
+        fields = {"obs": batch.obs.to(device) / 255}
+        return Batch(fields, batch.ids, batch.weights) if as_batch else fields
+
+    buffer = presets.fifo(30, transform=transform)
+    buffer.extend(*feed(0))
+    assert devices_of(buffer.sample(4)) == {device}
+
+
+def test_a_transform_gets_the_delivered_batch(device):
+    seen = []
+    buffer = presets.fifo(30, deliver_to=device, transform=lambda b: seen.append(b) or b.to("cpu"))
+    buffer.extend(*feed(0))
+    assert devices_of(buffer.sample(4)) == {"cpu"} and devices_of(seen) == {device}
+
+
+def test_host_values_reach_a_buffer_on_the_device(device, options):
+    buffer, twin = build(PRIORITIZED, **options), build(PRIORITIZED)
+    for each in (buffer, twin):
+        rows, streams = feed(0)
+        ids = each.extend({name: value.numpy() for name, value in rows.items()}, streams.tolist())
+        each.update_items(ids.tolist(), {"surprise": list(range(len(ids)))})
+        each.add({name: value[0].tolist() for name, value in rows.items()}, stream=5)
+    assert_same(run(buffer, [1]), run(twin, [1]))
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.uint8, torch.uint16, torch.uint64, torch.bfloat16, torch.float8_e4m3fn, torch.complex64],
+)
+def test_unusual_dtypes_keep_their_bits(device, options, dtype):
+    frames = torch.arange(13.0).to(dtype)
+    flags = torch.zeros(12, dtype=torch.bool)
+    rows = {"obs": frames[:-1], "next_obs": frames[1:], "terminated": flags, "truncated": flags}
+    for preset in (presets.fifo, presets.reservoir):
+        buffer = preset(30, frame_stack=2, seed=0, **options)
+        buffer.extend({name: value.to(device) for name, value in rows.items()})
+        batch = buffer.sample(8).to("cpu")
+        obs, following = (batch[name].to(torch.complex64).real for name in ("obs", "next_obs"))
+        assert batch.obs.dtype == dtype
+        assert following.equal(obs[:, 1:] + torch.arange(2))
+
+
+def test_what_only_the_host_can_do_is_refused(device, tmp_path):
+    with pytest.raises(ValueError, match="deliver_to"):
+        Buffer(4, device=device, directory=tmp_path)
+    with pytest.raises(ValueError, match="numba"):
+        Buffer(4, device=device, backend="numba")
+    buffer = Buffer(4, fields={"mission": object})
+    buffer.add({"mission": "go"})
+    with pytest.raises(ValueError, match="objects"):
+        buffer.to(device)
+    assert buffer.device.type == "cpu" and buffer.sample(1).mission[0] == "go"

@@ -1,0 +1,43 @@
+"""`sample` and `update_items` inside `torch.compile(fullgraph=True)`."""
+
+import logging
+
+import pytest
+import torch
+
+from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    torch.compiler.reset()
+    # With pytest's handler there, torch would write out every graph and guard.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "isEnabledFor", lambda level: False)
+    return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
+
+
+@every_preset
+def test_one_graph_serves_new_rows_and_a_new_beta(case, device):
+    buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
+    step = torch.compile(lambda: learn(buffer), fullgraph=True, backend="aot_eager")
+    for call in range(4):
+        for each in (buffer, twin):
+            each.extend(*feed(call, device))
+            if hasattr(each.sampler, "beta"):
+                each.sampler.beta = 0.3 * call
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            batch = step()
+        assert_same(plain(batch), plain(learn(twin)))
+    assert_same(plain(buffer.contents()), plain(twin.contents()))
+    assert_same(plain(learn(buffer)), plain(learn(twin)))
+    buffer.check()
+
+
+def test_a_bad_priority_is_counted_as_on_a_device(device):
+    buffer = build(("prioritized", {}), device=device, backend="auto")
+    ids = buffer.extend(*feed(0, device))
+    update = torch.compile(buffer.update_items, fullgraph=True, backend="aot_eager")
+    update(ids[:3], {"surprise": torch.tensor([2, torch.nan, -1], device=device)})
+    assert buffer.contents().surprise[:3].tolist() == [2, 1, 1]
+    with pytest.raises(ValueError, match="2 priorities"):
+        buffer.check()
