@@ -29,6 +29,7 @@ from rlblocks.learning import (
     lambda_returns,
     soft_update,
 )
+from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
 from rlblocks.table.public import Table
 from rlblocks.table.rows import Rows
@@ -50,6 +51,7 @@ __all__ = [
     "FrameStack",
     "LinearSchedule",
     "LossResult",
+    "Mix",
     "NStep",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",

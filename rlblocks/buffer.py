@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import attrs
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from rlblocks.batch import Batch, as_batch
@@ -200,7 +200,7 @@ class Buffer:
 
     def _alone(self, method: Callable[..., T], *arguments: Any) -> T:
         """Runs `method` after every earlier call, on the host and on the device."""
-        if is_compiling():
+        if is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
             return self._traced(method, *arguments)
         with self._lock:
             if self._cuda_stream is not None:
@@ -312,13 +312,10 @@ class Buffer:
         def change() -> None:
             self._store.empty()
             self._timeline.streams.clear()
-
-        def clear() -> None:
-            self._store.commit(change)
             for block in self._composition.having("clear").values():
                 block.clear()
 
-        self._alone(clear)
+        self._alone(lambda: self._store.commit(change))
 
     # Checkpoints
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 _CACHE_LINE = 64
+_MOST_PINNED = 2**26  # torch keeps pinned memory for reuse, so a whole data set takes none
 _SURELY_FITS = 64 << 20  # asking the system would cost more than building so small a buffer
 
 
@@ -39,6 +40,16 @@ def require_float64(device: torch.device) -> None:
             f"device {str(device)!r} has no float64, which priorities and their sums need; "
             f'keep the buffer on the CPU and pass deliver_to="{device.type}"'
         ) from error
+
+
+def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values` on `device`. A plain copy from the host would wait for all that CUDA has queued."""
+    uploads = device.type == "cuda" and values.is_cpu
+    if not uploads or torch.compiler.is_dynamo_compiling() or values.nbytes > _MOST_PINNED:
+        return values.to(device)
+    # Memory that is pinned already is copied too, as its owner may reuse it at once.
+    staged = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(values).to(device, non_blocking=True)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -16,14 +16,14 @@ from rlblocks.batch import Batch
 from rlblocks.table.nesting import Key, flatten, label, nest
 from rlblocks.table.rows import digest
 from rlblocks.table.slots import as_integers
-from rlblocks.table.store import _usable_seed
+from rlblocks.table.store import usable_seed
 
 
 class Allotter:
     """Splits batches by shares. Its random state is `seed` and the number of `draws`."""
 
     def __init__(self, seed: int | None) -> None:
-        self.seed, self.draws = _usable_seed(seed), 0
+        self.seed, self.draws = usable_seed(seed), 0
 
     def __call__(self, batch_size: int, shares: Sequence[float]) -> list[int]:
         """Each part's rows: its share rounded at random, and so exact on average."""

@@ -58,6 +58,11 @@ class SurprisePriority:
         default=None, validator=attrs.validators.optional(attrs.validators.is_callable())
     )
 
+    @property
+    def repeats_highest(self) -> bool:
+        """Whether it gives only a value that the column has checked before."""
+        return self.initial is None
+
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         if self.initial is not None:
             return self.initial(rows, table)

@@ -171,6 +171,9 @@ class TaskSampler:
     field: str = "task"
     max_tasks: int = setting(whole_number, default=64)
 
+    def setup(self, table: TableView) -> None:
+        store_of(table).index(Tasks, self.field, self.max_tasks)
+
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         tasks = store.index(Tasks, self.field, self.max_tasks)

@@ -53,6 +53,11 @@ class SliceSampler:
     def needs_order(self) -> bool:
         return self.by == "episode"
 
+    def setup(self, table: TableView) -> None:
+        store = store_of(table)
+        if self.by == "episode" and store.episodes is not None:
+            store.index(EpisodeStarts)  # now, as a compiled or captured step could not build it
+
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         if store.episodes is None:

@@ -100,7 +100,8 @@ class Encoder:
             return ["bytes", len(value)]
         if kind is torch.dtype and value in _DTYPE_NAMES:
             return ["dtype", _DTYPE_NAMES[value]]
-        if kind in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
+        on_device = isinstance(value, torch.Tensor) and not value.is_cpu  # maybe of its own class
+        if (on_device or kind in (torch.Tensor, torch.nn.Parameter)) and is_dense(value):
             self._write_tensor(value.detach())
             return ["tensor", _DTYPE_NAMES[value.dtype], list(value.shape)]
         if kind is np.ndarray and value.dtype == object:

@@ -78,7 +78,7 @@ class Ledger:
 
     def ramp(self, count: int, short: bool = False) -> Tensor:
         """`0 .. count - 1`, as int32 if `short`. Shared: never write to it or hand it out."""
-        ramp = self._shared_ramps[short]
+        ramp = self._shared_ramps[1 if short else 0]  # torch 2.11 compiles no bool index
         if count <= ramp.shape[0]:
             return ramp[:count]
         return torch.arange(count, dtype=ramp.dtype, device=self.device)

@@ -196,7 +196,7 @@ def set_priorities(
     values = values.double()
     put(column, slots, values if fresh else take(values, last_writers(ledger, slots)))
     seen = values if fresh else values.masked_fill(slots == ledger.capacity, 0)
-    highest.clamp_(min=seen.max())
+    highest[None].clamp_(min=seen.max())  # torch.compile drops a write to a 0-d float64 on the CPU
 
 
 def remember(latest: Tensor, streams: Tensor | int, values: Tensor) -> None:
@@ -248,7 +248,10 @@ def find(tree: SumTree, fractions: Tensor) -> Tensor:
 
     May overwrite `fractions`.
     """
-    ends = tree.sums[-1].cumsum(0)
+    # CUDA scans a lone row with CUB, whose sums can round up at a zero; several rows, never.
+    if fractions.shape[0] == 1:
+        return find(tree, fractions.expand(2))[:1]
+    ends = tree.sums[-1].expand(2, -1).cumsum(1)[0]
     targets = fractions * ends[-1]
     nodes = child = torch.searchsorted(ends, targets)
     targets = (targets - take(pad(ends, (1, 0)), child))[:, None]

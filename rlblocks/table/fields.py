@@ -8,7 +8,9 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from rlblocks.memory import moved
 from rlblocks.table.nesting import Key, label, path
 
 _NUMPY_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64
@@ -65,7 +67,7 @@ def as_numbers(key: Key, value: Any) -> Tensor | np.ndarray:
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(f"field {label(key)} must be a dense tensor, or declared an object")
-        if value.is_cpu and value.dtype in NUMPY_DTYPES and not torch.compiler.is_compiling():
+        if value.is_cpu and value.dtype in NUMPY_DTYPES and not is_dynamo_compiling():
             return value.numpy(force=True)
         return value.detach()
     try:
@@ -90,6 +92,7 @@ def as_objects(key: Key, value: Any, single: bool) -> np.ndarray:
     if not single and (isinstance(value, str | bytes | dict) or not hasattr(value, "__len__")):
         raise TypeError(f"field {label(key)} must be a sequence of one object a row, got {value!r}")
     items = [value] if single else value
+    items = [str(x) if type(x) is np.str_ else x for x in items]  # which `torch.load` accepts
     return copied(np.fromiter(items, object, len(items)))
 
 
@@ -109,7 +112,7 @@ def as_tensor(values: Any, device: torch.device) -> Tensor:
         if not (values.flags.writeable and values.flags.c_contiguous and values.flags.aligned):
             values = values.copy()
         values = torch.from_numpy(values)
-    return values if values.device == device else values.to(device)
+    return values if values.device == device else moved(values, device)
 
 
 def cast(key: Key, values: Any, dtype: torch.dtype, any_int: bool = False) -> Any:

@@ -67,7 +67,7 @@ class Storage:
         return getattr(self.fields[key].dtype, "itemsize", 8)
 
     def _row_bytes(self, group: list[Key]) -> int:
-        total = sum(self.fields[key].nbytes for key in group)
+        total = max(1, sum(self.fields[key].nbytes for key in group))
         return total + -total % max(map(self._item_bytes, group))
 
     def _lay_out(self, group: list[Key], count: int, directory: Path | None) -> None:

@@ -6,7 +6,7 @@ twice. An interrupt therefore never leaves half a row: the function is run again
 
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -67,7 +67,7 @@ class Store:
         self.declared, self.reward = read_declarations(fields), reward
         self.directory = _usable_directory(directory, self.device)
         assigners = checked_assigners(priorities)
-        seed = _usable_seed(seed)
+        seed = usable_seed(seed)
         require_room(self.capacity * (20 + 17 * len(assigners)), self.device)
         self.ledger = Ledger(self.capacity, self.device)
         self.ledger.key.fill_(digest(("key", seed)))
@@ -148,7 +148,8 @@ class Store:
             priorities = rows.priorities = {}
             for name, column in self.columns.items():
                 values = column.assign(self, rows)
-                bad = column.screen(self, values, rows.mask)
+                checked = not rows.carried and getattr(column.assigner, "repeats_highest", False)
+                bad = None if checked else column.screen(self, values, rows.mask)
                 if bad is not None:
                     values = values.masked_fill(bad if rows.mask is None else bad | ~rows.mask, 0)
                 priorities[name] = values
@@ -190,13 +191,13 @@ class Store:
                 index.update(self, touched)
 
     def commit(self, change: Callable[[], None]) -> None:
-        self.unfinished = change
         try:
+            self.unfinished = change
             change()
+            self.unfinished = None
         except BaseException:
             self.finish()  # now, before the caller reuses its arrays; else at the next call
             raise
-        self.unfinished = None
 
     def finish(self) -> None:
         """Completes an interrupted change."""
@@ -213,11 +214,24 @@ class Store:
         if only is None and self.episodes is not None:
             self.episodes.clear()
         if self.storage.keys:
-            for slots in self.oldest_first().split(_CHUNK):
-                if slots.shape[0] and only is None:
+            for slots in self._held_chunks():
+                if only is None:
                     self.reindex(slots, True)
-                elif slots.shape[0] and only is not None:
+                else:
                     only.update(self, slots)
+
+    def _held_chunks(self) -> Iterator[Tensor]:
+        """The held slots, each step after the one before it: a ring starts at its oldest row.
+
+        Off the CPU, followed by the spare slot in place of each empty one.
+        """
+        ledger = self.ledger
+        count = int(ledger.size) if self.eager else self.capacity
+        first = (ledger.arrived - ledger.origin) % self.capacity
+        for start in range(0, count, _CHUNK):
+            order = ledger.ramp(min(_CHUNK, count - start)) + start
+            slots = (order + first) % ledger.size.clamp(min=1)
+            yield slots.masked_fill_(order >= ledger.size, self.capacity)
 
     def empty(self) -> None:
         """Forgets every row, but no id. Part of a change."""
@@ -228,7 +242,7 @@ class Store:
         ledger.arrivals.fill_(-1)
         for counter in (ledger.size, ledger.arrived, ledger.origin):
             counter.zero_()
-        ledger.key.mul_(MIX_1).add_(1)
+        ledger.key.copy_((ledger.draws + ledger.id_floor) * MIX_1)  # new, yet the same if run twice
         self.id_bound += self.capacity
         for column in self.columns.values():
             column.highest.fill_(1)
@@ -239,17 +253,9 @@ class Store:
 
     # Reading
 
-    def oldest_first(self) -> Tensor:
-        """The held slots. Off the CPU, followed by the spare slot in place of each empty one."""
-        arrivals = self.ledger.arrivals[:-1]
-        if self.eager:
-            return arrivals[: int(self.ledger.size)].argsort()
-        slots = arrivals.masked_fill(arrivals < 0, 2**62).argsort()
-        return slots.masked_fill(arrivals[slots] < 0, self.capacity)
-
     def step_slots(self) -> Tensor:
         """The slots that hold a step, oldest first. Waits for the device."""
-        slots = self.oldest_first()[: int(self.ledger.size)]
+        slots = self.ledger.arrivals[: int(self.ledger.size)].argsort()
         if self.episodes is None or self.episodes.steps is None:
             return slots
         return slots[self.episodes.steps.flags[slots]]
@@ -289,7 +295,7 @@ def checked_assigners(priorities: Any) -> Mapping[str, Callable[..., Any]]:
     return dict(priorities or {})
 
 
-def _usable_seed(seed: int | None) -> int:
+def usable_seed(seed: int | None) -> int:
     if seed is None:
         return int(torch.randint(2**62, (), device="cpu"))
     return whole_number("seed", seed, least=-(2**63))

@@ -179,7 +179,6 @@ class StagedIntake:
 
     def cut(self, streams: Tensor) -> None:
         state, names = self.streams.arrays, self.names
-        _, truncate = plan_truncation(self.store, names, self.streams, streams)
         positions = state["steps"][streams] - 1
         waiting = {key: self._waiting(key) for key in [*self.store.columns, *self._keys]}
         if names.truncated is not None:
@@ -196,9 +195,10 @@ class StagedIntake:
         ready.schema = self.store.schema
 
         def then(ids: Tensor) -> None:
+            # Planned only now, as the write may have evicted the rows that it marks.
+            plan_truncation(self.store, names, self.streams, streams)[1]()
             self.streams.reset("steps", streams)
 
-        self.store.commit(truncate)  # first, as the rows that it marks may then leave
         self.store.write(ready, self.eviction, then)
 
     def _number(self, streams: Tensor, ends: Tensor) -> _Steps:

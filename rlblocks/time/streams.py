@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.indexing import put
-from rlblocks.memory import require_room
+from rlblocks.memory import moved, require_room
 from rlblocks.table.fields import Field
 from rlblocks.table.slots import as_integers
 from rlblocks.table.storage import blank
@@ -31,7 +31,8 @@ class Streams:
         self.arrays[name] = self._new(name, self.count)
 
     def drop(self, name: Any) -> None:
-        del self._kinds[name], self.arrays[name]
+        self.arrays.pop(name, None)  # an interrupted first row may not have got this far
+        self._kinds.pop(name, None)
 
     def select(self, streams: Tensor | int, order: Tensor, real: Tensor | None) -> Tensor | int:
         """The streams of the rows `order`; the spare for those that are not `real`."""
@@ -81,7 +82,7 @@ class Streams:
                     f"got {least if least < 0 else most}"
                 )
             self.grow(most + 1)
-        return numbers.to(store.device) if numbers.ndim else int(values)
+        return moved(numbers, store.device) if numbers.ndim else int(values)
 
     def in_use(self) -> int:
         """How many streams there are up to the last that has any state. Waits for the device."""
