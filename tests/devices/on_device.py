@@ -118,6 +118,7 @@ def test_a_step_on_device_tensors_copies_nothing_either_way(case, device, option
         assert devices_of(learn(buffer)) == {device}
         buffer.extend(rows, mask=streams == 0)
         buffer.end_episode(streams)
+        buffer.end_episode()  # with no episode open, every row that this makes only pads
         if hasattr(buffer.sampler, "beta"):
             buffer.sampler.alpha, buffer.sampler.beta = 0.9, 0.7
             learn(buffer)

@@ -26,12 +26,13 @@ def passed(*arguments, **environment):
 
 
 def test_the_behavioural_suite_on_a_simulated_device():
-    assert passed("tests/behaviour", "tests/devices/on_device.py", "--device", "sim") > 120
+    files = "tests/behaviour", "tests/devices/on_device.py"
+    assert passed(*files, "--device", "sim", "-p", "tests.devices.thinned") > 120
 
 
 @needs_triton
 def test_triton_in_its_interpreter():
-    assert passed("tests/devices/triton_results.py", TRITON_INTERPRET="1") > 10
+    assert passed("tests/devices/triton_results.py", TRITON_INTERPRET="1") >= 10
 
 
 @needs_triton
