@@ -57,19 +57,6 @@ def _no_api_server(node: Any, **options: Any) -> None:
     node._webui_url = None
 
 
-def on_node(node_id: str, soft: bool) -> dict[str, Any]:
-    """Actor options. A `soft` wish gives way if the node is dead or lacks the resources."""
-    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-    return {"scheduling_strategy": strategy(node_id, soft, _spill_on_unavailable=soft)}
-
-
-def spread(count: int) -> list[dict[str, Any]]:
-    """Options for actors on the working nodes in turn. Ray's own SPREAD ignores those of 0 CPUs."""
-    alive = [node for node in ray.nodes() if node["Alive"]]
-    nodes = [node for node in alive if node["Resources"].get("CPU")] or alive
-    return [on_node(nodes[i % len(nodes)]["NodeID"], soft=True) for i in range(count)]
-
-
 class Deadline:
     """One time limit for all the waits of a call."""
 

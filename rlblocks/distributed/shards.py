@@ -16,7 +16,7 @@ from rlblocks.batch import Batch
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.checks import optional, real_number, whole_number
 from rlblocks.distributed import manifest
-from rlblocks.distributed.cluster import Deadline, connect, on_node, ray, spread
+from rlblocks.distributed.cluster import Deadline, connect, ray
 from rlblocks.distributed.coordinator import Coordinator, Failure
 from rlblocks.distributed.shard import Draw, Shard, Status
 from rlblocks.distributed.wire import pack, unpack
@@ -24,6 +24,9 @@ from rlblocks.distributed.writer import ShardWarning, Writer
 from rlblocks.table.nesting import flatten, nest
 
 _START_SECONDS = 120.0
+# Claiming no core lets any number of shards start on a laptop, but Ray places an actor as asked
+# only if it claims something.
+_CLAIM = {"num_cpus": 0, "memory": 2**20}
 
 
 class Shards:
@@ -70,15 +73,15 @@ class Shards:
         self._max_in_flight = whole_number("max_in_flight", max_in_flight)
         self.timeout = real_number("timeout", timeout)
         self._allot = routing.Allotter(seed)
-        options = {"num_cpus": 0, "max_restarts": -1} | dict(actor_options or {})
+        options = _CLAIM | {"scheduling_strategy": "SPREAD", "max_restarts": -1}
+        options |= actor_options or {}
         if taken := options.keys() & {"max_task_retries", "max_concurrency"}:
             raise ValueError(f"actor_options cannot set {min(taken)}: writes run once, in order")
         connect(address)
-        name, shard = f"rlblocks-{secrets.token_hex(8)}", ray.remote(Shard)
-        homes = [shard.options(**(place | options)) for place in spread(count)]
+        name, shard = f"rlblocks-{secrets.token_hex(8)}", ray.remote(Shard).options(**options)
         self._coordinator = _start_coordinator(name, count, *limits)
         self._limiter = None if ratio is None else self._coordinator
-        self.actors = tuple(home.remote(factory, i, count, name) for i, home in enumerate(homes))
+        self.actors = tuple(shard.remote(factory, i, count, name) for i in range(count))
         self._begin(original=True)
         try:
             deadline = Deadline(max(self.timeout, _START_SECONDS))
@@ -330,9 +333,10 @@ class Shards:
 
 def _start_coordinator(name: str, *arguments: Any) -> Any:
     """On this node: the shards end with this process anyway."""
-    here = on_node(ray.get_runtime_context().get_node_id(), soft=False)
-    actor = ray.remote(Coordinator).options(name=name, num_cpus=0, max_concurrency=100_000, **here)
-    return actor.remote(*arguments)
+    here = ray.get_runtime_context().get_node_id()
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=False)
+    options = _CLAIM | {"name": name, "scheduling_strategy": strategy, "max_concurrency": 100_000}
+    return ray.remote(Coordinator).options(**options).remote(*arguments)
 
 
 def _joined(draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:

@@ -41,6 +41,7 @@ def cluster():
         only_this_machine(),
     ):
         patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("RAY_worker_niceness", "0")  # or actors starve on a busy machine
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
         nodes = Cluster(enable_token_auth=False)
         try:
@@ -94,6 +95,8 @@ def test_it_joins_the_cluster_and_uses_both_nodes(shards, cluster):
     nodes = {inside(a, lambda _: ray.get_runtime_context().get_node_id()) for a in shards.actors}
     assert nodes == {node["NodeID"] for node in ray.nodes()}
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+    home = inside(shards._coordinator, lambda _: ray.get_runtime_context().get_node_id())
+    assert home == cluster.head_node.node_id
     connect(cluster.address)
     with pytest.raises(ValueError, match="is connected to"):
         connect("local")
@@ -280,16 +283,16 @@ def steps(stream, start, stop):
     return {"x": 1000 * stream + t, "terminated": t < 0, "truncated": t < 0}
 
 
-def test_slices_from_many_collectors(cluster, original, tmp_path):
+def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
     def factory(shard):
         return presets.prioritized_slices(400, 3, alpha=1, beta=1, eps=0, burn_in=1, seed=shard)
 
     @ray.remote(num_cpus=0)
-    def collect(shards, stream):
+    def collect(shards, streams):
         with shards:
-            for t in range(0, 20, 2):
-                x = 1000 * stream + np.arange(t, t + 2)
-                shards.send({"x": x, "terminated": x < 0, "truncated": x < 0}, stream)
+            for t in range(20):
+                x = 1000 * np.array(streams) + t
+                shards.send({"x": x, "terminated": x < 0, "truncated": x < 0}, streams)
 
     def starts():
         batch = shards.sample(2000)
@@ -297,10 +300,10 @@ def test_slices_from_many_collectors(cluster, original, tmp_path):
         return set(batch.x[:, 1].tolist())
 
     with Shards(factory, 2, seed=0) as shards:
-        collectors = [collect.remote(shards, stream) for stream in (1, 2)]
+        collector = collect.remote(shards, [1, 2])
         for t in range(20):
             shards.extend(steps(0, t, t + 1))
-        ray.get(collectors)
+        ray.get(collector)
         assert shards.sizes() == [40, 20]
         expected = {1000 * stream + t for stream in range(3) for t in range(18)}
         assert starts() == expected

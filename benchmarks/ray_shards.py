@@ -1,0 +1,107 @@
+"""Rows a second through 1, 2 and 4 Ray shards, beside TorchRL's Ray buffer.
+
+    python -m benchmarks.ray_shards
+
+One process calls a prioritized buffer of 100,000 rows in all, on a Ray that it starts on this
+machine. Each figure is the median of several rounds. Needs the extras `ray` and `torchrl`.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import time
+
+import ray
+import torch
+
+from rlblocks import presets
+from rlblocks.distributed import Shards, connect
+
+CAPACITY, BATCH = 100_000, 256
+ROWS = {
+    "obs": torch.zeros(BATCH, 17),
+    "action": torch.zeros(BATCH, 6),
+    "reward": torch.zeros(BATCH),
+    "next_obs": torch.zeros(BATCH, 17),
+    "terminated": torch.zeros(BATCH, dtype=torch.bool),
+}
+ERRORS = torch.linspace(0.1, 2, BATCH)
+
+
+def rate(call, seconds, finish=lambda: None):
+    def one_round():
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            call()
+            calls += 1
+        finish()
+        return calls * BATCH / (time.perf_counter() - start)
+
+    call()
+    return f"{statistics.median(one_round() for _ in range(3)):,.0f}"
+
+
+def ours(count, seconds):
+    with Shards(lambda shard: presets.prioritized(CAPACITY // count, seed=shard), count) as shards:
+        shards.extend({name: torch.cat([x] * (CAPACITY // BATCH)) for name, x in ROWS.items()})
+        streams = iter(range(10**9))  # each call goes to one shard, as a collector's does
+
+        def learn():
+            shards.update_items(shards.sample(BATCH).ids, {"surprise": ERRORS})
+
+        return [
+            rate(lambda: shards.extend(ROWS, next(streams) % count), seconds),
+            rate(lambda: shards.send(ROWS, next(streams) % count), seconds, shards.flush),
+            rate(lambda: shards.sample(BATCH), seconds),
+            rate(learn, seconds),
+        ]
+
+
+def torchrl(seconds):
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, PrioritizedSampler, RayReplayBuffer
+
+    buffer = RayReplayBuffer(
+        storage=functools.partial(LazyTensorStorage, CAPACITY),
+        sampler=functools.partial(PrioritizedSampler, CAPACITY, alpha=0.6, beta=0.4),
+        batch_size=BATCH,
+        remote_config={"num_cpus": 0},
+    )
+    try:
+        rows = TensorDict(ROWS, [BATCH])
+        buffer.extend(torch.cat([rows] * (CAPACITY // BATCH)))
+
+        def learn():
+            _, info = buffer.sample(return_info=True)
+            buffer.update_priority(info["index"], ERRORS)
+
+        return [
+            rate(lambda: buffer.extend(rows), seconds),
+            "",
+            rate(lambda: buffer.sample(return_info=True), seconds),
+            rate(learn, seconds),
+        ]
+    finally:
+        buffer.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each round")
+    seconds = parser.parse_args().seconds
+    torch.set_num_threads(1)
+    connect("local")
+    try:
+        print(f"Rows a second in calls of {BATCH}; {os.cpu_count()} cores, Ray {ray.__version__}\n")
+        print("| | `extend` | `send` | `sample` | `sample` and update |\n|---|--:|--:|--:|--:|")
+        for count in 1, 2, 4:
+            name = f"rlblocks, {count} shard{'s' * (count > 1)}"
+            print(f"| {' | '.join([name, *ours(count, seconds)])} |", flush=True)
+        print(f"| {' | '.join(['TorchRL, 1 actor', *torchrl(seconds)])} |")
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
