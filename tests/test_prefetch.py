@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from rlblocks.prefetch import prefetch
+from rlblocks import Buffer, SamplerWithoutReplacement, prefetch, presets
 
 PATIENCE = 60  # seconds before a wait counts as a hang
 
@@ -108,6 +108,25 @@ def test_the_interpreter_exits_cleanly_in_mid_draw():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_epochs_of_a_buffer_lose_no_row():
+    buffer = Buffer(103, sampler=SamplerWithoutReplacement(), seed=0)
+    buffer.extend({"k": range(103)})
+    for _ in range(3):
+        batches = [batch.k for batch in prefetch(buffer.epoch(10), depth=4)]
+        assert [len(batch) for batch in batches] == [10] * 10 + [3]
+        assert sorted(torch.cat(batches).tolist()) == list(range(103))
+
+
+def test_a_buffer_gives_the_batches_and_errors_that_it_gives_directly():
+    buffer, twin = (presets.prioritized(50, seed=0) for _ in range(2))
+    with pytest.raises(ValueError, match="empty"):
+        next(prefetch(lambda: buffer.sample(8)))
+    for each in (buffer, twin):
+        each.extend({"k": range(50), "surprise": range(50)})
+    with prefetch(lambda: buffer.sample(8)) as batches:
+        assert all(torch.equal(next(batches).k, twin.sample(8).k) for _ in range(20))
 
 
 def test_bad_arguments():

@@ -42,7 +42,7 @@ def place_rows(composition: Composition, store: Store, saved: Saved) -> Placemen
     if saved.capacity == store.capacity:
         return None
     # numpy sorts in a third of the memory that torch needs.
-    order = torch.from_numpy(saved.arrivals[:].numpy(force=True).argsort())
+    order = torch.from_numpy(saved.arrivals[:].cpu().numpy().argsort())
     if getattr(composition.eviction, "keeps_order", False):
         order = order[-store.capacity :]
     elif saved.size > store.capacity:

@@ -118,6 +118,7 @@ class Saved:
         )
         saved._check_ids()
         saved._check_order(getattr(composition.eviction, "keeps_order", False))
+        saved._check_segments(getattr(composition.eviction, "segment", 1) if saved.marks else 1)
         for block in composition.having("max_tasks").values():
             saved._check_tasks(block)
         return saved
@@ -142,9 +143,16 @@ class Saved:
         else:
             ordered = np.empty(self.size, np.int64)
             for span, arrivals in chunks(self.arrivals):
-                ordered[span] = arrivals.numpy(force=True)
+                ordered[span] = arrivals.cpu().numpy()
             ordered.sort()
             _require((ordered[1:] > ordered[:-1]).all(), "two rows have the same age")
+
+    def _check_segments(self, segment: int) -> None:
+        whole = not any(self.counters[name] % segment for name in ("size", "arrived", "origin"))
+        for span, arrivals in chunks(self.arrivals) if segment > 1 else ():
+            slots = torch.arange(span.start, span.stop, device=arrivals.device)
+            whole &= not ((arrivals - slots) % segment).any()
+        _require(whole, "its segments are not whole")
 
     def _check_tasks(self, block: Any) -> None:
         tasks: set[int] = set()

@@ -1,0 +1,71 @@
+"""Files of every format version still load, and mean what they meant.
+
+The files in `version_N/` never change. To write the folder of a new version:
+
+    python -m tests.checkpoints.test_versions
+"""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlblocks import presets
+from rlblocks.checkpoint.file import FORMAT_VERSION
+from tests.checkpoints.raw import assert_same
+from tests.checkpoints.runs import both_backends, held
+
+N_STEP = {"gamma": 0.5, "n_step": 2}
+LAYOUTS = {
+    "plain_rows": partial(presets.prioritized, fields={"note": object}),
+    "linked_steps": partial(presets.slices, length=3),
+    "shared_frames": partial(presets.fifo, frame_stack=2, **N_STEP),
+    "staged_rows": partial(presets.reward, frame_stack=2, **N_STEP),
+    "segments": partial(presets.reservoir_slices, length=2),
+}
+
+
+def feed(buffer, layout, start, stop):
+    """Two streams in turn, with episodes of six steps."""
+    k = torch.arange(start, stop)
+    rows = {"obs": k, "next_obs": k + 2, "reward": k * 7 % 11}
+    rows |= {"terminated": k % 12 == 10, "truncated": k % 12 == 11}
+    if layout == "plain_rows":
+        rows |= {"note": [f"step {i}" for i in k], "surprise": k % 3 + 1}
+    buffer.extend(rows, streams=k % 2)
+    return buffer
+
+
+def as_saved(layout):
+    return feed(LAYOUTS[layout](16, seed=0), layout, 0, 31)
+
+
+def path(version, layout):
+    return Path(__file__).parent / f"version_{version}" / f"{layout}.ckpt"
+
+
+def drawable(buffer):
+    batch = buffer.sample(500)
+    parts = [batch[name].reshape(500, -1) for name in ("obs", "next_obs", "reward", "truncated")]
+    return set(map(tuple, torch.cat(parts, 1).tolist()))
+
+
+@both_backends
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_kept_file_loads_and_its_episodes_go_on(version, layout, backend):
+    loaded, expected = LAYOUTS[layout](16, backend=backend), as_saved(layout)
+    loaded.load(path(version, layout))
+    for start in (31, 34):
+        assert_same(held(loaded), held(expected))
+        assert drawable(loaded) == drawable(expected)
+        for buffer in (loaded, expected):
+            buffer.end_episode(0)
+            feed(buffer, layout, start, start + 3)
+
+
+if __name__ == "__main__":
+    path(FORMAT_VERSION, "").parent.mkdir()
+    for layout in LAYOUTS:
+        as_saved(layout).save(path(FORMAT_VERSION, layout))
