@@ -38,7 +38,7 @@ def compose_a_buffer(output, names):
 
 def write_your_own(output, names):
     least, most = numbers(output, "every row was replayed")
-    assert 1 <= least <= most <= 8  # uniform draws would leave some rows out, and some at 10
+    assert 1 <= least <= most <= 8  # uniform draws spread wider: a Poisson count with mean 4
     assert numbers(output, " get ") == pytest.approx([100 / 6, 100 / 6, 400 / 6], abs=2)
     assert numbers(output, "mean age is")[0] == pytest.approx(10, abs=1.5)
     assert "check 'seed' failed" in output
@@ -60,10 +60,14 @@ def ppo(output, names):
     assert numbers(output, "return")[0] > 1.5 * RANDOM_PLAY
 
 
-SHOWS = {
-    check.__name__: check
-    for check in (pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo)
-}
+def ray(output, names):
+    sizes = numbers(output, "the shards hold")
+    assert len(sizes) == 2 and min(sizes) > 0
+    assert sum(sizes) == names["collectors"] * names["chunks"] * names["CHUNK"]
+    assert output.count("mean return") == names["collectors"]
+
+
+SHOWS = pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo, ray
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
@@ -77,7 +81,7 @@ def test_a_tutorial_shows_what_it_says(path, tmp_path, monkeypatch, capsys):
             names = runpy.run_path(str(path), run_name="__main__")
     finally:
         torch.set_num_threads(threads)
-    SHOWS[path.stem.partition("_")[2]](capsys.readouterr().out, names)
+    SHOWS[int(path.stem.partition("_")[0]) - 1](capsys.readouterr().out, names)
 
 
 def test_the_index_lists_every_tutorial():

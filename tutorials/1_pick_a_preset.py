@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
-steps, report_every = (1200, 1200) if args.quick else (40_000, 1000)
+steps, report_every = (1000, 1000) if args.quick else (40_000, 1000)
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)  # more only slow a network this small
 
@@ -30,11 +30,16 @@ buffer = presets.prioritized(50_000, alpha=0.6, gamma=0.99, n_step=10, seed=args
 # `action`, `reward`, `next_obs`, `terminated` and `truncated`.
 env = Recorder(gym.make("CartPole-v1"), buffer)
 
+
 # 3. The agent.
-model = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU())
-model.append(nn.Linear(128, 2))
+class QNetwork(nn.Sequential):
+    def forward(self, obs):
+        return super().forward(obs * torch.tensor([1, 1, 10, 1]))  # the pole's angle is small
+
+
+model = QNetwork(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
 target_model = copy.deepcopy(model)
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
 loss = DoubleQLoss(model, target_model, criterion=nn.MSELoss(reduction="none"))
 epsilon = LinearSchedule(1.0, 0.05, steps=3000)
 beta = LinearSchedule(0.4, 1.0, steps=steps)

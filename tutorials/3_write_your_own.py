@@ -91,7 +91,8 @@ except CheckError as error:
 # 5. When blocks are not enough, build on `Table`: rows, ids and columns, with the eviction policy
 # and the sampler chosen on each call. The losses and the experiment runner ask for no class.
 #
-# Half of every batch comes from demonstrations, which never leave.
+# Half of every batch comes from demonstrations, which never leave. (`Mix` is the
+# ready-made way to replay several buffers in set shares.)
 class WithDemonstrations:
     def __init__(self, capacity, demonstrations, seed=0):
         self.own = Table(capacity, seed=seed)

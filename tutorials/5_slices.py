@@ -15,7 +15,7 @@ from rlblocks.adapters.gymnasium import Recorder
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
-steps, updates = (150, 150) if parser.parse_args().quick else (2000, 2000)
+steps, updates = (150, 150) if parser.parse_args().quick else (2000, 1000)
 torch.manual_seed(0)
 torch.set_num_threads(1)
 BURN_IN, LENGTH = 4, 12

@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
-rollouts = 5 if args.quick else 80
+rollouts = 5 if args.quick else 50
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 ENVS, STEPS, EPOCHS, CLIP = 8, 128, 8, 0.2

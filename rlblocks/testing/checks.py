@@ -115,7 +115,7 @@ def devices(trial: Trial) -> None:
     `torch.where`. Make tensors with `device=table.device`, and move state in `setup(table)`.
     """
     run = trial.start(device=torch.device("meta"), watched=True)
-    run.play(0, min(trial.count, trial.capacity + 13))  # one call of each size; they are slow there
+    run.play(0, min(trial.count, trial.capacity + 13))  # few calls, as they are slow there
 
 
 # In this order, a failure is not a mere consequence of one that a later check explains.
