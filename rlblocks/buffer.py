@@ -52,6 +52,8 @@ class Buffer:
         backend: `"numba"`, `"torch"` or `"triton"`; `"auto"` is numba on the CPU if installed,
             else torch.
         fields: A dtype, `(shape, dtype)` or `object` for fields that the first row should not fix.
+        copy_objects: Whether objects are copied on the way in and out. Without, they are far
+            faster, and whoever changes one changes the buffer's too.
         directory: Keeps the rows in memory-mapped scratch files there.
         deliver_to: A device to move each sampled batch to.
         transform: Maps each sampled batch, once delivered, to a `Batch` or to new fields.
@@ -72,6 +74,7 @@ class Buffer:
         seed: int | None = None,
         backend: str = "auto",
         fields: Mapping[str, Any] | None = None,
+        copy_objects: bool = True,
         directory: str | os.PathLike[str] | None = None,
         deliver_to: torch.device | str | None = None,
         transform: Callable[[Batch], Any] | None = None,
@@ -87,6 +90,7 @@ class Buffer:
             refresh=refresh,
             backend=backend,
             fields=fields,
+            copy_objects=copy_objects,
             directory=directory,
             deliver_to=None if deliver_to is None else usable_device(deliver_to),
             transform=transform,
@@ -178,8 +182,9 @@ class Buffer:
 
     def _write(self, rows: Any, single: bool, streams: Any, mask: Any) -> Tensor:
         ids = self._timeline.write(self._store.parse(rows, single), streams, mask)
-        for name, limit in self._composition.refresh.items():
-            self._refresh(name, None, limit)
+        if self._composition.refresh:
+            for name, limit in self._composition.refresh.items():
+                self._refresh(name, None, limit)
         return ids
 
     def _sample(self, batch_size: int) -> Batch:

@@ -52,6 +52,7 @@ class Composition:
     refresh: Mapping[str, int] = attrs.field(converter=_limits)
     backend: str
     fields: Mapping[str, Any] | None
+    copy_objects: bool
     directory: str | os.PathLike[str] | None
     deliver_to: torch.device | None
     transform: Callable[[Batch], Any] | None = attrs.field(
@@ -77,6 +78,7 @@ class Composition:
             self.fields,
             self.directory,
             self.time_fields.reward,
+            self.copy_objects,
         )
         for name in self.refresh:
             store.column(name)

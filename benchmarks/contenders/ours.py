@@ -68,7 +68,7 @@ class Stored:
         storages: dict[str, dict[str, Any]] = {
             "in memory": {},
             "memory-mapped": {"directory": directory},
-            "objects": {"fields": {"item": object}},
+            "objects": {"fields": {"item": object}, "copy_objects": False},
         }
         samplers: dict[str, Callable[[], dict[str, Any]]] = {
             "uniform": dict,

@@ -12,6 +12,7 @@ from rlblocks.indexes.ranking import Ranking
 from rlblocks.indexes.recent import Recent
 from rlblocks.indexes.tasks import Tasks, task_ids
 from rlblocks.table.rows import Rows
+from rlblocks.table.slots import built_in
 from rlblocks.table.store import Store
 from rlblocks.table.view import TableView, store_of
 
@@ -22,6 +23,7 @@ class FIFO:
 
     keeps_order: ClassVar[bool] = True
 
+    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         return store.kernels.ring_slots(store.ledger, rows)
@@ -36,6 +38,7 @@ class Reservoir:
 
     segment: int = setting(whole_number, default=1)
 
+    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         return store.kernels.reservoir_slots(store.ledger, rows, self.segment)
@@ -60,6 +63,7 @@ class DropLowest:
             )
         store_of(table).index(Ranking, self.name, self.keep_newest, None)
 
+    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         ranking = store.index(Ranking, self.name, self.keep_newest, None)
@@ -109,6 +113,7 @@ class TaskBalanced:
     def setup(self, table: TableView) -> None:
         self._indexes(store_of(table))
 
+    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         tasks, ranking = self._indexes(store)

@@ -12,6 +12,7 @@ from rlblocks.indexes.mass import Mass
 from rlblocks.indexes.recent import Terms
 from rlblocks.indexes.tasks import Tasks
 from rlblocks.memory import zeros
+from rlblocks.table.slots import built_in
 from rlblocks.table.updates import locate
 from rlblocks.table.view import TableView, store_of
 
@@ -24,6 +25,7 @@ class UniformSampler:
 
     skips_undrawable: ClassVar[bool] = True
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         return table.random_slots(batch_size), None
 
@@ -44,6 +46,7 @@ class SamplerWithoutReplacement:
     def setup(self, table: TableView) -> None:
         self._progress = zeros((3,), torch.int64, table.device).copy_(self._progress)
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         if self._progress.device != store.device:
@@ -107,6 +110,7 @@ class PrioritizedSampler:
         self._beta = zeros((), torch.float64, table.device).fill_(self.beta)
         self._mass(table)
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         store, tree = store_of(table), self._mass(table).tree
         return store.kernels.draw(store.ledger, tree, batch_size, self.stratified, self._beta)
@@ -125,7 +129,7 @@ class PrioritizedSampler:
 
     def _mass(self, table: TableView) -> Mass:
         store = store_of(table)
-        mass = store.index(Mass, self.name, self.normalize == "buffer", id(self))
+        mass = store.index(Mass, self.name, self.normalize == "buffer")
         mass.reshape(store, self.alpha, self.eps)
         return mass
 
@@ -154,6 +158,7 @@ class DualSampler:
     def setup(self, table: TableView) -> None:
         store_of(table).index(Terms, self.short_term)
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         terms = store.index(Terms, self.short_term)
@@ -174,6 +179,7 @@ class TaskSampler:
     def setup(self, table: TableView) -> None:
         store_of(table).index(Tasks, self.field, self.max_tasks)
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         tasks = store.index(Tasks, self.field, self.max_tasks)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rlblocks.blocks.samplers import PrioritizedSampler
 from rlblocks.checks import flag, one_of, setting, whole_number
 from rlblocks.indexes.episode_starts import EpisodeStarts
+from rlblocks.table.slots import built_in
 from rlblocks.table.view import TableView, store_of
 
 
@@ -58,6 +59,7 @@ class SliceSampler:
         if self.by == "episode" and store.episodes is not None:
             store.index(EpisodeStarts)  # now, as a compiled or captured step could not build it
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
         if store.episodes is None:
@@ -109,6 +111,7 @@ class PrioritizedSliceSampler:
     def setup(self, table: TableView) -> None:
         self._starts.setup(table)
 
+    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         return self._starts(batch_size, table)
 

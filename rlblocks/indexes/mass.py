@@ -1,7 +1,5 @@
 """Drawing in proportion to a priority column."""
 
-from collections.abc import Hashable
-
 from torch import Tensor
 
 from rlblocks.kernels.structures import SumTree
@@ -9,9 +7,9 @@ from rlblocks.table.store import Store
 
 
 class Mass:
-    """`(priority + eps) ** alpha` of each drawable slot. Each sampler, its `owner`, has its own."""
+    """`(priority + eps) ** alpha` of each drawable slot."""
 
-    def __init__(self, store: Store, name: str, minima: bool, owner: Hashable) -> None:
+    def __init__(self, store: Store, name: str, minima: bool) -> None:
         self.reads = frozenset([name])
         self._column = store.column(name)
         self._column.least = 0.0

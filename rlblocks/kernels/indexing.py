@@ -25,19 +25,23 @@ def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def take(source: Any, index: Tensor) -> Any:
     """A copy of `source[index]`."""
-    if isinstance(source, np.ndarray):
+    if type(source) is np.ndarray:
         return source[index.numpy()]
+    if source.dtype in _SAME_BITS:
+        return take(_bits(source), index).view(source.dtype)
     if index.ndim == 1:
-        return _typed(_bits(source).index_select(0, index), source.dtype)
-    return take(source, index.reshape(-1)).view(index.shape + source.shape[1:])
+        return source.index_select(0, index)
+    return source.index_select(0, index.reshape(-1)).view(index.shape + source.shape[1:])
 
 
 def put(target: Any, index: Tensor, values: Any) -> None:
     """`target[index] = values`. A repeated index must get one value, or be the spare slot."""
-    if isinstance(target, np.ndarray):
+    if type(target) is np.ndarray:
         target[index.numpy()] = values
+    elif target.dtype in _SAME_BITS:
+        put(_bits(target), index, _bits(values))
     else:
-        _bits(target).index_put_((index,), _bits(values))
+        target.index_put_((index,), values)
 
 
 def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:

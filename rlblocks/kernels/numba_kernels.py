@@ -3,8 +3,6 @@
 Tensors come in contiguous, with the dtype that the specification states.
 """
 
-import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from torch import Tensor, from_numpy
 
 from rlblocks.kernels import numba_loops as loops
 from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.numba_gather import Gather
 from rlblocks.kernels.structures import Ledger, Links, RankTree, SumTree
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ def admit(
 
 
 def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
-    loops.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[0], note[1])
+    loops.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[1], note[2])
 
 
 def locate(ledger: Ledger, ids: Tensor) -> Tensor:
@@ -109,61 +108,13 @@ def first_outside(values: Tensor, least: float, most: float) -> int:
     return loops.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
 
 
-def write_rows(storage: "Storage", slots: Tensor, rows: "Rows", note: Any) -> None:
-    start, leaves = note[2], rows.leaves
-    where = start if rows.single else slice(start, start + rows.count)
-    for key, array in storage.arrays.items():
-        value = leaves[key]
-        if start >= 0 and type(value) is not Tensor:
-            array[where] = value
-        elif array.size:
-            value, stride = rows.tensor(key).contiguous(), array.strides[0]
-            target, width = storage.tensors[key].data_ptr(), array.nbytes // array.shape[0]
-            loops.scatter(target, stride, width, slots.data_ptr(), value.data_ptr(), rows.count)
-
-
-def _plan_gather(storage: "Storage", keys: tuple[Any, ...]) -> tuple[Any, ...]:
-    plan, outputs, spans = [len(keys), 0, 0, 0], [], []
-    for key in keys:
-        array, dtype = storage.arrays[key], storage.tensors[key].dtype
-        address, width = storage.tensors[key].data_ptr(), array.nbytes // array.shape[0]
-        plan += [address, array.strides[0], width, 0]
-        spans.append((array.strides[0], address, address + width))
-        native = from_numpy(array[:0]).dtype == dtype
-        outputs.append(
-            (key, array.shape[1:], array.dtype, None if native else dtype, len(plan) - 1)
-        )
-    if keys:  # the packed fields have the least stride, unless there are none
-        stride = min(spans)[0]
-        start = min(span[1] for span in spans if span[0] == stride)
-        stop = max(span[2] for span in spans if span[0] == stride)
-        plan[1:4] = start, stride, min(stop - start, 512)
-    table = np.array(plan, np.int64)
-    return table.data, table.ctypes.data, outputs
-
-
 def gather_rows(
     storage: "Storage", ledger: Ledger, slots: Tensor, keys: tuple[Any, ...]
 ) -> tuple[dict[Any, Tensor], Tensor]:
-    if keys not in storage.plans:
-        storage.plans[keys] = _plan_gather(storage, keys)
-    plan, plan_at, outputs = storage.plans[keys]
-    leading, values = tuple(slots.shape), {}
-    for key, shape, dtype, foreign, entry in outputs:
-        value = from_numpy(_empty(leading + shape, dtype))
-        plan[entry] = value.data_ptr()
-        values[key] = value if foreign is None else value.view(foreign)
-    ids = from_numpy(_empty(leading, _INT))
-    loops.gather_rows(
-        ledger.address, plan_at, slots.data_ptr(), ids.data_ptr(), 0, math.prod(leading)
-    )
-    return values, ids
-
-
-def scatter(slots: Tensor, pairs: Mapping[Tensor, Tensor]) -> None:
-    for target, values in pairs.items():
-        width, count = target.element_size(), slots.numel()
-        loops.scatter(target.data_ptr(), width, width, slots.data_ptr(), values.data_ptr(), count)
+    gather = storage.plans.get(keys)
+    if gather is None:
+        gather = storage.plans[keys] = Gather(storage, ledger, keys)
+    return gather(slots)
 
 
 def set_priorities(
@@ -184,7 +135,7 @@ def remember(latest: Tensor, streams: Tensor | int, values: Tensor) -> None:
     if isinstance(streams, int):
         loops.copy_last(latest.data_ptr() + 8 * streams, values.data_ptr(), values.numel())
     else:
-        scatter(streams, {latest: values})
+        loops.scatter(latest.data_ptr(), streams.data_ptr(), values.data_ptr(), values.numel())
 
 
 def weigh(
@@ -196,7 +147,7 @@ def weigh(
     eps: float,
 ) -> None:
     loops.weigh(
-        tree.addresses.data_ptr(),
+        tree.address,
         len(tree.sums),
         bool(tree.minima),
         tree.count,
@@ -212,9 +163,7 @@ def weigh(
 def find(tree: SumTree, fractions: Tensor) -> Tensor:
     count = fractions.numel()
     out = from_numpy(_empty(count, _INT))
-    loops.find(
-        tree.addresses.data_ptr(), len(tree.sums), fractions.data_ptr(), out.data_ptr(), count
-    )
+    loops.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
     return out
 
 
@@ -230,7 +179,7 @@ def draw(
     slots, weights = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _WEIGHT))
     loops.draw(
         ledger.address,
-        tree.addresses.data_ptr(),
+        tree.address,
         len(tree.sums),
         bool(tree.minima),
         stratified,
@@ -258,7 +207,7 @@ def rank(
 ) -> None:
     loops.rank(
         ledger.address,
-        tree.addresses.data_ptr(),
+        tree.address,
         len(tree.keys),
         tree.group_count,
         slots.data_ptr(),
@@ -281,7 +230,7 @@ def outrank(
     freed, staying = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _FLAG))
     loops.outrank(
         ledger.address,
-        tree.addresses.data_ptr(),
+        tree.address,
         len(tree.keys),
         tree.group_count,
         keys.data_ptr(),
@@ -323,19 +272,24 @@ def chain(
     return gaps, leaves
 
 
+def mark(links: Links, slots: Tensor, gaps: Tensor, ends: Tensor, roles: Tensor | None) -> None:
+    marks = gaps.data_ptr(), ends.data_ptr(), _at(roles)
+    loops.mark(links.address, slots.data_ptr(), *marks, slots.numel())
+
+
 def link(ledger: Ledger, links: Links, slots: Tensor, fresh: bool) -> Tensor:
     count = slots.numel()
     out = _empty(count * (links.before + links.after + 1), _INT)
     touched = loops.link(
         ledger.address,
-        links.addresses.data_ptr(),
+        links.address,
         links.before,
         links.after,
         links.tail,
         slots.data_ptr(),
         count,
         fresh,
-        out.ctypes.data,
+        out,
     )
     return from_numpy(out[:touched])
 
@@ -344,7 +298,7 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
     count = slots.numel()
     shape = (count, before + 1 + after)
     out, real = from_numpy(_empty(shape, _INT)), from_numpy(_empty(shape, _FLAG))
-    links_at = links.addresses.data_ptr()
+    links_at = links.address
     loops.window(links_at, slots.data_ptr(), count, before, after, out.data_ptr(), real.data_ptr())
     return out, real
 

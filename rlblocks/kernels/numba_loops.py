@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlblocks.kernels.pointers import compiled, copy, f32, f64, i8, i32, i64, prefetch
+from rlblocks.kernels.pointers import compiled, copy, f32, f64, i8, i32, i64, prefetch, threaded
 from rlblocks.kernels.structures import (
     EVERY_TAIL,
     GOLDEN,
@@ -140,7 +140,7 @@ def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
 def admit(
     ledger_at: int, wanted_at: int, slots_at: int, ids_at: int, count: int
 ) -> tuple[int, int, int]:
-    """Returns the new size, the first arrival, and the first slot if all follow it, else -1."""
+    """Returns the first slot if all follow it (else -1), the new size and the first arrival."""
     ledger, wanted, slots, ids = i64(ledger_at), i64(wanted_at), i64(slots_at), i64(ids_at)
     capacity, size, writer = ledger[CAPACITY], _counter(ledger_at, SIZE), i32(ledger[SCRATCH])
     in_a_row = True
@@ -161,7 +161,7 @@ def admit(
             slots[i], ids[i] = capacity, -1
         else:
             ids[i] = max(i64(ledger[IDS])[slot] + capacity, slot + _counter(ledger_at, ID_FLOOR))
-    return size, _counter(ledger_at, ARRIVED), slots[0] if in_a_row else -1
+    return slots[0] if in_a_row else -1, size, _counter(ledger_at, ARRIVED)
 
 
 @compiled
@@ -204,48 +204,61 @@ def first_real_outside(values_at: int, double: bool, count: int, least: float, m
 
 
 @compiled
-def _move(target_at: int, source_at: int, count: int) -> None:
-    """A call to memcpy costs more than moving a scalar."""
-    if count == 4:
-        copy(target_at, source_at, 4)
-    elif count == 1:
-        copy(target_at, source_at, 1)
-    elif count == 8:
-        copy(target_at, source_at, 8)
-    elif 16 <= count <= 128:
-        for offset in range(0, count - 16, 16):
-            copy(target_at + offset, source_at + offset, 16)
-        copy(target_at + count - 16, source_at + count - 16, 16)
+def _gather_field(
+    source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
+) -> None:
+    """A loop for each usual width, as a call to memcpy costs more than moving a few numbers."""
+    slots = i64(slots_at)
+    if width == 1:
+        for i in range(start, stop):
+            copy(target_at + i, source_at + slots[i] * stride, 1)
+    elif width == 4:
+        for i in range(start, stop):
+            copy(target_at + i * 4, source_at + slots[i] * stride, 4)
+    elif width == 8:
+        for i in range(start, stop):
+            copy(target_at + i * 8, source_at + slots[i] * stride, 8)
+    elif 16 <= width <= 32:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 16)
+    elif 32 < width <= 64:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 32)
+    elif 64 < width <= 128:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 64)
     else:
-        copy(target_at, source_at, count)
+        for i in range(start, stop):
+            copy(target_at + i * width, source_at + slots[i] * stride, width)
 
 
 @compiled
-def gather_rows(
-    ledger_at: int, plan_at: int, slots_at: int, ids_at: int, start: int, stop: int
-) -> None:
-    """The plan: the count of fields; the address, stride and bytes to prefetch of a row; and for
-    each field its address, stride, bytes and target."""
-    plan, slots, held_at = i64(plan_at), i64(slots_at), i64(ledger_at)[IDS]
-    for i in range(start - AHEAD, stop):
-        if i + AHEAD < stop:
-            prefetch(held_at + 8 * slots[i + AHEAD])
-            row_at = plan[1] + plan[2] * slots[i + AHEAD]
+def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
+    copy(target_at, source_at, part)
+    copy(target_at + width - part, source_at + width - part, part)
+
+
+@threaded
+def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
+    """The plan: the count of fields; the address, stride and bytes to prefetch of a row; then the
+    address, stride, bytes and target of the ids and of each field."""
+    plan, slots = i64(plan_at), i64(slots_at)
+    for block in range(start - AHEAD, stop, AHEAD):
+        for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
+            prefetch(plan[4] + 8 * slots[i])
+            row_at = plan[1] + plan[2] * slots[i]
             for line_at in range(row_at & -64, row_at + plan[3], 64):
                 prefetch(line_at)
-        if i >= start:
-            slot = slots[i]
-            i64(ids_at)[i] = i64(held_at)[slot]
-            for k in range(4, 4 + 4 * plan[0], 4):
-                _move(plan[k + 3] + i * plan[k + 2], plan[k] + slot * plan[k + 1], plan[k + 2])
+        if block >= start:
+            end = min(block + AHEAD, stop)
+            for k in range(4, 8 + 4 * plan[0], 4):
+                _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
 
 
 @compiled
-def scatter(
-    target_at: int, stride: int, width: int, slots_at: int, values_at: int, count: int
-) -> None:
+def scatter(target_at: int, index_at: int, values_at: int, count: int) -> None:
     for i in range(count):
-        _move(target_at + i64(slots_at)[i] * stride, values_at + i * width, width)
+        i64(target_at)[i64(index_at)[i]] = i64(values_at)[i]
 
 
 @compiled
@@ -335,6 +348,26 @@ def weigh(
 
 
 @compiled
+def _pick(first: float, second: float, third: float, target: float) -> tuple[int, float]:
+    """Which of four masses `target` falls in, and how far; without branches to mispredict."""
+    two = first + second
+    three = two + third
+    start = max(first * (first < target), two * (two < target), three * (three < target))
+    return int(first < target) + int(two < target) + int(three < target), target - start
+
+
+@compiled
+def _pick_carefully(node_at: int, target: float) -> tuple[int, float]:
+    """For a target that rounding has left past a child's end: never a child that adds nothing."""
+    child, start, end = 0, 0.0, 0.0
+    for k in range(WIDTH):
+        if end < target and end + f64(node_at)[k] > end:
+            child, start = k, end
+        end += f64(node_at)[k]
+    return child, target - start
+
+
+@compiled
 def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int) -> None:
     """Uses up the fractions. Walks one level at a time, so that the batch's misses overlap."""
     levels, targets, nodes = i64(levels_at), f64(fractions_at), i64(out_at)
@@ -345,19 +378,19 @@ def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int)
         for i in range(count):
             if i + AHEAD < count:
                 _prefetch_node(levels[level], nodes[i + AHEAD])
-            masses, target = f64(levels[level] + nodes[i] * WIDTH * 8), targets[i]
-            child, start, end = 0, 0.0, 0.0
-            for k in range(WIDTH):
-                end += masses[k]
-                child += end < target
-                start = end if end < target else start
-            if child == WIDTH:  # the parent's sum rounded above these: take the last that adds any
-                child, start, end = 0, 0.0, 0.0
-                for k in range(WIDTH):
-                    if end + masses[k] > end:
-                        child, start = k, end
-                    end += masses[k]
-            targets[i], nodes[i] = target - start, nodes[i] * WIDTH + child
+            node_at = levels[level] + nodes[i] * WIDTH * 8
+            m = f64(node_at)
+            quarter, rest = _pick(
+                (m[0] + m[1]) + (m[2] + m[3]),
+                (m[4] + m[5]) + (m[6] + m[7]),
+                (m[8] + m[9]) + (m[10] + m[11]),
+                targets[i],
+            )
+            child, rest = _pick(m[4 * quarter], m[4 * quarter + 1], m[4 * quarter + 2], rest)
+            child += 4 * quarter
+            if rest > m[child]:
+                child, rest = _pick_carefully(node_at, targets[i])
+            targets[i], nodes[i] = rest, nodes[i] * WIDTH + child
 
 
 @compiled
@@ -569,6 +602,17 @@ def chain(
 
 
 @compiled
+def mark(
+    links_at: int, slots_at: int, gaps_at: int, ends_at: int, roles_at: int, count: int
+) -> None:
+    links = i64(links_at)
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        i64(links[GAP])[slot], i8(links[ENDED])[slot] = i64(gaps_at)[i], i8(ends_at)[i]
+        i8(links[ROLE])[slot] = i8(roles_at)[i] if roles_at else STEP
+
+
+@compiled
 def link(
     ledger_at: int,
     links_at: int,
@@ -578,10 +622,10 @@ def link(
     slots_at: int,
     count: int,
     fresh: bool,
-    out_at: int,
+    out: np.ndarray,
 ) -> int:
     """Returns how many touched slots it wrote out."""
-    links, slots, out, touched = i64(links_at), i64(slots_at), i64(out_at), 0
+    links, slots, touched = i64(links_at), i64(slots_at), 0
     spare, arrivals = i64(ledger_at)[CAPACITY], i64(i64(ledger_at)[ARRIVALS])
     gap, previous, following = i64(links[GAP]), i64(links[PREVIOUS]), i64(links[NEXT])
     ready, broken = i8(links[READY]), i8(links[BROKEN])

@@ -16,13 +16,18 @@ _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], nogil: bool = False) -> Any:
     """`function`, compiled on first use and cached wherever numba can write."""
-    options: dict[str, Any] = {"error_model": "numpy"}
+    options: dict[str, Any] = {"error_model": "numpy", "nogil": nogil, "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package nor the user's cache folder is writable
         return numba.njit(**options)(function)
+
+
+def threaded(function: Callable[..., Any]) -> Any:
+    """As `compiled`, and other threads run meanwhile."""
+    return compiled(function, nogil=True)
 
 
 def _pointer_to(element: Any) -> Any:

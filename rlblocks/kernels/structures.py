@@ -44,10 +44,11 @@ def _filled(count: int, value: float, dtype: torch.dtype, device: torch.device) 
     return zeros((count,), dtype, device).fill_(value)
 
 
-def _addresses(tensors: list[Tensor], *numbers: int) -> Tensor:
-    """Where CPU tensors lie, so that a compiled loop can take them all as one argument."""
+def _addresses(tensors: list[Tensor], *numbers: int) -> tuple[Tensor, int]:
+    """A list of where CPU tensors lie, and its own address: one argument for a compiled loop."""
     addresses = [tensor.data_ptr() for tensor in tensors if tensor.device.type == "cpu"]
-    return torch.tensor([*addresses, *numbers], dtype=torch.int64, device="cpu")
+    table = torch.tensor([*addresses, *numbers], dtype=torch.int64, device="cpu")
+    return table, table.data_ptr()
 
 
 def _level_sizes(leaves: int, fan_out: int) -> list[int]:
@@ -73,8 +74,8 @@ class Ledger:
         self.half = zeros((), torch.float64, device).fill_(0.5)
         self.one = zeros((), torch.float32, device).fill_(1)
         self._shared_ramps = _ramps(device)
-        self._addresses = _addresses([*counters, self.ids, self.arrivals, self.scratch], capacity)
-        self.address = self._addresses.data_ptr()
+        parts = [*counters, self.ids, self.arrivals, self.scratch]
+        self._addresses, self.address = _addresses(parts, capacity)
 
     def ramp(self, count: int, short: bool = False) -> Tensor:
         """`0 .. count - 1`, as int32 if `short`. Shared: never write to it or hand it out."""
@@ -94,7 +95,7 @@ class SumTree:
         self.sums = [zeros((size,), torch.float64, device) for size in sizes]
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
         self.minima = [_filled(n, math.inf, torch.float64, device) for n in sizes[1:] if minima]
-        self.addresses = _addresses(self.sums + self.minima)
+        self._addresses, self.address = _addresses(self.sums + self.minima)
 
     def clear(self) -> None:
         for level in self.sums:
@@ -117,7 +118,8 @@ class RankTree:
         self.keys = [_filled(size, math.inf, torch.float64, device) for size in sizes]
         self.arrivals = [zeros((size,), torch.int64, device) for size in sizes]
         self.groups = zeros((leaves,), torch.int64, device)
-        self.addresses = _addresses([*self.keys, *self.arrivals, self.groups, self.widths])
+        parts = [*self.keys, *self.arrivals, self.groups, self.widths]
+        self._addresses, self.address = _addresses(parts)
 
     def clear(self) -> None:
         for level in self.keys:
@@ -139,7 +141,8 @@ class Links:
         self.role = zeros(shape, torch.int8, device)
         flags = [zeros(shape, torch.bool, device) for _ in range(4)]
         self.ended, self.ready, self.broken, self.drawable = flags
-        self.addresses = _addresses([self.gap, self.previous, self.next, self.role, *flags])
+        parts = [self.gap, self.previous, self.next, self.role, *flags]
+        self._addresses, self.address = _addresses(parts)
 
     def clear(self) -> None:
         self.next.copy_(torch.arange(self.next.shape[0], device=self.next.device))

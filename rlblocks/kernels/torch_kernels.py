@@ -1,7 +1,6 @@
 """The specification of every kernel: plain torch, any device, fixed shapes, no host reads."""
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -125,6 +124,7 @@ def admit(
 
     Accepted rows fill empty room first. A row that is rejected, masked or overwritten by a later
     one gets the spare slot and the id -1. `in_order` promises that `slots` are the ring's next.
+    The note starts with the first slot if the others are known to follow it, else with -1.
     """
     capacity, count = ledger.capacity, rows.count
     simple = in_order and rows.mask is None and count <= capacity
@@ -139,12 +139,12 @@ def admit(
     if not simple:
         ids = torch.where(slots < capacity, ids, -1)
     arrived = ledger.arrived + (count if rows.mask is None else rows.mask.sum())
-    return slots, ids, (rows.arrivals, ledger.size + accepted, arrived)
+    return slots, ids, (-1, rows.arrivals, ledger.size + accepted, arrived)
 
 
 def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
     """Carries out a plan from `admit`. Doing so twice does no harm."""
-    arrivals, size, arrived = note
+    _, arrivals, size, arrived = note
     put(ledger.ids, slots, ids)
     put(ledger.arrivals, slots, arrivals)
     torch.clamp(size, max=ledger.capacity, out=ledger.size)
@@ -159,18 +159,13 @@ def locate(ledger: Ledger, ids: Tensor) -> Tensor:
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
     """The position of the first value that is NaN or out of bounds, or -1. For the CPU."""
-    if values.is_floating_point():
-        values = values.double()
-    outside = values.clamp(least, most) != values
-    return int(outside.nonzero()[0]) if outside.any() else -1
+    array = values.numpy()
+    if not array.size or (least <= array.min().item() and array.max().item() <= most):
+        return -1
+    return next(at for at, value in enumerate(array.ravel().tolist()) if not least <= value <= most)
 
 
 # Rows and columns
-
-
-def write_rows(storage: "Storage", slots: Tensor, rows: "Rows", note: Any) -> None:
-    for key, target in storage.tensors.items():
-        put(target, slots, rows.tensor(key))
 
 
 def gather_rows(
@@ -178,12 +173,6 @@ def gather_rows(
 ) -> tuple[dict[Any, Tensor], Tensor]:
     """Copies of the fields `keys` at `slots` of any shape, and the ids there."""
     return {key: take(storage.tensors[key], slots) for key in keys}, take(ledger.ids, slots)
-
-
-def scatter(slots: Tensor, pairs: Mapping[Tensor, Tensor]) -> None:
-    """`target[slots] = values` for each pair of one-dimensional tensors."""
-    for target, values in pairs.items():
-        put(target, slots, values)
 
 
 def set_priorities(
@@ -232,7 +221,7 @@ def weigh(
     tree.sums[0][tree.count].zero_()
     nodes = slots
     for level in range(1, len(tree.sums)):
-        nodes = nodes // tree.fan_out
+        nodes = nodes.div(tree.fan_out, rounding_mode="trunc")
         children = take(tree.sums[level - 1].view(-1, tree.fan_out), nodes)
         put(tree.sums[level], nodes, children.sum(1))
         if tree.minima:
@@ -267,7 +256,7 @@ def find(tree: SumTree, fractions: Tensor) -> Tensor:
 
 def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
     """Random fractions in (0, 1]; if stratified, one in each of `count` equal parts."""
-    fractions = 1 - random(ledger, count)
+    fractions = torch.rsub(random(ledger, count), 1)
     return fractions.add_(ledger.ramp(count)).div_(count) if stratified else fractions
 
 
@@ -397,6 +386,13 @@ def chain(
     previous = torch.where(follows, leaves[order].roll(1), latest[ordered])
     previous = torch.empty_like(previous).scatter_(0, order, previous)
     return torch.where(previous < 0, 0, arrivals - previous), leaves
+
+
+def mark(links: Links, slots: Tensor, gaps: Tensor, ends: Tensor, roles: Tensor | None) -> None:
+    """Writes what new rows say of their place in time. Without `roles`, all are steps."""
+    put(links.gap, slots, gaps)
+    put(links.ended, slots, ends)
+    put(links.role, slots, links.role.new_full(slots.shape, STEP) if roles is None else roles)
 
 
 def _follow(neighbours: Tensor, slots: Tensor, steps: int) -> Tensor:

@@ -48,7 +48,19 @@ class Column:
         self.highest = zeros((), torch.float64, device).fill_(1)
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -_FINITE  # 0 once a sampler draws by it
+        self._repeats_highest = getattr(assigner, "repeats_highest", False)
         self._salt = digest(name)
+
+    def first_priorities(self, store: "Store", rows: Rows) -> Tensor:
+        """The checked priorities of newcomers. Off the CPU, a bad one becomes 0."""
+        if self._repeats_highest and not rows.carried:  # which was checked when it was written
+            rows.column = self.name
+            return self.assigner(rows, TableView(store))
+        values = self.assign(store, rows)
+        bad = self.screen(store, values, rows.mask)
+        if bad is None:
+            return values
+        return values.masked_fill(bad if rows.mask is None else bad | ~rows.mask, 0)
 
     def assign(self, store: "Store", rows: Rows) -> Tensor:
         """The priorities of `rows`: those they carry, or the assigner's. Not yet checked."""

@@ -88,12 +88,12 @@ def as_numbers(key: Key, value: Any) -> Tensor | np.ndarray:
 
 
 def as_objects(key: Key, value: Any, single: bool) -> np.ndarray:
-    """Private copies, in an array of shape `[rows]`."""
+    """An array of shape `[rows]`."""
     if not single and (isinstance(value, str | bytes | dict) or not hasattr(value, "__len__")):
         raise TypeError(f"field {label(key)} must be a sequence of one object a row, got {value!r}")
     items = [value] if single else value
     items = [str(x) if type(x) is np.str_ else x for x in items]  # which `torch.load` accepts
-    return copied(np.fromiter(items, object, len(items)))
+    return np.fromiter(items, object, len(items))
 
 
 def copied(objects: np.ndarray) -> np.ndarray:
@@ -109,9 +109,7 @@ def as_tensor(values: Any, device: torch.device) -> Tensor:
     """A result of `as_numbers` on `device`; a view of it where that is possible."""
     if not isinstance(values, Tensor):
         values = np.asarray(values)
-        if not (values.flags.writeable and values.flags.c_contiguous and values.flags.aligned):
-            values = values.copy()
-        values = torch.from_numpy(values)
+        values = torch.from_numpy(values if values.flags.carray else values.copy())
     return values if values.device == device else moved(values, device)
 
 

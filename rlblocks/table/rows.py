@@ -39,7 +39,7 @@ class Rows(Mapping[str, Any]):
     carried: Mapping[str, Tensor] = {}  # priorities given by the caller
     partly_carried = False  # some of those may be NaN, for "ask the assigner"
     priorities: Mapping[str, Tensor] = {}  # by column, once assigned
-    marks: Mapping[str, Tensor] = {}  # see `Links`
+    marks: tuple[Any, ...] = ()  # gap, ended and role; see `Links`
     column = ""  # the one being assigned
     salt = 0
     held = False  # being scored again

@@ -56,9 +56,11 @@ class Schema:
     fields: dict[Key, Field]
     columns: Collection[str]
     reward: str
+    objects: list[Key] = attrs.field(init=False)
     _expected: list[tuple[Any, ...]] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
+        self.objects = [key for key, field in self.fields.items() if field.dtype is None]
         self._expected = []
         for key, field in self.fields.items():
             python = _PYTHON_NUMBERS.get(field.dtype) if not field.shape else None

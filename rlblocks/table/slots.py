@@ -1,7 +1,7 @@
 """Checks of the slots that eviction policies and samplers return."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from rlblocks.table.view import TableView
 
 if TYPE_CHECKING:
     from rlblocks.table.store import Store
+
+F = TypeVar("F")
+_MOST_WEIGHT = torch.finfo(torch.float32).max
 
 
 def as_integers(name: str, values: Any, device: torch.device) -> Tensor:
@@ -40,19 +43,30 @@ def _as_slots(store: "Store", name: str, slots: Any, count: int) -> Tensor:
     return slots
 
 
-def placed_slots(store: "Store", slots: Any, rows: Rows, built_in: bool) -> Tensor:
+_BUILT_IN: set[Any] = set()
+
+
+def built_in(call: F) -> F:
+    """Marks a block's `__call__` as returning what kernels need, so that nothing checks it."""
+    _BUILT_IN.add(call)
+    return call
+
+
+def placed_slots(store: "Store", eviction: Any, rows: Rows) -> Tensor:
+    slots = eviction(rows, TableView(store))
+    if type(eviction).__call__ in _BUILT_IN:
+        return slots
     slots = _as_slots(store, "an eviction policy's slots", slots, rows.count)
-    if store.eager:
-        position = store.kernels.first_outside(slots, -1, store.capacity - 1)
-        if position >= 0:
-            raise ValueError(
-                f"an eviction policy's slots must be from 0 to {store.capacity - 1}, or -1 to "
-                f"reject a row; got {slots[position].item()}"
-            )
-    elif not built_in:
+    if not store.eager:
         bad = slots.clamp(-1, store.capacity - 1) != slots
         store.faults.count("slot", bad, rows.mask)
-        slots = slots.masked_fill(bad, -1)
+        return slots.masked_fill(bad, -1)
+    position = store.kernels.first_outside(slots, -1, store.capacity - 1)
+    if position >= 0:
+        raise ValueError(
+            f"an eviction policy's slots must be from 0 to {store.capacity - 1}, or -1 to "
+            f"reject a row; got {slots[position].item()}"
+        )
     return slots
 
 
@@ -62,37 +76,51 @@ def sample(
     """Asks `sampler` for slots, and `read(slots)` for the values by key and the ids there."""
     if type(batch_size) is not int or batch_size < 1:
         batch_size = whole_number("batch_size", batch_size)
-    drawable = store.drawable_count()
-    if not store.storage.keys or (store.eager and not drawable.item()):
-        reason = why_empty if store.storage.keys and why_empty else "the buffer is empty"
+    drawable, storage = store.drawable_count(), store.storage
+    if not storage.keys or (store.eager and not drawable.item()):
+        reason = why_empty if storage.keys and why_empty else "the buffer is empty"
         raise ValueError(f"cannot sample: {reason}; add rows until can_sample is true")
-    result = sampler(batch_size, TableView(store))
-    if not isinstance(result, tuple) or len(result) != 2:
-        raise TypeError(f"a sampler must return (slots, weights), got {type(result).__name__}")
-    slots, weights = _as_slots(store, "a sampler's slots", result[0], batch_size), result[1]
-    built_in = getattr(sampler, "skips_undrawable", False)
+    result, bad = sampler(batch_size, TableView(store)), None
+    if type(sampler).__call__ in _BUILT_IN:
+        slots, weights = result
+    else:
+        slots, weights, bad = _checked_draw(store, result, batch_size)
     if weights is None:
         weights = store.kernels.repeat(store.ledger.one, batch_size)
-    elif not built_in:
-        weights = as_priorities("weights", weights, store.device).to(torch.float32, copy=True)
-        if weights.shape != (batch_size,):
-            shape = list(weights.shape)
-            raise ValueError(f"a sampler's weights must have shape [{batch_size}], got {shape}")
-    if store.eager:
-        size = store.ledger.size.item()
-        position = store.kernels.first_outside(slots, 0, size - 1)
-        if position >= 0:
-            got = slots[position].item()
-            raise ValueError(f"a sampler's slots must hold rows, from 0 to {size - 1}; got {got}")
-        values, ids = read(slots)
-    else:
+    values, ids = read(slots)
+    if not store.eager:
         void = drawable == 0
         store.faults.count("empty", void)
-        if not built_in:
-            bad = (slots < 0) | (slots >= store.ledger.size)
+        if bad is not None:
             store.faults.count("slot", bad, ~void)
-            slots, void = slots.masked_fill(bad, 0), void | bad
-        values, ids = read(slots)
+            void = void | bad
         weights = weights.masked_fill(void, 0)
         ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
-    return Batch(nest(values) if store.storage.nested else values, ids, weights)
+    return Batch(nest(values) if storage.nested else values, ids, weights)
+
+
+def _checked_draw(
+    store: "Store", result: Any, count: int
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A user's slots and weights, and off the CPU which of them are bad."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"a sampler must return (slots, weights), got {type(result).__name__}")
+    slots, weights = _as_slots(store, "a sampler's slots", result[0], count), result[1]
+    if weights is not None:
+        weights = as_priorities("weights", weights, store.device).to(torch.float32, copy=True)
+        if weights.shape != (count,):
+            shape = list(weights.shape)
+            raise ValueError(f"a sampler's weights must have shape [{count}], got {shape}")
+    if not store.eager:
+        bad = (slots < 0) | (slots >= store.ledger.size)
+        if weights is not None:
+            bad |= weights.clamp(0, _MOST_WEIGHT) != weights
+        return slots.masked_fill(bad, 0), weights, bad
+    size = store.ledger.size.item()
+    if (position := store.kernels.first_outside(slots, 0, size - 1)) >= 0:
+        got = slots[position].item()
+        raise ValueError(f"a sampler's slots must hold rows, from 0 to {size - 1}; got {got}")
+    if weights is not None and (at := store.kernels.first_outside(weights, 0.0, _MOST_WEIGHT)) >= 0:
+        got = weights[at].item()
+        raise ValueError(f"a sampler's weights must be finite and not negative; got {got}")
+    return slots, weights, None

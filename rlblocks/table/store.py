@@ -10,12 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks.checks import not_among, whole_number
+from rlblocks.checks import flag, not_among, whole_number
 from rlblocks.kernels import choose_kernels
-from rlblocks.kernels.indexing import put, take
+from rlblocks.kernels.indexing import take
 from rlblocks.kernels.structures import MIX_1, NO_ID, Ledger
 from rlblocks.memory import require_float64, require_room, usable_device
 from rlblocks.table.columns import Column, as_priorities
@@ -27,7 +28,6 @@ from rlblocks.table.rows import Rows, digest
 from rlblocks.table.schema import Schema, read_declarations
 from rlblocks.table.slots import placed_slots
 from rlblocks.table.storage import Storage
-from rlblocks.table.view import TableView
 
 _CHUNK = 2**16
 
@@ -58,6 +58,7 @@ class Store:
         fields: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
         reward: str = "reward",
+        copy_objects: bool = True,
     ) -> None:
         self.capacity = whole_number("capacity", capacity)
         self.device = usable_device(device)
@@ -65,6 +66,7 @@ class Store:
         self.kernels = choose_kernels(backend, self.device)
         self.eager = self.device.type == "cpu"  # whether values can be looked at, and raised on
         self.declared, self.reward = read_declarations(fields), reward
+        self.copy_objects = flag("copy_objects", copy_objects)
         self.directory = _usable_directory(directory, self.device)
         assigners = checked_assigners(priorities)
         seed = usable_seed(seed)
@@ -79,7 +81,7 @@ class Store:
         self.episodes: Episodes | None = None
         self.indexes: dict[Hashable, Any] = {}
         self.id_bound = self.capacity  # above every id so far, and known without the device
-        self.unfinished: Callable[[], None] | None = None
+        self.unfinished: tuple[Callable[..., None], tuple[Any, ...]] | None = None
 
     def new_storage(self, fields: dict[Key, Field]) -> Storage:
         packed = self.kernels.PACKS_ROWS
@@ -93,12 +95,12 @@ class Store:
 
     def index(self, kind: Callable[..., AnIndex], *settings: Hashable) -> AnIndex:
         """The table's one `kind(store, *settings)`, built on first use."""
-        key = (kind, *settings)
-        if key not in self.indexes:
+        index = self.indexes.get((kind, settings))
+        if index is None:
             index = kind(self, *settings)
             self.rebuild(index)
-            self.indexes[key] = index
-        return self.indexes[key]
+            self.indexes[kind, settings] = index
+        return index
 
     # Writing
 
@@ -106,6 +108,8 @@ class Store:
         """Checks rows against the fields. The priorities that they carry are not yet screened."""
         schema = self.schema or Schema.infer(data, single, self.declared, self.columns, self.reward)
         leaves, carried, count = schema.parse(data, single)
+        for key in schema.objects:
+            leaves[key] = self.own(leaves[key])
         rows = Rows(self, leaves, schema.fields, count)
         rows.schema, rows.single = schema, single
         if carried:
@@ -116,6 +120,10 @@ class Store:
                     raise ValueError(f"priority {name!r} must have shape [{count}], got {shape}")
             rows.carried = {name: values.view(count) for name, values in rows.carried.items()}
         return rows
+
+    def own(self, objects: np.ndarray) -> np.ndarray:
+        """Objects that cross the buffer's edge, as copies unless the user wants references."""
+        return copied(objects) if self.copy_objects else objects
 
     def screen_carried(self, rows: Rows) -> None:
         carried = dict(rows.carried)
@@ -130,57 +138,45 @@ class Store:
     ) -> Tensor:
         """Assigns, places and writes `rows`. `then(ids)` is carried out with the write."""
         storage = self.storage
-        if not storage.keys:  # blocks may read the fields already
-            self.storage = self.new_storage(rows.fields)
         try:
-            ids, change = self._plan_write(rows, eviction, then)
+            if self.schema is None and storage.fields != rows.fields:  # blocks may read them
+                self.storage = self.new_storage(rows.fields)
+            if rows.count:
+                if self.columns:
+                    self._assign(rows)
+                wanted = placed_slots(self, eviction, rows)
+                in_order = getattr(eviction, "keeps_order", False)
+                slots, ids, note = self.kernels.admit(self.ledger, rows, wanted, in_order)
+            else:
+                slots = ids = note = self.ledger.ids.new_empty(0)
         except BaseException:
             self.storage = storage
             raise
-        self.commit(change)
+        self.commit(self._carry_out, rows, slots, ids, note, then)
         return ids
 
-    def _plan_write(
-        self, rows: Rows, eviction: Any, then: Callable[[Tensor], None] | None
-    ) -> tuple[Tensor, Callable[[], None]]:
-        kernels, ledger, storage = self.kernels, self.ledger, self.storage
+    def _assign(self, rows: Rows) -> None:
+        priorities = rows.priorities = {}
+        for name, column in self.columns.items():
+            priorities[name] = column.first_priorities(self, rows)
+        rows.column, rows.salt = "", 0
+
+    def _carry_out(self, rows: Rows, slots: Tensor, ids: Tensor, note: Any, then: Any) -> None:
+        self.schema = rows.schema
         if rows.count:
-            priorities = rows.priorities = {}
-            for name, column in self.columns.items():
-                values = column.assign(self, rows)
-                checked = not rows.carried and getattr(column.assigner, "repeats_highest", False)
-                bad = None if checked else column.screen(self, values, rows.mask)
-                if bad is not None:
-                    values = values.masked_fill(bad if rows.mask is None else bad | ~rows.mask, 0)
-                priorities[name] = values
-            rows.column, rows.salt = "", 0
-            in_order = getattr(eviction, "keeps_order", False)
-            wanted = placed_slots(self, eviction(rows, TableView(self)), rows, in_order)
-            slots, ids, note = kernels.admit(ledger, rows, wanted, in_order)
-        else:
-            ids = ledger.ids.new_empty(0)
-
-        def change() -> None:
-            self.schema = rows.schema
-            if rows.count:
-                self.id_bound += self.capacity
-                kernels.write_rows(storage, slots, rows, note)
-                for key, objects in storage.objects.items():
-                    put(objects, slots, rows.leaves[key])
-                for name, values in priorities.items():
-                    column = self.columns[name]
-                    kernels.set_priorities(
-                        ledger, column.values, column.highest, slots, values, True
-                    )
-                if self.episodes is not None:
-                    marks = self.episodes.marks
-                    kernels.scatter(slots, {marks[name]: rows.marks[name] for name in marks})
-                kernels.stamp(ledger, slots, ids, note)
+            kernels, ledger = self.kernels, self.ledger
+            self.id_bound += self.capacity
+            self.storage.write(slots, rows, note[0])
+            for name, values in rows.priorities.items():
+                column = self.columns[name]
+                kernels.set_priorities(ledger, column.values, column.highest, slots, values, True)
+            if self.episodes is not None:
+                kernels.mark(self.episodes.links, slots, *rows.marks)
+            kernels.stamp(ledger, slots, ids, note)
+            if self.indexes or self.episodes is not None:
                 self.reindex(slots, True)
-            if then is not None:
-                then(ids)
-
-        return ids, change
+        if then is not None:
+            then(ids)
 
     def reindex(self, slots: Tensor, fresh: bool) -> None:
         """After `fresh` rows were written, or older ones were marked as ending an episode."""
@@ -190,10 +186,10 @@ class Store:
             for index in self.indexes.values():
                 index.update(self, touched)
 
-    def commit(self, change: Callable[[], None]) -> None:
+    def commit(self, change: Callable[..., None], *arguments: Any) -> None:
         try:
-            self.unfinished = change
-            change()
+            self.unfinished = change, arguments
+            change(*arguments)
             self.unfinished = None
         except BaseException:
             self.finish()  # now, before the caller reuses its arrays; else at the next call
@@ -202,7 +198,8 @@ class Store:
     def finish(self) -> None:
         """Completes an interrupted change."""
         if self.unfinished is not None:
-            self.unfinished()
+            change, arguments = self.unfinished
+            change(*arguments)
             self.rebuild()
             self.unfinished = None
 
@@ -280,7 +277,9 @@ class Store:
             return self.kernels.gather_rows(storage, self.ledger, slots, keys)
         numeric = tuple(key for key in keys if key not in storage.objects)
         values, ids = self.kernels.gather_rows(storage, self.ledger, slots, numeric)
-        return {k: values[k] if k in values else copied(take(storage[k], slots)) for k in keys}, ids
+        return {
+            k: values[k] if k in values else self.own(take(storage[k], slots)) for k in keys
+        }, ids
 
 
 def checked_assigners(priorities: Any) -> Mapping[str, Callable[..., Any]]:

@@ -107,7 +107,7 @@ def _plan_field(
     field = store.storage.fields[key]
     values: Tensor | np.ndarray
     if field.dtype is None:
-        values = as_objects(key, value, single=slots.ndim == 0)
+        values = store.own(as_objects(key, value, single=slots.ndim == 0))
     else:
         numbers = cast(key, as_numbers(key, value), field.dtype, root(key) == store.reward)
         values = as_tensor(numbers, store.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlblocks.blocks.slices import Slicing
 from rlblocks.kernels.indexing import chosen_first, pick, take
-from rlblocks.kernels.structures import FILLER, STEP, Links
+from rlblocks.kernels.structures import FILLER, Links
 from rlblocks.table.episodes import Episodes
 from rlblocks.table.fields import Field
 from rlblocks.table.nesting import Key, keys_under, renamed, root
@@ -52,10 +52,10 @@ class LinkedIntake:
     ) -> Tensor:
         kernels, state = self.store.kernels, self.streams.arrays
         gaps, leaves = kernels.chain(state["open"], streams, ends, rows.arrivals)
-        roles = torch.full_like(ends, STEP, dtype=torch.int8)
-        if fillers is not None:
-            gaps, roles = gaps.masked_fill(fillers, 0), roles.masked_fill(fillers, FILLER)
-        rows.marks = {"gap": gaps, "ended": ends, "role": roles}
+        if fillers is None:
+            rows.marks = gaps, ends, None
+        else:
+            rows.marks = gaps.masked_fill(fillers, 0), ends, fillers.to(torch.int8) * FILLER
 
         def then(ids: Tensor) -> None:
             kernels.remember(state["open"], streams, leaves)

@@ -242,7 +242,7 @@ class StagedIntake:
         window = Window(self.names, self._keys, fetch, places, clamped == distance, self._before)
         values, places, marks = output.rows(window, steps.ends[closer[:, 0]])
         rows = Rows.of(store, values, places.numel())
-        rows.marks = marks
+        rows.marks = tuple(marks.values())
         if real is not None:
             rows.mask = real[:, None].expand(places.shape).reshape(-1)
         carried = fetch(places.view(-1), tuple(store.columns))

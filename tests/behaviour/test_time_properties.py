@@ -61,7 +61,7 @@ def test_fifo_draws_exactly_the_steps_whose_windows_it_holds(kit, n, stack, seed
     for _ in range(12 if kit.on_cpu else 5):
         history.feed(buffer)
         slots = []  # an episode's first frame takes one
-        for step, (episode, position) in zip(history.steps, history.places, strict=True):
+        for episode, position in history.places:
             slots += [(episode[0]["k"], -1)] * (shares_frames and position == 0)
             slots.append((episode[0]["k"], position))
         held, expected = set(slots[-capacity:]), set()
@@ -91,7 +91,7 @@ def test_a_stage_loses_no_step(kit, n, stack):
 def assert_slices(history, batch, length, pad, burn_in):
     assert batch.ids.shape == batch.k.shape == (len(batch), burn_in + length)
     assert ("mask" in batch) == bool(pad or burn_in)
-    masks = batch["mask"] if "mask" in batch else batch.k >= 0
+    masks = batch.fields.get("mask", batch.k >= 0)
     rows = zip(batch.k.tolist(), masks.tolist(), batch.ids.tolist(), batch.obs.numpy(), strict=True)
     for ks, mask, ids, obs in rows:
         steps = history.slice(ks[burn_in], length, pad)
