@@ -52,13 +52,18 @@ class CoveragePriority:
             others = torch.cat([others, vectors[::step]])
             arrivals = torch.cat([arrivals, rows.arrivals[::step]])
             counts = torch.cat([counts, real[::step] * step])
-        # Empty slots may hold anything, NaN included, so a row that counts stands in for them.
-        others = torch.where((counts > 0)[:, None], others, vectors[:1])
-        radius, chunk = self._radius(others, counts), max(1, _PAIRS_AT_ONCE // len(others))
-        shares = []
+        counted = counts > 0  # the other slots may hold anything, NaN included
+        # One radius for all rows: a row's own mean distance would be larger in a rare region.
+        ends = counts.cumsum(0)
+        parts = (torch.arange(_PROBES, device=ends.device) + 0.5) / _PROBES
+        probes = take(others, torch.searchsorted(ends, parts * ends[-1]))
+        chunk, shares = max(1, _PAIRS_AT_ONCE // len(others)), []
         for part, own in zip(vectors.split(chunk), rows.arrivals.split(chunk), strict=True):
+            distances = torch.where(counted, self._distances(torch.cat([probes, part]), others), 0)
+            mean = (distances[:_PROBES] * counts).sum() / (_PROBES * ends[-1].clamp(min=1))
+            scaled = distances[_PROBES:] / (_RADIUS * mean).clamp(min=1e-30)
             weights = counts * (own[:, None] != arrivals)
-            near = weights / (1 + (self._distances(part, others) / radius).square_().square_())
+            near = weights / scaled.square_().square_().add_(1)
             shares.append(near.sum(1) / weights.sum(1).clamp(min=1))
         return 1 / (1 + table.capacity * torch.cat(shares))
 
@@ -69,18 +74,12 @@ class CoveragePriority:
         parts = [leaf.reshape(len(leaf), -1).float() for leaf in leaves]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _radius(self, others: Tensor, counts: Tensor) -> Tensor:
-        """One for all rows: a row's own mean distance would be larger in a rare region."""
-        ends = counts.cumsum(0)
-        parts = (torch.arange(_PROBES, device=ends.device) + 0.5) / _PROBES
-        probes = others[torch.searchsorted(ends, parts * ends[-1])]
-        mean = (self._distances(probes, others) * counts).sum() / (_PROBES * ends[-1].clamp(min=1))
-        return (_RADIUS * mean).clamp(min=1e-30)
-
     def _distances(self, vectors: Tensor, others: Tensor) -> Tensor:
         if self.distance is None:
             # Centred, as the fast way to distances loses small ones far from the origin.
-            return torch.cdist(vectors - vectors[:1], others - vectors[:1]).double()
+            ours, theirs = vectors - vectors[:1], others - vectors[:1]
+            squares = ours.norm(dim=1, keepdim=True).square() + theirs.norm(dim=1).square()
+            return squares.addmm_(ours, theirs.T, alpha=-2).clamp_(min=0).sqrt_().double()
         distances = self.distance(vectors, others)
         if distances.shape != (len(vectors), len(others)):
             wanted, got = [len(vectors), len(others)], list(distances.shape)

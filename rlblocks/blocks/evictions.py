@@ -1,15 +1,12 @@
 """Which row leaves?"""
 
-import math
 from typing import ClassVar
 
 import attrs
-import torch
 from torch import Tensor
 
 from rlblocks.checks import setting, whole_number
 from rlblocks.indexes.ranking import Ranking
-from rlblocks.indexes.recent import Recent
 from rlblocks.indexes.tasks import Tasks, task_ids
 from rlblocks.table.rows import Rows
 from rlblocks.table.slots import built_in
@@ -67,34 +64,13 @@ class DropLowest:
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         ranking = store.index(Ranking, self.name, self.keep_newest, None)
-        keys = rows.priorities[self.name]
-        if ranking.recent is not None:
-            return self._graduate(store, ranking, ranking.recent, rows, keys)
-        if rows.mask is not None:
-            keys = keys.masked_fill(~rows.mask, math.inf)
-        kernels, ledger = store.kernels, store.ledger
-        freed, staying = kernels.outrank(ledger, ranking.tree, keys, rows.arrivals, None, None)
-        return kernels.fill(ledger, staying, freed)
-
-    def _graduate(
-        self, store: Store, ranking: Ranking, recent: Recent, rows: Rows, keys: Tensor
-    ) -> Tensor:
-        """Each newcomer pushes the row `keep_newest` arrivals before it into the contest."""
-        kernels, ledger, held = store.kernels, store.ledger, min(recent.count, rows.count)
-        real = torch.ones_like(keys, dtype=torch.bool) if rows.mask is None else rows.mask
-        arrivals = rows.arrivals - recent.count
-        homes = recent.slots_of(arrivals[:held])
-        # A checkpoint from a shorter short-term memory may lack some of the newest rows.
-        present = torch.cat([ledger.arrivals[homes] == arrivals[:held], real[held:]])
-        present[:held] &= (homes < store.capacity) & real[:held]
-        keys = torch.cat([store.columns[self.name].values[homes], keys[: rows.count - held]])
-        drops = (ledger.size + real.sum() - store.capacity).clamp(min=0)[None]
-        keys = keys.masked_fill(~present, math.inf)
-        freed, staying = kernels.outrank(ledger, ranking.tree, keys, arrivals, None, drops)
-        lost = present & ~staying
-        freed = torch.cat([freed, torch.where(lost[:held], homes, store.capacity)])
-        staying = real & ~torch.cat([lost[held:], torch.zeros_like(lost[:held])])
-        return kernels.fill(ledger, staying, freed)
+        keys, kernels = rows.priorities[self.name], store.kernels
+        if ranking.recent is None:
+            return kernels.drop_lowest(store.ledger, ranking.tree, rows, keys)
+        column = store.columns[self.name].values
+        return kernels.drop_graduates(
+            store.ledger, ranking.tree, ranking.recent, column, rows, keys
+        )
 
 
 @attrs.frozen
@@ -117,33 +93,17 @@ class TaskBalanced:
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         tasks, ranking = self._indexes(store)
-        groups, ids = tasks.group(store, task_ids(self.field, rows[self.field]), rows.mask)
-        outside = groups == self.max_tasks
+        kernels, given = store.kernels, task_ids(self.field, rows[self.field])
+        groups, ids = kernels.group_tasks(tasks.counts, tasks.ids, given, rows.mask)
         if not store.eager:
-            store.faults.count("task", outside, rows.mask)
-        elif outside.any():
-            raise ValueError(
-                f"field {self.field!r} names more than max_tasks={self.max_tasks} tasks; raise it"
-            )
-        totals = tasks.counts.index_add(0, groups, torch.ones_like(groups))[:-1]
-        drops = totals - _fair_shares(totals, ids[:-1], store.capacity)
-        keys = rows.priorities[self.name].masked_fill(outside, math.inf)
-        groups = groups.clamp(max=self.max_tasks - 1)
-        kernels, ledger = store.kernels, store.ledger
-        freed, staying = kernels.outrank(ledger, ranking.tree, keys, rows.arrivals, groups, drops)
-        return kernels.fill(ledger, staying, freed)
+            store.faults.count("task", groups == self.max_tasks, rows.mask)
+        elif kernels.first_outside(groups, 0, self.max_tasks - 1) >= 0:
+            raise tasks.too_many()
+        keys = rows.priorities[self.name]
+        return kernels.drop_fairly(
+            store.ledger, ranking.tree, tasks.counts, ids, groups, rows, keys
+        )
 
     def _indexes(self, store: Store) -> tuple[Tasks, Ranking]:
         tasks = store.index(Tasks, self.field, self.max_tasks)
         return tasks, store.index(Ranking, self.name, 0, tasks)
-
-
-def _fair_shares(totals: Tensor, ids: Tensor, capacity: int) -> Tensor:
-    """Fills every task to one level. The rows left over go to the tasks with the lowest ids."""
-    ordered = totals.sort().values
-    sharing = torch.arange(len(totals), 0, -1, device=totals.device)
-    level = ((capacity - ordered.cumsum(0) + ordered) // sharing).max()
-    shares, order = totals.clamp(max=level), ids.argsort(stable=True)
-    wanting = (totals > level)[order]
-    extra = wanting & (wanting.cumsum(0) <= capacity - shares.sum())
-    return shares.index_add(0, order, extra.long())

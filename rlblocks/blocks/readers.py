@@ -60,7 +60,7 @@ class NStep:
         if self.n == 1:
             return {"discount": alive.float() * self.gamma}
         values[names.reward], covered = _discounted_rewards(window, self.n, self.gamma)
-        window.last_covered = covered - 1
+        window.last_covered = (covered - 1).clamp(min=0)  # a row that only pads covers no step
         for name in filter(None, (names.next_obs, names.truncated)):
             values |= window.read(name, last)
         return values | {"discount": (self.gamma ** covered.double() * alive).float()}

@@ -10,9 +10,10 @@ from torch import Tensor
 from rlblocks.checks import flag, one_of, real_number, setting, whole_number
 from rlblocks.indexes.mass import Mass
 from rlblocks.indexes.recent import Terms
-from rlblocks.indexes.tasks import Tasks
+from rlblocks.indexes.tasks import TaskRows, Tasks, task_ids
 from rlblocks.memory import zeros
 from rlblocks.table.slots import built_in
+from rlblocks.table.store import Store
 from rlblocks.table.updates import locate
 from rlblocks.table.view import TableView, store_of
 
@@ -177,21 +178,24 @@ class TaskSampler:
     max_tasks: int = setting(whole_number, default=64)
 
     def setup(self, table: TableView) -> None:
-        store_of(table).index(Tasks, self.field, self.max_tasks)
+        self._indexes(store_of(table))
 
     @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
-        tasks = store.index(Tasks, self.field, self.max_tasks)
+        task_ids(self.field, table[self.field][:1])  # raises unless the field can name tasks
+        tasks, rows = self._indexes(store)
         counts = tasks.counts[:-1]
         if not store.eager:
             store.faults.count("task", counts.sum() < store.ledger.size)
         elif counts.sum() < store.ledger.size:
-            raise ValueError(
-                f"field {self.field!r} names more than max_tasks={self.max_tasks} tasks; raise it"
-            )
+            raise tasks.too_many()
         # By id, as the numbering of groups depends on history and checkpoints do not keep it.
         order = tasks.ids[:-1].masked_fill(counts == 0, 2**63 - 1).argsort(stable=True)
         parts = (store.ledger.ramp(batch_size) + table.random(1)) / batch_size
         numbers = (parts.clamp(max=1 - 2**-50) * (counts > 0).sum()).long()
-        return tasks.draw(store, order[numbers]), None
+        return rows.draw(store, order[numbers]), None
+
+    def _indexes(self, store: Store) -> tuple[Tasks, TaskRows]:
+        tasks = store.index(Tasks, self.field, self.max_tasks)
+        return tasks, store.index(TaskRows, tasks)

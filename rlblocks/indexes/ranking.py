@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from rlblocks.indexes.recent import Recent
 from rlblocks.indexes.tasks import Tasks
-from rlblocks.kernels.structures import RankTree
+from rlblocks.kernels.structures import RankTree, Recent
 from rlblocks.table.store import Store
 
 
@@ -15,13 +14,14 @@ class Ranking:
         self.reads = frozenset([name])
         self._values = store.column(name).values
         self._groups = None if tasks is None else tasks.groups
-        self.recent = Recent(store, newest) if newest else None
+        self.recent = Recent(store.ledger, newest) if newest else None
         self.tree = RankTree(store.capacity, 1 if tasks is None else tasks.limit, store.device)
 
     def update(self, store: Store, slots: Tensor) -> None:
         exempt = None
         if self.recent is not None:
-            slots, exempt = self.recent.advance(store, slots), self.recent.flags
+            slots = store.kernels.advance(store.ledger, self.recent, slots, None)
+            exempt = self.recent.flags
         store.kernels.rank(store.ledger, self.tree, slots, self._values, exempt, self._groups)
 
     def clear(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, from_numpy
 from rlblocks.kernels import numba_loops as loops
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_gather import Gather
-from rlblocks.kernels.structures import Ledger, Links, RankTree, SumTree
+from rlblocks.kernels.structures import Ledger, Links, RankTree, Recent, SumTree
 
 if TYPE_CHECKING:
     from rlblocks.table.rows import Rows
@@ -218,39 +218,65 @@ def rank(
     )
 
 
-def outrank(
+def _drop(ledger: Ledger, tree: RankTree, keys: Tensor, *settings: int) -> Tensor:
+    count = keys.numel()
+    out = from_numpy(_empty(count, _INT))
+    ranks = tree.address, len(tree.keys), tree.group_count
+    given = keys.data_ptr(), keys.dtype is torch.float64
+    loops.drop(ledger.address, *ranks, *given, *settings, out.data_ptr(), count)
+    return out
+
+
+def drop_lowest(ledger: Ledger, tree: RankTree, rows: "Rows", keys: Tensor) -> Tensor:
+    return _drop(ledger, tree, keys, 0, 0, 0, 0, 0)
+
+
+def drop_graduates(
+    ledger: Ledger, tree: RankTree, recent: Recent, column: Tensor, rows: "Rows", keys: Tensor
+) -> Tensor:
+    return _drop(ledger, tree, keys, recent.count, recent.slots.data_ptr(), column.data_ptr(), 0, 0)
+
+
+def drop_fairly(
     ledger: Ledger,
     tree: RankTree,
+    counts: Tensor,
+    ids: Tensor,
+    groups: Tensor,
+    rows: "Rows",
     keys: Tensor,
-    arrivals: Tensor,
-    groups: Tensor | None,
-    drops: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    count = keys.numel()
-    freed, staying = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _FLAG))
-    loops.outrank(
-        ledger.address,
-        tree.address,
-        len(tree.keys),
-        tree.group_count,
-        keys.data_ptr(),
-        keys.dtype is torch.float64,
-        arrivals.data_ptr(),
-        _at(groups),
-        _at(drops),
-        freed.data_ptr(),
-        staying.data_ptr(),
-        count,
-    )
-    return freed, staying
+) -> Tensor:
+    drops = counts.clone()
+    given = ids.data_ptr(), tree.group_count, groups.data_ptr(), rows.count
+    loops.fair_drops(ledger.capacity, drops.data_ptr(), *given)
+    return _drop(ledger, tree, keys, 0, 0, 0, groups.data_ptr(), drops.data_ptr())
 
 
-def fill(ledger: Ledger, staying: Tensor, freed: Tensor) -> Tensor:
-    count = staying.numel()
-    freed.numpy().sort()  # numpy's sort is vectorized, and numba's takes seconds to compile
-    out = from_numpy(_empty(count, _INT))
-    loops.fill(ledger.address, staying.data_ptr(), freed.data_ptr(), out.data_ptr(), count)
+def advance(ledger: Ledger, recent: Recent, slots: Tensor, others: Tensor | None) -> Tensor:
+    count = slots.numel()
+    out = from_numpy(_empty(2 * count, _INT))
+    state = recent.count, recent.slots.data_ptr(), recent.flags.data_ptr(), _at(others)
+    loops.advance(ledger.address, *state, slots.data_ptr(), out.data_ptr(), count)
     return out
+
+
+def group_tasks(
+    counts: Tensor, ids: Tensor, tasks: Tensor, real: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    count, ids = tasks.numel(), ids.clone()
+    out = from_numpy(_empty(count, _INT))
+    state = counts.data_ptr(), ids.data_ptr(), counts.numel() - 1
+    loops.group_tasks(*state, tasks.data_ptr(), 0, 0, out.data_ptr(), count)
+    return out, ids
+
+
+def regroup(
+    ledger: Ledger, counts: Tensor, ids: Tensor, groups: Tensor, slots: Tensor, tasks: Tensor
+) -> None:
+    tasks = tasks.contiguous()
+    state = counts.data_ptr(), ids.data_ptr(), counts.numel() - 1
+    given = tasks.data_ptr(), slots.data_ptr(), ledger.capacity
+    loops.regroup(*state, *given, groups.data_ptr(), slots.numel())
 
 
 def chain(

@@ -434,28 +434,30 @@ def _below(key: float, arrival: int, other_key: float, other_arrival: int) -> bo
 
 
 @compiled
-def _entry(tree_at: int, depth: int, level: int, group: int, node: int) -> tuple[float, int]:
+def _level(tree_at: int, depth: int, level: int, group: int) -> tuple[int, int]:
+    """The addresses of a group's keys and arrivals at one level. All groups share the leaves."""
     tree = i64(tree_at)
-    position = node + group * i64(tree[2 * depth + 1])[level]
-    outside = level == 0 and i64(tree[2 * depth])[node] != group
-    return np.inf if outside else f64(tree[level])[position], i64(tree[depth + level])[position]
+    offset = 8 * group * i64(tree[2 * depth + 1])[level]
+    return tree[level] + offset, tree[depth + level] + offset
 
 
 @compiled
-def _rerank(tree_at: int, depth: int, group: int, node: int) -> None:
+def _rerank(tree_at: int, depth: int, owners_at: int, group: int, node: int) -> None:
     """Recomputes the path above a leaf, as far as it changes."""
-    tree = i64(tree_at)
+    keys_at, arrivals_at = _level(tree_at, depth, 0, group)
     for level in range(1, depth):
         node >>= 4
-        key, arrival = np.inf, 0
+        key, arrival = np.inf, 2**62
         for child in range(node * WIDTH, (node + 1) * WIDTH):
-            child_key, child_arrival = _entry(tree_at, depth, level - 1, group, child)
-            if child_key <= key and _below(child_key, child_arrival, key, arrival):
-                key, arrival = child_key, child_arrival
-        if (key, arrival) == _entry(tree_at, depth, level, group, node):
+            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
+                key = min(key, f64(keys_at)[child])
+        for child in range(node * WIDTH, (node + 1) * WIDTH):
+            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
+                arrival = min(arrival, i64(arrivals_at)[child] | (f64(keys_at)[child] != key) << 62)
+        keys_at, arrivals_at = _level(tree_at, depth, level, group)
+        if key == f64(keys_at)[node] and arrival == i64(arrivals_at)[node]:
             return
-        position = node + group * i64(tree[2 * depth + 1])[level]
-        f64(tree[level])[position], i64(tree[depth + level])[position] = key, arrival
+        f64(keys_at)[node], i64(arrivals_at)[node] = key, arrival
 
 
 @compiled
@@ -476,16 +478,16 @@ def rank(
         slot = slots[i]
         absent = slot == ledger[CAPACITY] or (exempt_at != 0 and i8(exempt_at)[slot] != 0)
         f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
-        i64(tree[depth])[slot] = i64(ledger[ARRIVALS])[slot]
+        i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
         formers[i] = owners[slot]
         if groups_at:
             owners[slot] = min(i64(groups_at)[slot], group_count - 1)
     for i in range(count):
         slot = slots[i]
         if i == 0 or groups_at or slot >> 4 != slots[i - 1] >> 4:
-            _rerank(tree_at, depth, owners[slot], slot)
+            _rerank(tree_at, depth, tree[2 * depth] if groups_at else 0, owners[slot], slot)
         if formers[i] != owners[slot]:
-            _rerank(tree_at, depth, formers[i], slot)
+            _rerank(tree_at, depth, tree[2 * depth], formers[i], slot)
 
 
 @compiled
@@ -514,66 +516,191 @@ def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: in
 
 
 @compiled
-def outrank(
+def _sort(items: np.ndarray, count: int) -> None:
+    """Shell sort, as numba's own takes seconds to compile."""
+    gap = count
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 2 else 1
+        for i in range(gap, count):
+            item, j = items[i], i
+            while j >= gap and items[j - gap] > item:
+                items[j], j = items[j - gap], j - gap
+            items[j] = item
+
+
+@compiled
+def drop(
     ledger_at: int,
     tree_at: int,
     depth: int,
     group_count: int,
     keys_at: int,
     double: bool,
-    arrivals_at: int,
+    newest: int,
+    ring_at: int,
+    column_at: int,
     groups_at: int,
     drops_at: int,
-    freed_at: int,
-    staying_at: int,
+    out_at: int,
     count: int,
 ) -> None:
-    capacity, staying, freed = i64(ledger_at)[CAPACITY], i8(staying_at), 0
-    excess = _counter(ledger_at, SIZE) - capacity
+    """A contender is a held slot, or -1, -2, ... for a row of this call."""
+    capacity, out = i64(ledger_at)[CAPACITY], i64(out_at)
+    size, first = _counter(ledger_at, SIZE), _counter(ledger_at, ARRIVED)
+    room, owners = min(count * WIDTH, capacity) + count, i64(i64(tree_at)[2 * depth])
+    keys, work = np.empty(room), np.empty(4 * room, np.int64)
+    arrivals, items = work[:room], work[room : 2 * room]
+    parents, freed, freed_count = work[2 * room : 3 * room], work[3 * room :], 0
     for i in range(count):
-        staying[i], i64(freed_at)[i] = _real(keys_at, double, i) < np.inf, capacity
-        excess += staying[i]
-    room = min(count * WIDTH, capacity) + count
-    keys, arrivals, items = np.empty(room), np.empty(room, np.int64), np.empty(room, np.int64)
+        out[i] = 0
     for group in range(group_count):
-        drops = i64(drops_at)[group] if drops_at else excess
+        drops = i64(drops_at)[group] if drops_at else size + count - capacity
         if drops <= 0:
             continue
-        found, items[0], bound = 1, 0, (np.inf, -1)
+        # A group's k lowest rows lie under its k lowest nodes, and none is above the k-th of those.
+        found, items[0], most_key, most_arrival = 1, 0, np.inf, -1
         for level in range(depth - 1, -1, -1):
-            parents, found = items[:found].copy(), 0
-            for parent in parents:
-                for child in range(parent * WIDTH, (parent + 1) * WIDTH):
-                    key, arrival = _entry(tree_at, depth, level, group, child)
-                    if key <= bound[0] and not _below(bound[0], bound[1], key, arrival):
-                        keys[found], arrivals[found], items[found] = key, arrival, child
-                        found += 1
-            if level == 0:  # contenders join as -1, -2, ...
-                for i in range(count):
-                    key, arrival = _real(keys_at, double, i), i64(arrivals_at)[i]
-                    mine = groups_at == 0 or i64(groups_at)[i] == group
-                    if mine and key < np.inf and not _below(bound[0], bound[1], key, arrival):
-                        keys[found], arrivals[found], items[found] = key, arrival, -1 - i
-                        found += 1
+            for i in range(found):
+                parents[i] = items[i]
+            level_keys_at, level_arrivals_at = _level(tree_at, depth, level, group)
+            parent_count, found = found, 0
+            for i in range(parent_count):
+                for child in range(parents[i] * WIDTH, (parents[i] + 1) * WIDTH):
+                    key = f64(level_keys_at)[child]
+                    if key <= most_key and (level or group_count == 1 or owners[child] == group):
+                        arrival = i64(level_arrivals_at)[child]
+                        if not _below(most_key, most_arrival, key, arrival):
+                            keys[found], arrivals[found], items[found] = key, arrival, child
+                            found += 1
+            for i in range(count if level == 0 else 0):
+                arrival = first + i - newest
+                if i >= newest:
+                    item, key = newest - 1 - i, _real(keys_at, double, i - newest)
+                    present = groups_at == 0 or i64(groups_at)[i] == group
+                else:
+                    item = i64(ring_at)[arrival % newest]
+                    key = f64(column_at)[item]
+                    present = item < capacity and i64(i64(ledger_at)[ARRIVALS])[item] == arrival
+                if present and not _below(most_key, most_arrival, key, arrival):
+                    keys[found], arrivals[found], items[found] = key, arrival, item
+                    found += 1
             if found >= drops:
                 _select(keys, arrivals, items, found, drops)
-                found, bound = drops, (keys[drops - 1], arrivals[drops - 1])
-        for item in items[:found]:
-            if item < 0:
-                staying[-1 - item] = 0
-            elif freed < count:
-                i64(freed_at)[freed] = item
-                freed += 1
+                found, most_key, most_arrival = drops, keys[drops - 1], arrivals[drops - 1]
+        for i in range(found):
+            if items[i] < 0:
+                out[-1 - items[i]] = -1
+            elif freed_count < count:
+                freed[freed_count], freed_count = items[i], freed_count + 1
+    _sort(freed, freed_count)
+    for i in range(count):
+        if out[i] == 0:
+            reused = size - capacity
+            out[i] = size if reused < 0 else freed[reused] if reused < freed_count else -1
+            size += 1
 
 
 @compiled
-def fill(ledger_at: int, staying_at: int, freed_at: int, out_at: int, count: int) -> None:
-    capacity, room = i64(ledger_at)[CAPACITY], _counter(ledger_at, SIZE)
+def fair_drops(
+    capacity: int, totals_at: int, ids_at: int, limit: int, groups_at: int, count: int
+) -> None:
+    """Turns each group's count of held rows into how many of those and its newcomers must go."""
+    totals, ids = i64(totals_at), i64(ids_at)
     for i in range(count):
-        slot = -1
-        if i8(staying_at)[i]:
-            slot, room = room if room < capacity else i64(freed_at)[room - capacity], room + 1
-        i64(out_at)[i] = slot
+        totals[i64(groups_at)[i]] += 1
+    level = 0
+    while True:  # each round raises the level until a group is whole, or no room is left for all
+        left, wanting = capacity, 0
+        for group in range(limit):
+            left, wanting = left - min(totals[group], level), wanting + (totals[group] > level)
+        if wanting == 0 or left < wanting:
+            break
+        level += left // wanting
+    extra = np.zeros(limit, np.int64)
+    for group in range(limit):
+        if totals[group] > level:
+            lower = 0
+            for other in range(limit):
+                lower += totals[other] > level and ids[other] < ids[group]
+            extra[group] = lower < left
+    for group in range(limit):
+        totals[group] = max(totals[group] - level - extra[group], 0)
+
+
+# Groups of rows
+
+
+@compiled
+def advance(
+    ledger_at: int,
+    newest: int,
+    ring_at: int,
+    flags_at: int,
+    others_at: int,
+    slots_at: int,
+    out_at: int,
+    count: int,
+) -> None:
+    spare, arrivals = i64(ledger_at)[CAPACITY], i64(i64(ledger_at)[ARRIVALS])
+    ring, out, oldest = i64(ring_at), i64(out_at), _counter(ledger_at, ARRIVED) - newest
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        out[i], out[count + i] = slot, spare
+        if slot < spare and arrivals[slot] >= oldest:
+            out[count + i], ring[arrivals[slot] % newest] = ring[arrivals[slot] % newest], slot
+    for i in range(2 * count):
+        i8(flags_at)[out[i]] = arrivals[out[i]] >= oldest
+        if others_at:
+            i8(others_at)[out[i]] = arrivals[out[i]] < oldest
+
+
+@compiled
+def group_tasks(
+    counts_at: int,
+    ids_at: int,
+    limit: int,
+    tasks_at: int,
+    slots_at: int,
+    spare: int,
+    out_at: int,
+    count: int,
+) -> None:
+    ids, used = i64(ids_at), np.zeros(limit, np.int64)
+    for group in range(limit):
+        used[group] = i64(counts_at)[group] > 0
+    for i in range(count):
+        task, found = i64(tasks_at)[i], limit
+        for group in range(limit if slots_at == 0 or i64(slots_at)[i] != spare else 0):
+            if used[group] and ids[group] == task:
+                found = group
+                break
+            if not used[group]:
+                found = min(found, group)
+        if found < limit:
+            used[found], ids[found] = 1, task
+        i64(out_at)[i] = found
+
+
+@compiled
+def regroup(
+    counts_at: int,
+    ids_at: int,
+    limit: int,
+    tasks_at: int,
+    slots_at: int,
+    spare: int,
+    groups_at: int,
+    count: int,
+) -> None:
+    new, groups = np.empty(count, np.int64), i64(groups_at)
+    group_tasks(
+        counts_at, ids_at, limit, tasks_at, slots_at, spare, np.int64(new.ctypes.data), count
+    )
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        i64(counts_at)[groups[slot]] -= 1
+        i64(counts_at)[new[i]] += 1
+        groups[slot] = new[i]
 
 
 # Episodes. `links_at` points to the addresses of these:

@@ -126,6 +126,19 @@ class RankTree:
             level.fill_(math.inf)
 
 
+class Recent:
+    """Which slots hold the newest `count` arrivals: `slots` by arrival, as a ring, and `flags`."""
+
+    def __init__(self, ledger: Ledger, count: int) -> None:
+        self.count, self._spare = count, ledger.capacity
+        self.slots = _filled(count + 1, ledger.capacity, torch.int64, ledger.device)
+        self.flags = zeros((ledger.capacity + 1,), torch.bool, ledger.device)
+
+    def clear(self) -> None:
+        self.slots.fill_(self._spare)
+        self.flags.zero_()
+
+
 class Links:
     """Each step's neighbours in its episode, and whether the window around it can be read.
 

@@ -20,6 +20,7 @@ from rlblocks.kernels.structures import (
     Ledger,
     Links,
     RankTree,
+    Recent,
     SumTree,
     wrap,
 )
@@ -318,25 +319,15 @@ def rank(
         put(tree.arrivals[level], flat, arrivals.masked_fill(keys > lowest, 2**62).amin(1))
 
 
-def outrank(
-    ledger: Ledger,
-    tree: RankTree,
-    keys: Tensor,
-    arrivals: Tensor,
-    groups: Tensor | None,
-    drops: Tensor | None,
+def _outrank(
+    ledger: Ledger, tree: RankTree, keys: Tensor, arrivals: Tensor, groups: Tensor, drops: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Drops the lowest `drops[g]` of group g's ranked rows and contenders; the older on a tie.
 
-    A contender with an infinite key takes no part. By default there is one group, which drops
-    what exceeds the capacity. Returns the freed slots `[n]`, padded with the spare slot, and which
-    contenders stay `[n]`. Changes nothing.
+    A contender with an infinite key takes no part. Returns the freed slots `[n]`, padded with the
+    spare slot, and which contenders stay `[n]`.
     """
     count, keys = keys.shape[0], keys.double()
-    if groups is None:
-        groups = torch.zeros_like(arrivals)
-    if drops is None:
-        drops = (ledger.size + keys.isfinite().sum() - ledger.capacity).clamp(min=0)[None]
     # Walk down with one beam entry for each drop: a group's k lowest lie under its k lowest nodes.
     entry, ends = ledger.ramp(count), drops.cumsum(0)
     owners = torch.searchsorted(ends, entry, right=True).clamp(max=tree.group_count - 1)
@@ -358,14 +349,122 @@ def outrank(
     return torch.where(lost[:count] & alive, nodes, ledger.capacity), ~lost[count:]
 
 
-def fill(ledger: Ledger, staying: Tensor, freed: Tensor) -> Tensor:
-    """Slots for the rows that stay, -1 for others: empty room first, then `freed` in order.
-
-    May reorder `freed`.
-    """
+def _fill(ledger: Ledger, staying: Tensor, freed: Tensor) -> Tensor:
+    """Slots for the rows that stay, -1 for others: empty room first, then `freed` in order."""
     room = staying.cumsum(0) - 1 + ledger.size
     reused = freed.sort().values[(room - ledger.capacity).clamp(min=0)]
     return torch.where(staying, torch.where(room < ledger.capacity, room, reused), -1)
+
+
+def _real(rows: "Rows", keys: Tensor) -> Tensor:
+    return torch.ones_like(keys, dtype=torch.bool) if rows.mask is None else rows.mask
+
+
+def _excess(ledger: Ledger, real: Tensor) -> Tensor:
+    return (ledger.size + real.sum() - ledger.capacity).clamp(min=0)[None]
+
+
+def drop_lowest(ledger: Ledger, tree: RankTree, rows: "Rows", keys: Tensor) -> Tensor:
+    """Slots for newcomers with `keys`, -1 if rejected, such that the lowest rows leave."""
+    real, groups = _real(rows, keys), torch.zeros_like(rows.arrivals)
+    keys = keys.masked_fill(~real, math.inf)
+    freed, staying = _outrank(ledger, tree, keys, rows.arrivals, groups, _excess(ledger, real))
+    return _fill(ledger, staying, freed)
+
+
+def drop_graduates(
+    ledger: Ledger, tree: RankTree, recent: Recent, column: Tensor, rows: "Rows", keys: Tensor
+) -> Tensor:
+    """As `drop_lowest`, but each newcomer pushes the oldest of the `recent` rows into the contest."""
+    real, held = _real(rows, keys), min(recent.count, rows.count)
+    arrivals = rows.arrivals - recent.count
+    homes = recent.slots[arrivals[:held] % recent.count]
+    # A checkpoint from a shorter short-term memory may lack some of the newest rows.
+    found = (ledger.arrivals[homes] == arrivals[:held]) & (homes < ledger.capacity)
+    present = torch.cat([found & real[:held], real[held:]])
+    keys = torch.cat([column[homes], keys[: rows.count - held]]).masked_fill(~present, math.inf)
+    groups = torch.zeros_like(arrivals)
+    freed, staying = _outrank(ledger, tree, keys, arrivals, groups, _excess(ledger, real))
+    lost = present & ~staying
+    freed = torch.cat([freed, torch.where(lost[:held], homes, ledger.capacity)])
+    return _fill(ledger, real & ~pad(lost[held:], (0, held)), freed)
+
+
+def drop_fairly(
+    ledger: Ledger,
+    tree: RankTree,
+    counts: Tensor,
+    ids: Tensor,
+    groups: Tensor,
+    rows: "Rows",
+    keys: Tensor,
+) -> Tensor:
+    """As `drop_lowest` within each group, with all filled to one level.
+
+    The rows left over go to the tasks with the lowest `ids`. A row of no group is rejected.
+    """
+    limit = tree.group_count
+    totals = counts.index_add(0, groups, torch.ones_like(groups))[:-1]
+    ordered = totals.sort().values
+    sharing = limit - ledger.ramp(limit)
+    level = ((ledger.capacity - ordered.cumsum(0) + ordered) // sharing).max()
+    shares, order = totals.clamp(max=level), ids[:-1].argsort(stable=True)
+    wanting = (totals > level)[order]
+    extra = wanting & (wanting.cumsum(0) <= ledger.capacity - shares.sum())
+    drops = totals - shares.index_add(0, order, extra.long())
+    keys, groups = keys.masked_fill(groups == limit, math.inf), groups.clamp(max=limit - 1)
+    freed, staying = _outrank(ledger, tree, keys, rows.arrivals, groups, drops)
+    return _fill(ledger, staying, freed)
+
+
+# Groups of rows
+
+
+def advance(ledger: Ledger, recent: Recent, slots: Tensor, others: Tensor | None) -> Tensor:
+    """Takes in written slots. Returns them, and those that they pushed out of the newest.
+
+    `others` are flags by slot that are kept as the opposite of `recent.flags`.
+    """
+    oldest, arrivals = ledger.arrived - recent.count, ledger.arrivals[slots]
+    new = (arrivals >= oldest) & (slots < ledger.capacity)
+    places = torch.where(new, arrivals % recent.count, recent.count)
+    changed = torch.cat([slots, torch.where(new, recent.slots[places], ledger.capacity)])
+    put(recent.slots, places, slots)
+    flags = ledger.arrivals[changed] >= oldest
+    put(recent.flags, changed, flags)
+    if others is not None:
+        put(others, changed, ~flags)
+    return changed
+
+
+def group_tasks(
+    counts: Tensor, ids: Tensor, tasks: Tensor, real: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The group of each task, and the `ids` of the groups once new tasks have taken empty ones.
+
+    The last group means none: for a row that is not `real`, or a task that finds no empty group.
+    """
+    limit, used = counts.shape[0] - 1, counts[:-1] > 0
+    known, groups = ((tasks[:, None] == ids[:-1]) & used).max(1)
+    new = ~known if real is None else ~known & real
+    order = lexical_order((~new).byte(), tasks)
+    distinct = torch.cat([new[order[:1]], tasks[order[1:]] != tasks[order[:-1]]])
+    number = torch.empty_like(order).scatter_(0, order, distinct.cumsum(0) - 1)
+    free = used.byte().argsort(stable=True)[number.clamp(0, limit - 1)]
+    groups = torch.where(new & (number < (~used).sum()), free, groups.masked_fill(~known, limit))
+    groups = groups if real is None else groups.masked_fill(~real, limit)
+    return groups, ids.index_put((groups,), tasks)
+
+
+def regroup(
+    ledger: Ledger, counts: Tensor, ids: Tensor, groups: Tensor, slots: Tensor, tasks: Tensor
+) -> None:
+    """Sets `groups` (by slot), `counts` and `ids` (by group) now that `slots` hold `tasks`."""
+    new, new_ids = group_tasks(counts, ids, tasks, slots < ledger.capacity)
+    once = (last_writers(ledger, slots) == ledger.ramp(slots.shape[0])).long()
+    counts.index_add_(0, new, once).index_add_(0, groups[slots], -once)
+    ids.copy_(new_ids)
+    put(groups, slots, new)
 
 
 # Episodes

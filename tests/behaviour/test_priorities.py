@@ -242,4 +242,4 @@ def test_coverage_compares_no_more_than_its_cap(kit):
     buffer = kit.buffer(500, priorities={"c": CoveragePriority(distance=distance, max_compared=8)})
     buffer.extend({"obs": np.arange(499.0)})
     buffer.add({"obs": 0.5})
-    assert seen == [16, 16, 9, 9]
+    assert seen == [16, 9]
