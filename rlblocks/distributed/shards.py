@@ -294,7 +294,7 @@ class Shards:
     # Calls and the end
 
     def _deadline(self) -> Deadline:
-        if self._closed:
+        if self._closed or not ray.is_initialized():  # a call would start another Ray
             raise ValueError("these shards are closed")
         return Deadline(real_number("timeout", self.timeout))
 

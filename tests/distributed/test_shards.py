@@ -299,7 +299,7 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
         assert (batch.x[:, 1:].diff() == 1).all()
         return set(batch.x[:, 1].tolist())
 
-    with Shards(factory, 2, seed=0) as shards:
+    with Shards(factory, 2, address=cluster.address, seed=0) as shards:
         collector = collect.remote(shards, [1, 2])
         for t in range(20):
             shards.extend(steps(0, t, t + 1))
@@ -362,6 +362,7 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
         def update_items(self, ids, values):
             self.rows |= dict(zip(ids.tolist(), values["y"], strict=True))
 
+    connect(cluster.address)
     with Shards(Own, 2, min_size=10, samples_per_insert=2, slack=4, timeout=0.2, seed=0) as shards:
         shards.extend({"x": list(range(9))})
         assert not shards.can_sample(1)
@@ -396,7 +397,7 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
 
 def test_a_factory_s_error_is_raised_as_it_is(cluster):
     with pytest.raises(ValueError, match="capacity must be a positive integer"):
-        Shards(presets.fifo, 1)
+        Shards(presets.fifo, 1, address=cluster.address)
 
 
 def test_shards_of_a_lost_node_return_on_the_other(shards, cluster, tmp_path):
