@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels import numba_loops as loops
+from rlblocks.kernels.numba_loops import rows as row_loops
 from rlblocks.kernels.structures import Ledger
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Gather:
                 self._kept = [outputs, *self._kept[: _KEPT - 1]]
         ids, *tensors = map(from_numpy, outputs.arrays)
         if outputs.nbytes < _SHARED_BYTES or torch.get_num_threads() == 1:
-            loops.gather_rows(outputs.plan_at, slots.data_ptr(), 0, outputs.count)
+            row_loops.gather_rows(outputs.plan_at, slots.data_ptr(), 0, outputs.count)
         else:
             self._in_two_threads(outputs, slots, [ids, *tensors])
         values = dict(zip(self._keys, tensors, strict=False))
@@ -78,7 +78,7 @@ class Gather:
 
     def _in_two_threads(self, outputs: _Outputs, slots: Tensor, tensors: list[Tensor]) -> None:
         def fill(start: int, stop: int, *in_use: Any) -> None:
-            loops.gather_rows(outputs.plan_at, slots.data_ptr(), start, stop)
+            row_loops.gather_rows(outputs.plan_at, slots.data_ptr(), start, stop)
 
         # The task holds all that it touches, which Ctrl-C here would otherwise free under it.
         half = outputs.count // 2

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels import numba_loops as loops
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_gather import Gather
+from rlblocks.kernels.numba_loops import common, episodes, placing, randomness, sums
+from rlblocks.kernels.numba_loops import groups as group_loops
+from rlblocks.kernels.numba_loops import ranks as rank_loops
+from rlblocks.kernels.numba_loops import rows as row_loops
 from rlblocks.kernels.structures import Ledger, Links, RankTree, Recent, SumTree
 
 if TYPE_CHECKING:
@@ -33,49 +36,49 @@ def _at(tensor: Tensor | None) -> int:
 
 
 def fan_out(leaves: int) -> int:
-    return loops.WIDTH
+    return common.WIDTH
 
 
 def random(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _REAL))
-    loops.random(ledger.address, out.data_ptr(), count)
+    randomness.random(ledger.address, out.data_ptr(), count)
     return out
 
 
 def keyed_random(ledger: Ledger, salt: int, arrivals: Tensor) -> Tensor:
     count = arrivals.numel()
     out = from_numpy(_empty(count, _REAL))
-    loops.keyed_random(ledger.address, salt, arrivals.data_ptr(), out.data_ptr(), count)
+    randomness.keyed_random(ledger.address, salt, arrivals.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _INT))
-    loops.random_slots(ledger.address, out.data_ptr(), count)
+    randomness.random_slots(ledger.address, out.data_ptr(), count)
     return out
 
 
 def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
     out, rounds = from_numpy(_empty(count, _INT)), ledger.capacity.bit_length() + 16
-    loops.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
+    randomness.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
     return out
 
 
 def number_rows(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _INT))
-    loops.number_rows(ledger.address, out.data_ptr(), count)
+    placing.number_rows(ledger.address, out.data_ptr(), count)
     return out
 
 
 def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
     out = from_numpy(_empty(rows.count, _INT))
-    loops.ring_slots(ledger.address, out.data_ptr(), rows.count)
+    placing.ring_slots(ledger.address, out.data_ptr(), rows.count)
     return out
 
 
 def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
     out = from_numpy(_empty(rows.count, _INT))
-    loops.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
+    placing.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
     return out
 
 
@@ -85,27 +88,27 @@ def admit(
     count = rows.count
     final = slots if in_order else from_numpy(_empty(count, _INT))
     ids = from_numpy(_empty(count, _INT))
-    note = loops.admit(ledger.address, slots.data_ptr(), final.data_ptr(), ids.data_ptr(), count)
+    note = placing.admit(ledger.address, slots.data_ptr(), final.data_ptr(), ids.data_ptr(), count)
     return final, ids, note
 
 
 def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
-    loops.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[1], note[2])
+    placing.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[1], note[2])
 
 
 def locate(ledger: Ledger, ids: Tensor) -> Tensor:
     count = ids.numel()
     out = from_numpy(_empty(count, _INT))
-    loops.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
+    placing.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
     dtype = values.dtype
     if dtype is torch.int64:
-        return loops.first_int_outside(values.data_ptr(), values.numel(), least, most)
+        return placing.first_int_outside(values.data_ptr(), values.numel(), least, most)
     double = dtype is torch.float64
-    return loops.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
+    return placing.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
 
 
 def gather_rows(
@@ -120,7 +123,7 @@ def gather_rows(
 def set_priorities(
     ledger: Ledger, column: Tensor, highest: Tensor, slots: Tensor, values: Tensor, fresh: bool
 ) -> None:
-    loops.set_priorities(
+    row_loops.set_priorities(
         column.data_ptr(),
         highest.data_ptr(),
         slots.data_ptr(),
@@ -133,9 +136,9 @@ def set_priorities(
 
 def remember(latest: Tensor, streams: Tensor | int, values: Tensor) -> None:
     if isinstance(streams, int):
-        loops.copy_last(latest.data_ptr() + 8 * streams, values.data_ptr(), values.numel())
+        row_loops.copy_last(latest.data_ptr() + 8 * streams, values.data_ptr(), values.numel())
     else:
-        loops.scatter(latest.data_ptr(), streams.data_ptr(), values.data_ptr(), values.numel())
+        row_loops.scatter(latest.data_ptr(), streams.data_ptr(), values.data_ptr(), values.numel())
 
 
 def weigh(
@@ -146,7 +149,7 @@ def weigh(
     alpha: float,
     eps: float,
 ) -> None:
-    loops.weigh(
+    sums.weigh(
         tree.address,
         len(tree.sums),
         bool(tree.minima),
@@ -163,13 +166,13 @@ def weigh(
 def find(tree: SumTree, fractions: Tensor) -> Tensor:
     count = fractions.numel()
     out = from_numpy(_empty(count, _INT))
-    loops.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
+    sums.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
     out = from_numpy(_empty(count, _REAL))
-    loops.spread(ledger.address, stratified, out.data_ptr(), count)
+    sums.spread(ledger.address, stratified, out.data_ptr(), count)
     return out
 
 
@@ -177,7 +180,7 @@ def draw(
     ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     slots, weights = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _WEIGHT))
-    loops.draw(
+    sums.draw(
         ledger.address,
         tree.address,
         len(tree.sums),
@@ -205,7 +208,7 @@ def rank(
     exempt: Tensor | None,
     groups: Tensor | None,
 ) -> None:
-    loops.rank(
+    rank_loops.rank(
         ledger.address,
         tree.address,
         len(tree.keys),
@@ -223,7 +226,7 @@ def _drop(ledger: Ledger, tree: RankTree, keys: Tensor, *settings: int) -> Tenso
     out = from_numpy(_empty(count, _INT))
     ranks = tree.address, len(tree.keys), tree.group_count
     given = keys.data_ptr(), keys.dtype is torch.float64
-    loops.drop(ledger.address, *ranks, *given, *settings, out.data_ptr(), count)
+    rank_loops.drop(ledger.address, *ranks, *given, *settings, out.data_ptr(), count)
     return out
 
 
@@ -248,7 +251,7 @@ def drop_fairly(
 ) -> Tensor:
     drops = counts.clone()
     given = ids.data_ptr(), tree.group_count, groups.data_ptr(), rows.count
-    loops.fair_drops(ledger.capacity, drops.data_ptr(), *given)
+    rank_loops.fair_drops(ledger.capacity, drops.data_ptr(), *given)
     return _drop(ledger, tree, keys, 0, 0, 0, groups.data_ptr(), drops.data_ptr())
 
 
@@ -256,7 +259,7 @@ def advance(ledger: Ledger, recent: Recent, slots: Tensor, others: Tensor | None
     count = slots.numel()
     out = from_numpy(_empty(2 * count, _INT))
     state = recent.count, recent.slots.data_ptr(), recent.flags.data_ptr(), _at(others)
-    loops.advance(ledger.address, *state, slots.data_ptr(), out.data_ptr(), count)
+    group_loops.advance(ledger.address, *state, slots.data_ptr(), out.data_ptr(), count)
     return out
 
 
@@ -266,7 +269,7 @@ def group_tasks(
     count, ids = tasks.numel(), ids.clone()
     out = from_numpy(_empty(count, _INT))
     state = counts.data_ptr(), ids.data_ptr(), counts.numel() - 1
-    loops.group_tasks(*state, tasks.data_ptr(), 0, 0, out.data_ptr(), count)
+    group_loops.group_tasks(*state, tasks.data_ptr(), 0, 0, out.data_ptr(), count)
     return out, ids
 
 
@@ -276,7 +279,7 @@ def regroup(
     tasks = tasks.contiguous()
     state = counts.data_ptr(), ids.data_ptr(), counts.numel() - 1
     given = tasks.data_ptr(), slots.data_ptr(), ledger.capacity
-    loops.regroup(*state, *given, groups.data_ptr(), slots.numel())
+    group_loops.regroup(*state, *given, groups.data_ptr(), slots.numel())
 
 
 def chain(
@@ -285,7 +288,7 @@ def chain(
     count = arrivals.numel()
     gaps, leaves = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _INT))
     streams_at, stream = (0, streams) if isinstance(streams, int) else (streams.data_ptr(), 0)
-    loops.chain(
+    episodes.chain(
         latest.data_ptr(),
         streams_at,
         stream,
@@ -300,13 +303,13 @@ def chain(
 
 def mark(links: Links, slots: Tensor, gaps: Tensor, ends: Tensor, roles: Tensor | None) -> None:
     marks = gaps.data_ptr(), ends.data_ptr(), _at(roles)
-    loops.mark(links.address, slots.data_ptr(), *marks, slots.numel())
+    episodes.mark(links.address, slots.data_ptr(), *marks, slots.numel())
 
 
 def link(ledger: Ledger, links: Links, slots: Tensor, fresh: bool) -> Tensor:
     count = slots.numel()
     out = _empty(count * (links.before + links.after + 1), _INT)
-    touched = loops.link(
+    touched = episodes.link(
         ledger.address,
         links.address,
         links.before,
@@ -325,19 +328,21 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
     shape = (count, before + 1 + after)
     out, real = from_numpy(_empty(shape, _INT)), from_numpy(_empty(shape, _FLAG))
     links_at = links.address
-    loops.window(links_at, slots.data_ptr(), count, before, after, out.data_ptr(), real.data_ptr())
+    episodes.window(
+        links_at, slots.data_ptr(), count, before, after, out.data_ptr(), real.data_ptr()
+    )
     return out, real
 
 
 def lift(ledger: Ledger, links: Links, jumps: Tensor, slots: Tensor) -> None:
     gap_at, depth = links.gap.data_ptr(), jumps.shape[0]
-    loops.lift(ledger.address, gap_at, jumps.data_ptr(), depth, slots.data_ptr(), slots.numel())
+    episodes.lift(ledger.address, gap_at, jumps.data_ptr(), depth, slots.data_ptr(), slots.numel())
 
 
 def random_ancestors(ledger: Ledger, jumps: Tensor, slots: Tensor) -> Tensor:
     count = slots.numel()
     out = from_numpy(_empty(count, _INT))
-    loops.random_ancestors(
+    episodes.random_ancestors(
         ledger.address, jumps.data_ptr(), jumps.shape[0], slots.data_ptr(), out.data_ptr(), count
     )
     return out

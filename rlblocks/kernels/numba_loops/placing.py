@@ -1,0 +1,111 @@
+"""Which slot each new row takes, and its id."""
+
+from rlblocks.kernels.numba_loops.common import (
+    ARRIVALS,
+    ARRIVED,
+    CAPACITY,
+    ID_FLOOR,
+    IDS,
+    KEY,
+    ORIGIN,
+    SCRATCH,
+    SIZE,
+    counter,
+    real_at,
+)
+from rlblocks.kernels.numba_loops.randomness import unit, wrapped
+from rlblocks.kernels.pointers import compiled, i32, i64, prefetch
+from rlblocks.kernels.structures import (
+    GOLDEN,
+)
+
+
+@compiled
+def number_rows(ledger_at: int, out_at: int, count: int) -> None:
+    for i in range(count):
+        i64(out_at)[i] = counter(ledger_at, ARRIVED) + i
+
+
+@compiled
+def ring_slots(ledger_at: int, out_at: int, count: int) -> None:
+    capacity = i64(ledger_at)[CAPACITY]
+    slot = (counter(ledger_at, ARRIVED) - counter(ledger_at, ORIGIN)) % capacity
+    for i in range(count):
+        i64(out_at)[i] = slot
+        slot = slot + 1 if slot + 1 < capacity else 0
+
+
+@compiled
+def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
+    capacity = i64(ledger_at)[CAPACITY]
+    for i in range(count):
+        slot = counter(ledger_at, SIZE) + i
+        if slot >= capacity:
+            number, within = divmod(counter(ledger_at, ARRIVED) + i, run)
+            chance = unit(wrapped(counter(ledger_at, KEY), number, GOLDEN))
+            slot = int(chance * (number + 1)) * run + within
+        i64(out_at)[i] = slot if slot < capacity else -1
+
+
+@compiled
+def admit(
+    ledger_at: int, wanted_at: int, slots_at: int, ids_at: int, count: int
+) -> tuple[int, int, int]:
+    """Returns the first slot if all follow it (else -1), the new size and the first arrival."""
+    ledger, wanted, slots, ids = i64(ledger_at), i64(wanted_at), i64(slots_at), i64(ids_at)
+    capacity, size, writer = ledger[CAPACITY], counter(ledger_at, SIZE), i32(ledger[SCRATCH])
+    in_a_row = True
+    for i in range(count):
+        slot = wanted[i]
+        if slot < 0:
+            slot = capacity
+        elif size < capacity:
+            slot, size = size, size + 1
+        slots[i] = slot
+        in_a_row &= slot == slots[0] + i
+    if not in_a_row:
+        for i in range(count):
+            writer[slots[i]] = i
+    for i in range(count):
+        slot = slots[i]
+        if slot == capacity or not (in_a_row or writer[slot] == i):
+            slots[i], ids[i] = capacity, -1
+        else:
+            ids[i] = max(i64(ledger[IDS])[slot] + capacity, slot + counter(ledger_at, ID_FLOOR))
+    return slots[0] if in_a_row else -1, size, counter(ledger_at, ARRIVED)
+
+
+@compiled
+def stamp(ledger_at: int, slots_at: int, ids_at: int, count: int, size: int, first: int) -> None:
+    ledger = i64(ledger_at)
+    for i in range(count):
+        i64(ledger[IDS])[i64(slots_at)[i]] = i64(ids_at)[i]
+        i64(ledger[ARRIVALS])[i64(slots_at)[i]] = first + i
+    i64(ledger[SIZE])[0], i64(ledger[ARRIVED])[0] = size, first + count
+
+
+@compiled
+def locate(ledger_at: int, ids_at: int, out_at: int, count: int) -> None:
+    ids, out = i64(ids_at), i64(out_at)
+    held_at, capacity = i64(ledger_at)[IDS], i64(ledger_at)[CAPACITY]
+    for i in range(count):
+        out[i] = ids[i] % capacity
+        prefetch(held_at + 8 * out[i])
+    for i in range(count):
+        out[i] = out[i] if i64(held_at)[out[i]] == ids[i] else capacity
+
+
+@compiled
+def first_int_outside(values_at: int, count: int, least: int, most: int) -> int:
+    for i in range(count):
+        if not least <= i64(values_at)[i] <= most:
+            return i
+    return -1
+
+
+@compiled
+def first_real_outside(values_at: int, double: bool, count: int, least: float, most: float) -> int:
+    for i in range(count):
+        if not least <= real_at(values_at, double, i) <= most:
+            return i
+    return -1

@@ -1,0 +1,220 @@
+"""Rank trees: finding the rows that leave."""
+
+import numpy as np
+
+from rlblocks.kernels.numba_loops.common import (
+    ARRIVALS,
+    ARRIVED,
+    CAPACITY,
+    SIZE,
+    WIDTH,
+    counter,
+    real_at,
+)
+from rlblocks.kernels.numba_loops.randomness import mix, wrapped
+from rlblocks.kernels.pointers import compiled, f64, i8, i64
+from rlblocks.kernels.structures import (
+    GOLDEN,
+)
+
+# `tree_at` points to the addresses of the keys and arrivals by level, then of the
+# leaves' groups, then of the levels' widths.
+
+
+@compiled
+def _below(key: float, arrival: int, other_key: float, other_arrival: int) -> bool:
+    return (key < other_key) | ((key == other_key) & (arrival < other_arrival))
+
+
+@compiled
+def _level(tree_at: int, depth: int, level: int, group: int) -> tuple[int, int]:
+    """The addresses of a group's keys and arrivals at one level. All groups share the leaves."""
+    tree = i64(tree_at)
+    offset = 8 * group * i64(tree[2 * depth + 1])[level]
+    return tree[level] + offset, tree[depth + level] + offset
+
+
+@compiled
+def _rerank(tree_at: int, depth: int, owners_at: int, group: int, node: int) -> None:
+    """Recomputes the path above a leaf, as far as it changes."""
+    keys_at, arrivals_at = _level(tree_at, depth, 0, group)
+    for level in range(1, depth):
+        node >>= 4
+        key, arrival = np.inf, 2**62
+        for child in range(node * WIDTH, (node + 1) * WIDTH):
+            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
+                key = min(key, f64(keys_at)[child])
+        for child in range(node * WIDTH, (node + 1) * WIDTH):
+            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
+                arrival = min(arrival, i64(arrivals_at)[child] | (f64(keys_at)[child] != key) << 62)
+        keys_at, arrivals_at = _level(tree_at, depth, level, group)
+        if key == f64(keys_at)[node] and arrival == i64(arrivals_at)[node]:
+            return
+        f64(keys_at)[node], i64(arrivals_at)[node] = key, arrival
+
+
+@compiled
+def rank(
+    ledger_at: int,
+    tree_at: int,
+    depth: int,
+    group_count: int,
+    slots_at: int,
+    count: int,
+    values_at: int,
+    exempt_at: int,
+    groups_at: int,
+) -> None:
+    ledger, tree, slots = i64(ledger_at), i64(tree_at), i64(slots_at)
+    owners, formers = i64(tree[2 * depth]), np.empty(count, np.int64)
+    for i in range(count):
+        slot = slots[i]
+        absent = slot == ledger[CAPACITY] or (exempt_at != 0 and i8(exempt_at)[slot] != 0)
+        f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
+        i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
+        formers[i] = owners[slot]
+        if groups_at:
+            owners[slot] = min(i64(groups_at)[slot], group_count - 1)
+    for i in range(count):
+        slot = slots[i]
+        if i == 0 or groups_at or slot >> 4 != slots[i - 1] >> 4:
+            _rerank(tree_at, depth, tree[2 * depth] if groups_at else 0, owners[slot], slot)
+        if formers[i] != owners[slot]:
+            _rerank(tree_at, depth, tree[2 * depth], formers[i], slot)
+
+
+@compiled
+def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: int, k: int) -> None:
+    """Quickselect: moves the k lowest of the first `count` to the front, the k-th lowest last."""
+    low, high = 0, count - 1
+    while low < high:
+        pivot = low + (mix(wrapped(low, high, GOLDEN)) >> 20) % (high - low + 1)
+        key, arrival, i, j = keys[pivot], arrivals[pivot], low, high
+        while i <= j:
+            while _below(keys[i], arrivals[i], key, arrival):
+                i += 1
+            while _below(key, arrival, keys[j], arrivals[j]):
+                j -= 1
+            if i <= j:
+                keys[i], keys[j] = keys[j], keys[i]
+                arrivals[i], arrivals[j] = arrivals[j], arrivals[i]
+                items[i], items[j] = items[j], items[i]
+                i, j = i + 1, j - 1
+        if k - 1 <= j:
+            high = j
+        elif k - 1 >= i:
+            low = i
+        else:
+            return
+
+
+@compiled
+def _sort(items: np.ndarray, count: int) -> None:
+    """Shell sort, as numba's own takes seconds to compile."""
+    gap = count
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 2 else 1
+        for i in range(gap, count):
+            item, j = items[i], i
+            while j >= gap and items[j - gap] > item:
+                items[j], j = items[j - gap], j - gap
+            items[j] = item
+
+
+@compiled
+def drop(
+    ledger_at: int,
+    tree_at: int,
+    depth: int,
+    group_count: int,
+    keys_at: int,
+    double: bool,
+    newest: int,
+    ring_at: int,
+    column_at: int,
+    groups_at: int,
+    drops_at: int,
+    out_at: int,
+    count: int,
+) -> None:
+    """A contender is a held slot, or -1, -2, ... for a row of this call."""
+    capacity, out = i64(ledger_at)[CAPACITY], i64(out_at)
+    size, first = counter(ledger_at, SIZE), counter(ledger_at, ARRIVED)
+    room, owners = min(count * WIDTH, capacity) + count, i64(i64(tree_at)[2 * depth])
+    keys, work = np.empty(room), np.empty(4 * room, np.int64)
+    arrivals, items = work[:room], work[room : 2 * room]
+    parents, freed, freed_count = work[2 * room : 3 * room], work[3 * room :], 0
+    for i in range(count):
+        out[i] = 0
+    for group in range(group_count):
+        drops = i64(drops_at)[group] if drops_at else size + count - capacity
+        if drops <= 0:
+            continue
+        # A group's k lowest rows lie under its k lowest nodes, and none is above the k-th of those.
+        found, items[0], most_key, most_arrival = 1, 0, np.inf, -1
+        for level in range(depth - 1, -1, -1):
+            for i in range(found):
+                parents[i] = items[i]
+            level_keys_at, level_arrivals_at = _level(tree_at, depth, level, group)
+            parent_count, found = found, 0
+            for i in range(parent_count):
+                for child in range(parents[i] * WIDTH, (parents[i] + 1) * WIDTH):
+                    key = f64(level_keys_at)[child]
+                    if key <= most_key and (level or group_count == 1 or owners[child] == group):
+                        arrival = i64(level_arrivals_at)[child]
+                        if not _below(most_key, most_arrival, key, arrival):
+                            keys[found], arrivals[found], items[found] = key, arrival, child
+                            found += 1
+            for i in range(count if level == 0 else 0):
+                arrival = first + i - newest
+                if i >= newest:
+                    item, key = newest - 1 - i, real_at(keys_at, double, i - newest)
+                    present = groups_at == 0 or i64(groups_at)[i] == group
+                else:
+                    item = i64(ring_at)[arrival % newest]
+                    key = f64(column_at)[item]
+                    present = item < capacity and i64(i64(ledger_at)[ARRIVALS])[item] == arrival
+                if present and not _below(most_key, most_arrival, key, arrival):
+                    keys[found], arrivals[found], items[found] = key, arrival, item
+                    found += 1
+            if found >= drops:
+                _select(keys, arrivals, items, found, drops)
+                found, most_key, most_arrival = drops, keys[drops - 1], arrivals[drops - 1]
+        for i in range(found):
+            if items[i] < 0:
+                out[-1 - items[i]] = -1
+            elif freed_count < count:
+                freed[freed_count], freed_count = items[i], freed_count + 1
+    _sort(freed, freed_count)
+    for i in range(count):
+        if out[i] == 0:
+            reused = size - capacity
+            out[i] = size if reused < 0 else freed[reused] if reused < freed_count else -1
+            size += 1
+
+
+@compiled
+def fair_drops(
+    capacity: int, totals_at: int, ids_at: int, limit: int, groups_at: int, count: int
+) -> None:
+    """Turns each group's count of held rows into how many of those and its newcomers must go."""
+    totals, ids = i64(totals_at), i64(ids_at)
+    for i in range(count):
+        totals[i64(groups_at)[i]] += 1
+    level = 0
+    while True:  # each round raises the level until a group is whole, or no room is left for all
+        left, wanting = capacity, 0
+        for group in range(limit):
+            left, wanting = left - min(totals[group], level), wanting + (totals[group] > level)
+        if wanting == 0 or left < wanting:
+            break
+        level += left // wanting
+    extra = np.zeros(limit, np.int64)
+    for group in range(limit):
+        if totals[group] > level:
+            lower = 0
+            for other in range(limit):
+                lower += totals[other] > level and ids[other] < ids[group]
+            extra[group] = lower < left
+    for group in range(limit):
+        totals[group] = max(totals[group] - level - extra[group], 0)

@@ -1,0 +1,86 @@
+"""Reading rows, and writing columns."""
+
+from rlblocks.kernels.numba_loops.common import AHEAD, real_at
+from rlblocks.kernels.pointers import compiled, copy, f64, i64, prefetch, threaded
+
+
+@compiled
+def _gather_field(
+    source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
+) -> None:
+    """A loop for each usual width, as a call to memcpy costs more than moving a few numbers."""
+    slots = i64(slots_at)
+    if width == 1:
+        for i in range(start, stop):
+            copy(target_at + i, source_at + slots[i] * stride, 1)
+    elif width == 4:
+        for i in range(start, stop):
+            copy(target_at + i * 4, source_at + slots[i] * stride, 4)
+    elif width == 8:
+        for i in range(start, stop):
+            copy(target_at + i * 8, source_at + slots[i] * stride, 8)
+    elif 16 <= width <= 32:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 16)
+    elif 32 < width <= 64:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 32)
+    elif 64 < width <= 128:
+        for i in range(start, stop):
+            _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 64)
+    else:
+        for i in range(start, stop):
+            copy(target_at + i * width, source_at + slots[i] * stride, width)
+
+
+@compiled
+def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
+    copy(target_at, source_at, part)
+    copy(target_at + width - part, source_at + width - part, part)
+
+
+@threaded
+def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
+    """The plan: the count of fields; the address, stride and bytes to prefetch of a row; then the
+    address, stride, bytes and target of the ids and of each field."""
+    plan, slots = i64(plan_at), i64(slots_at)
+    for block in range(start - AHEAD, stop, AHEAD):
+        for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
+            prefetch(plan[4] + 8 * slots[i])
+            row_at = plan[1] + plan[2] * slots[i]
+            for line_at in range(row_at & -64, row_at + plan[3], 64):
+                prefetch(line_at)
+        if block >= start:
+            end = min(block + AHEAD, stop)
+            for k in range(4, 8 + 4 * plan[0], 4):
+                _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
+
+
+@compiled
+def scatter(target_at: int, index_at: int, values_at: int, count: int) -> None:
+    for i in range(count):
+        i64(target_at)[i64(index_at)[i]] = i64(values_at)[i]
+
+
+@compiled
+def set_priorities(
+    column_at: int,
+    highest_at: int,
+    slots_at: int,
+    values_at: int,
+    double: bool,
+    count: int,
+    skip: int,
+) -> None:
+    slots, highest = i64(slots_at), f64(highest_at)[0]
+    for i in range(count):
+        if slots[i] != skip:
+            value = real_at(values_at, double, i)
+            f64(column_at)[slots[i]] = value
+            highest = max(highest, value)
+    f64(highest_at)[0] = highest
+
+
+@compiled
+def copy_last(target_at: int, values_at: int, count: int) -> None:
+    i64(target_at)[0] = i64(values_at)[count - 1]

@@ -1,0 +1,65 @@
+"""Random numbers, uniform slots and shuffles."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.structures import (
+    GOLDEN,
+    MIX_1,
+    MIX_2,
+    Ledger,
+    wrap,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ (bits >> 30)) * MIX_1
+    return (bits ^ (bits >> 27)) * MIX_2
+
+
+def _unit(ledger: Ledger, bits: Tensor) -> Tensor:
+    return torch.add(ledger.half, _mix(bits) >> 11, alpha=2.0**-53)
+
+
+def random(ledger: Ledger, count: int) -> Tensor:
+    """The next `count` numbers of the table's stream: float64 in [0, 1)."""
+    bits = torch.add(ledger.draws, ledger.ramp(count), alpha=GOLDEN)
+    ledger.draws.add_(wrap(count * GOLDEN))
+    return _unit(ledger, bits)
+
+
+def keyed_random(ledger: Ledger, salt: int, arrivals: Tensor) -> Tensor:
+    """One number in [0, 1) for each arrival, the same however the calls were split."""
+    return _unit(ledger, arrivals * GOLDEN + (ledger.key + salt))
+
+
+def random_slots(ledger: Ledger, count: int) -> Tensor:
+    return (random(ledger, count) * ledger.size).long()
+
+
+def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
+    """The next slots of a shuffle, and of new shuffles after it. `progress` is advanced.
+
+    `progress` holds the epoch, the slots yielded in it, and its size. The shuffle is
+    swap-or-not, which maps each position alone: no stored order, and any size.
+    """
+    epoch, done, size = progress.unbind()
+    left = torch.where(size > ledger.size, 0, size - done).clamp(min=0)
+    beyond = ledger.ramp(count) - left
+    held = ledger.size.clamp(min=1)
+    epochs = torch.where(beyond < 0, epoch, epoch + 1 + beyond // held)
+    sizes = torch.where(beyond < 0, size, held)
+    slots = torch.where(beyond < 0, size + beyond, beyond % held)
+    progress.copy_(torch.stack([epochs[-1], slots[-1] + 1, sizes[-1]]))
+    key = _mix(epochs * GOLDEN + ledger.key)
+    for _ in range(ledger.capacity.bit_length() + 16):
+        key = key + GOLDEN
+        bits = _mix(key)
+        partner = ((bits >> 8) - slots) % sizes
+        slots = torch.where(_mix(torch.maximum(slots, partner) + bits) < 0, partner, slots)
+    return slots
