@@ -1,6 +1,7 @@
 """Replay buffers for reinforcement learning, composed from small blocks."""
 
 from rlblocks import presets
+from rlblocks.bare_table import Table
 from rlblocks.batch import Batch
 from rlblocks.blocks.coverage import CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
@@ -31,7 +32,6 @@ from rlblocks.learning import (
 )
 from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
-from rlblocks.table.public import Table
 from rlblocks.table.rows import Rows
 from rlblocks.table.view import TableView
 from rlblocks.time.fields import TimeFields

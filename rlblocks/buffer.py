@@ -26,7 +26,6 @@ from rlblocks.kernels import torch_kernels
 from rlblocks.memory import usable_device
 from rlblocks.summary import summarize
 from rlblocks.table import slots, updates
-from rlblocks.table.nesting import nest
 from rlblocks.table.view import TableView
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.timeline import Timeline
@@ -277,15 +276,7 @@ class Buffer:
 
     def contents(self) -> Batch:
         """Every held row as it is stored, oldest first, with the priority columns as fields."""
-
-        def read() -> Batch:
-            store, held = self._store, self._store.step_slots()
-            values = self._timeline.read.stored(held)
-            values |= {name: column.values[held] for name, column in store.columns.items()}
-            weights = store.kernels.repeat(store.ledger.one, len(held))
-            return Batch(nest(values), store.ledger.ids[held], weights)
-
-        return self._alone(read)
+        return self._alone(lambda: self._timeline.contents())
 
     def ages(self) -> Tensor:
         """int64 `[len]`, in the order of `contents`: how many rows were offered after each."""

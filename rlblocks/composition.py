@@ -48,18 +48,20 @@ class Composition:
     priorities: Mapping[str, PriorityAssigner] = attrs.field(converter=checked_assigners)
     eviction: EvictionPolicy = attrs.field(validator=_block)
     sampler: Sampler = attrs.field(validator=_block)
-    readers: tuple[Reader, ...] = attrs.field(converter=_readers)
-    refresh: Mapping[str, int] = attrs.field(converter=_limits)
+    readers: tuple[Reader, ...] = attrs.field(default=(), converter=_readers)
+    refresh: Mapping[str, int] = attrs.field(default=None, converter=_limits)
     backend: str
     fields: Mapping[str, Any] | None
-    copy_objects: bool
+    copy_objects: bool = True
     directory: str | os.PathLike[str] | None
-    deliver_to: torch.device | None
+    deliver_to: torch.device | None = None
     transform: Callable[[Batch], Any] | None = attrs.field(
-        validator=attrs.validators.optional(_block)
+        default=None, validator=attrs.validators.optional(_block)
     )
-    time_fields: TimeFields = attrs.field(validator=attrs.validators.instance_of(TimeFields))
-    max_streams: int = setting(whole_number)
+    time_fields: TimeFields = attrs.field(
+        factory=TimeFields, validator=attrs.validators.instance_of(TimeFields)
+    )
+    max_streams: int = setting(whole_number, default=1)
 
     def blocks(self) -> dict[str, Any]:
         """The blocks that may have state, by their role."""

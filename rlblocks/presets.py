@@ -8,6 +8,7 @@ transitions also take:
 - `frame_stack`, which takes single frames and returns stacks of that many.
 """
 
+import inspect
 from typing import Any
 
 from rlblocks.blocks.coverage import CoveragePriority
@@ -18,7 +19,7 @@ from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
 from rlblocks.blocks.samplers import DualSampler, PrioritizedSampler, TaskSampler, UniformSampler
 from rlblocks.blocks.slices import PrioritizedSliceSampler, SliceSampler
 from rlblocks.buffer import Buffer
-from rlblocks.checks import one_of, whole_number
+from rlblocks.checks import not_among, one_of, whole_number
 from rlblocks.time.fields import TimeFields
 
 __all__ = [
@@ -34,6 +35,8 @@ __all__ = [
     "surprise",
     "task_balanced",
 ]
+
+_OPTIONS = ["gamma", "n_step", "frame_stack", *inspect.signature(Buffer).parameters]
 
 
 def fifo(capacity: int, **options: Any) -> Buffer:
@@ -232,4 +235,6 @@ def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
         readers.append(FrameStack(whole_number("frame_stack", frames)))
     if taken := sorted(blocks.keys() & options.keys()):
         raise TypeError(f"this preset sets {taken[0]} itself; to choose it, compose a Buffer")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(not_among("option", unknown[0], _OPTIONS))
     return Buffer(capacity, readers=readers, **blocks, **options)

@@ -77,7 +77,7 @@ for step in range(1, steps + 1):
         optimizer.zero_grad()
         result.loss.backward()  # the mean, weighted by `batch.weights`
         optimizer.step()
-        soft_update(model, target_model, tau=0.02)
+        soft_update(model, target_model=target_model, tau=0.02)
 
     if step % report_every == 0:
         score = evaluate(seed=step)

@@ -66,7 +66,7 @@ for step in range(steps):
         optimizer.zero_grad()
         result.loss.backward()
         optimizer.step()
-        soft_update(model, target_model, tau=0.05)
+        soft_update(model, target_model=target_model, tau=0.05)
 
 # 4. Look inside. `contents` is a batch of every held row, with the columns as fields.
 held, replayed = buffer.contents(), buffer.sample(10_000)

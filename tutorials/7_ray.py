@@ -100,7 +100,7 @@ with prefetch(lambda: shards.sample(BATCH)) as batches:
         optimizer.zero_grad()
         result.loss.backward()
         optimizer.step()
-        soft_update(model, target, 0.02)
+        soft_update(model, target_model=target, tau=0.02)
         if update % 20 == 0:
             board.post.remote(nn.utils.parameters_to_vector(model.parameters()).numpy(force=True))
 

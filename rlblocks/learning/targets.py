@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rlblocks.learning.checks import check_fraction
 
 
-def hard_update(model: nn.Module, target_model: nn.Module) -> None:
+def hard_update(model: nn.Module, *, target_model: nn.Module) -> None:
     """Copies the parameters and buffers of `model` into `target_model`.
 
     Raises ValueError, and changes nothing, if their names or shapes differ.
@@ -16,7 +16,7 @@ def hard_update(model: nn.Module, target_model: nn.Module) -> None:
             target.copy_(source)
 
 
-def soft_update(model: nn.Module, target_model: nn.Module, tau: float = 0.005) -> None:
+def soft_update(model: nn.Module, *, target_model: nn.Module, tau: float = 0.005) -> None:
     """Moves the parameters and buffers of `target_model` the share `tau` of the way to `model`.
 
     Integer buffers, such as batch norm's counter, are copied. Raises ValueError, and changes

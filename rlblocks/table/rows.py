@@ -105,7 +105,15 @@ class Rows(Mapping[str, Any]):
             return self.tensor(name)
         if name in self.priorities:
             return self.priorities[name]
+        if name in self._store.columns:
+            raise ValueError(
+                f"the column {name!r} is not assigned yet: an assigner sees the columns that "
+                "are listed before its own"
+            )
         return nest({key: self.tensor(key) for key in keys_under(name, self.leaves)})[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.priorities or name in names(self.leaves)
 
     def __iter__(self) -> Iterator[str]:
         return iter(names(self.leaves))

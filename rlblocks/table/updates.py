@@ -103,7 +103,8 @@ def _plan_field(
         )
     if key not in store.storage.fields:
         known = [*store.columns, *names(store.storage.keys)]
-        raise ValueError(not_among("field or column", label(key).strip("'"), known))
+        reason = not_among("field or column", label(key).strip("'"), known)
+        raise ValueError(f"{reason} (a field to fill in later needs a placeholder in the rows)")
     field = store.storage.fields[key]
     values: Tensor | np.ndarray
     if field.dtype is None:

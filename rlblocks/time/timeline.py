@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlblocks.batch import Batch
 from rlblocks.blocks.readers import Reader
 from rlblocks.blocks.slices import Slicing
 from rlblocks.kernels.indexing import chosen_first
 from rlblocks.kernels.structures import EVERY_TAIL, FULL_ONLY, SHORT_EPISODES
 from rlblocks.memory import bytes_in
 from rlblocks.table.fields import Field, as_numbers, as_tensor, cast
-from rlblocks.table.nesting import Key
+from rlblocks.table.nesting import Key, nest
 from rlblocks.table.rows import Rows
 from rlblocks.table.store import Store
 from rlblocks.time.direct import DirectIntake, RowReading
@@ -72,6 +73,13 @@ class Timeline:
             self.read = RowReading(store, names, ())
         self.layout = self.intake.layout
         self.why_empty = _why_empty(slicing, before + after + 1) if self.joins_steps else ""
+
+    def contents(self) -> Batch:
+        store, held = self.store, self.store.step_slots()
+        values = self.read.stored(held)
+        values |= {name: column.values[held] for name, column in store.columns.items()}
+        weights = store.kernels.repeat(store.ledger.one, len(held))
+        return Batch(nest(values), store.ledger.ids[held], weights)
 
     def nbytes(self) -> int:
         store = self.store

@@ -169,3 +169,25 @@ def test_fields_named_like_a_batchs_attributes(kit):
     assert batch.values.item() == 1 and batch.weights.item() == 1.0
     with pytest.raises(AttributeError, match="did you mean 'items'"):
         _ = batch.item
+
+
+def test_any_view_of_a_batch_keeps_its_memory_from_being_reused(kit):
+    buffer = Buffer(100, **kit.options)
+    buffer.extend({"k": np.arange(100)})
+    views = [buffer.sample(8).k[2:].detach() for _ in range(10)]
+    views += [torch.from_numpy(buffer.sample(8).ids.cpu().numpy()) for _ in range(10)]
+    before = [view.tolist() for view in views]
+    for _ in range(10):
+        buffer.sample(8)
+    assert [view.tolist() for view in views] == before and len(set(map(tuple, before))) == 20
+
+
+def test_a_large_batch_on_two_threads(kit):
+    buffer, threads = kit.buffer(50), torch.get_num_threads()
+    buffer.extend({"k": np.arange(50), "wide": np.arange(50).repeat(3000).reshape(50, -1)})
+    torch.set_num_threads(2)
+    try:
+        batch = buffer.sample(101)
+    finally:
+        torch.set_num_threads(threads)
+    assert batch.wide.eq(batch.k[:, None]).all() and len(batch.k.unique()) > 20

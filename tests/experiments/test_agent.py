@@ -42,7 +42,7 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
         expected.loss.backward()
         optimizer.step()
         if update % 10 == 0:
-            hard_update(model, target)
+            hard_update(model, target_model=target)
         torch.testing.assert_close(agent.td_error(batch), expected.td_error)
         torch.testing.assert_close(agent.learn(batch), expected.td_error)
     torch.testing.assert_close(as_module(agent.model).state_dict(), model.state_dict())

@@ -18,7 +18,7 @@ def trained_network(seed):
 
 def test_hard_update_copies_buffers_and_shares_no_memory():
     model, target = trained_network(1), trained_network(2)
-    hard_update(model, target)
+    hard_update(model, target_model=target)
     torch.testing.assert_close(target.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert target[0].weight.data_ptr() != model[0].weight.data_ptr()
 
@@ -26,7 +26,7 @@ def test_hard_update_copies_buffers_and_shares_no_memory():
 def test_soft_update_moves_buffers_and_a_tied_weight_once():
     model, target = trained_network(1), trained_network(2)
     old = copy.deepcopy(target.state_dict())
-    soft_update(model, target, tau=0.25)
+    soft_update(model, target_model=target, tau=0.25)
     for name, new in model.state_dict().items():
         expected = 0.25 * new + 0.75 * old[name] if new.is_floating_point() else new
         torch.testing.assert_close(target.state_dict()[name], expected)

@@ -78,5 +78,5 @@ def test_learns_the_true_values_of_a_chain(preset, options):
         optimizer.zero_grad()
         loss(buffer.sample(32)).loss.backward()
         optimizer.step()
-        hard_update(model, target)
+        hard_update(model, target_model=target)
     assert model.weight[0].tolist() == pytest.approx([1.125, 0.25, 0.5, 1, 2], abs=1e-3)

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from rlblocks.batch import Batch
 from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
+from rlblocks.checkpoint import state as checkpoint
+from rlblocks.composition import Composition
 from rlblocks.table import slots, updates
-from rlblocks.table.store import Store
 from rlblocks.table.view import TableView
 
 
 class Table:
     """Rows, their ids and priority columns, with the policy and sampler chosen on each call.
 
-    The arguments, the checks and the errors are `Buffer`'s. A table knows nothing of time,
-    threads or checkpoints.
+    The arguments, the checks and the errors are `Buffer`'s. A table knows nothing of time or
+    threads, and sets up and saves only its assigners: the other blocks are the caller's.
     """
 
     def __init__(
@@ -32,7 +33,18 @@ class Table:
         fields: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._store = Store(capacity, priorities, device, seed, backend, fields, directory)
+        self._composition = Composition(
+            capacity=capacity,
+            priorities=priorities,
+            eviction=_given_on_each_call,
+            sampler=_given_on_each_call,
+            backend=backend,
+            fields=fields,
+            directory=directory,
+        )
+        self._timeline = self._composition.build(device, seed)
+        self._store = self._timeline.store
+        self._composition.claim(self._store)
 
     @property
     def view(self) -> TableView:
@@ -60,3 +72,22 @@ class Table:
         """As `Buffer.update_items`."""
         self._store.finish()
         updates.update(self._store, ids, values)
+
+    def contents(self) -> Batch:
+        """As `Buffer.contents`."""
+        self._store.finish()
+        return self._timeline.contents()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the rows, priorities and random state."""
+        self._store.finish()
+        return checkpoint.copied(checkpoint.snapshot(self._composition, self._timeline))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raises `ValueError`, and changes nothing, unless `state` is of a table like this one."""
+        self._store.finish()
+        checkpoint.restore(self._composition, self._timeline, state)
+
+
+def _given_on_each_call(*arguments: Any) -> Any:
+    raise ValueError("a Table has no eviction policy of its own, so it needs room for every row")
