@@ -16,6 +16,8 @@ _MOST_GROUPS = 10  # as many as matplotlib has colours
 _BINS = 30
 _MOST_COLUMNS = 3
 
+__all__ = ["plot_contents"]
+
 
 def plot_contents(buffer: Any, by: str | None = None) -> "Figure":
     """Plots the share of each value of the field `by`, the ages, each priority, and the bytes.
