@@ -2,7 +2,7 @@
 
     python -m benchmarks.ray_shards
 
-One process calls a prioritized buffer of 100,000 rows in all, on a Ray that it starts on this
+One process calls a uniform buffer of 100,000 rows in all, on a Ray that it starts on this
 machine. Each figure is the median of several rounds. Needs the extras `ray` and `torchrl`.
 """
 
@@ -26,7 +26,6 @@ ROWS = {
     "next_obs": torch.zeros(BATCH, 17),
     "terminated": torch.zeros(BATCH, dtype=torch.bool),
 }
-ERRORS = torch.linspace(0.1, 2, BATCH)
 
 
 def rate(call, seconds, finish=lambda: None):
@@ -43,44 +42,32 @@ def rate(call, seconds, finish=lambda: None):
 
 
 def ours(count, seconds):
-    with Shards(lambda shard: presets.prioritized(CAPACITY // count, seed=shard), count) as shards:
+    with Shards(lambda shard: presets.fifo(CAPACITY // count, seed=shard), count) as shards:
         shards.extend({name: torch.cat([x] * (CAPACITY // BATCH)) for name, x in ROWS.items()})
         streams = iter(range(10**9))  # each call goes to one shard, as a collector's does
-
-        def learn():
-            shards.update_items(shards.sample(BATCH).ids, {"surprise": ERRORS})
-
         return [
             rate(lambda: shards.extend(ROWS, next(streams) % count), seconds),
             rate(lambda: shards.send(ROWS, next(streams) % count), seconds, shards.flush),
             rate(lambda: shards.sample(BATCH), seconds),
-            rate(learn, seconds),
         ]
 
 
 def torchrl(seconds):
     from tensordict import TensorDict
-    from torchrl.data import LazyTensorStorage, PrioritizedSampler, RayReplayBuffer
+    from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
     buffer = RayReplayBuffer(
         storage=functools.partial(LazyTensorStorage, CAPACITY),
-        sampler=functools.partial(PrioritizedSampler, CAPACITY, alpha=0.6, beta=0.4),
         batch_size=BATCH,
         remote_config={"num_cpus": 0},
     )
     try:
         rows = TensorDict(ROWS, [BATCH])
         buffer.extend(torch.cat([rows] * (CAPACITY // BATCH)))
-
-        def learn():
-            _, info = buffer.sample(return_info=True)
-            buffer.update_priority(info["index"], ERRORS)
-
         return [
             rate(lambda: buffer.extend(rows), seconds),
             "",
-            rate(lambda: buffer.sample(return_info=True), seconds),
-            rate(learn, seconds),
+            rate(buffer.sample, seconds),
         ]
     finally:
         buffer.close()
@@ -94,7 +81,7 @@ def main():
     connect("local")
     try:
         print(f"Rows a second in calls of {BATCH}; {os.cpu_count()} cores, Ray {ray.__version__}\n")
-        print("| | `extend` | `send` | `sample` | `sample` and update |\n|---|--:|--:|--:|--:|")
+        print("| | `extend` | `send` | `sample` |\n|---|--:|--:|--:|")
         for count in 1, 2, 4:
             name = f"rlblocks, {count} shard{'s' * (count > 1)}"
             print(f"| {' | '.join([name, *ours(count, seconds)])} |", flush=True)
