@@ -21,6 +21,12 @@ PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rl
     rlblocks.distributed rlblocks.adapters.gymnasium rlblocks.adapters.sb3 rlblocks.adapters.torchrl
     rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset"""
 
+# How built-in blocks and the buffer talk to each other. No promise.
+INTERNAL = re.compile(
+    r"rlblocks\.((Rows|TableView)\(|Rows\.(select|tensor)|(NStep|FrameStack|DiscountedReturn)\."
+    r"|\w+\.(needs_newest|needs_order|slicing|repeats_highest))"
+)
+
 
 def rank(module):
     parts = ORDER.split()
@@ -95,10 +101,14 @@ def public_names():
                     yield f"{full}.{member}"
 
 
+def promises():
+    return [line for line in public_names() if not INTERNAL.match(line)]
+
+
 def test_public_names_and_signatures_are_as_recorded():
     """A line may be added, or gain an optional argument. Any other change breaks a promise."""
-    assert list(public_names()) == RECORDED.read_text().splitlines()
+    assert promises() == RECORDED.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    RECORDED.write_text("".join(f"{line}\n" for line in public_names()))
+    RECORDED.write_text("".join(f"{line}\n" for line in promises()))
