@@ -62,7 +62,8 @@ class Table:
         if not parsed.count:
             return store.ledger.ids.new_empty(0)
         store.screen_carried(parsed)
-        return store.write(parsed, eviction)
+        # Wrapped, as the order that FIFO promises holds only if no other policy ever wrote.
+        return store.write(parsed, lambda rows, table: eviction(rows, table))
 
     def sample(self, batch_size: int, sampler: Sampler) -> Batch:
         self._store.finish()

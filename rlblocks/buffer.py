@@ -141,9 +141,12 @@ class Buffer:
         needed = whole_number("batch_size", batch_size)
         return self._alone(lambda: self._store.drawable_count().item() >= needed)
 
-    def end_episode(self, streams: Any = None) -> None:
-        """Cuts the open episode of these streams, all by default, as a truncation would."""
-        self._alone(lambda: self._timeline.cut(streams))
+    def end_episode(self, streams: Any = None, *, discard: bool = False) -> None:
+        """Cuts the open episode of these streams, all by default, as a truncation would.
+
+        With `discard`, steps that still wait outside the capacity are dropped instead of added.
+        """
+        self._alone(lambda: self._timeline.cut(streams, discard))
 
     def epoch(self, batch_size: int, resume: bool = False) -> Iterator[Batch]:
         """Yields every row once, in a new order; the last batch may be smaller.
@@ -183,7 +186,10 @@ class Buffer:
         ids = self._timeline.write(self._store.parse(rows, single), streams, mask)
         if self._composition.refresh:
             for name, limit in self._composition.refresh.items():
-                self._refresh(name, None, limit)
+                try:
+                    self._refresh(name, None, limit)
+                except ValueError as error:
+                    raise ValueError(f"the rows were added, but then {error}") from error
         return ids
 
     def _sample(self, batch_size: int) -> Batch:

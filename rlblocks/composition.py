@@ -18,6 +18,10 @@ from rlblocks.table.view import TableView
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.timeline import Timeline, usable_capacity
 
+_ROLES = {"priorities": "priority", "coverage": "priority", "evictions": "eviction"}
+_ROLES |= {"samplers": "sampler", "slices": "sampler", "readers": "reader"}
+"""What the built-in blocks of each file are for."""
+
 _claimed: dict[int, Any] = {}
 """The stateful blocks that a buffer has taken, by identity."""
 
@@ -67,6 +71,12 @@ class Composition:
         """The blocks that may have state, by their role."""
         assigners = {f"priority {name!r}": block for name, block in self.priorities.items()}
         return assigners | {"eviction": self.eviction, "sampler": self.sampler}
+
+    def __attrs_post_init__(self) -> None:
+        for role, block in self.blocks().items():
+            home = type(block).__module__.partition("rlblocks.blocks.")[2]
+            if not role.startswith(_ROLES.get(home, "")):
+                raise TypeError(f"{name_of(block)} belongs under {_ROLES[home]}, not {role}")
 
     def build(self, device: torch.device | str, seed: int | None) -> Timeline:
         """An empty table with its timeline. The blocks are not yet set up."""

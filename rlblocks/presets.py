@@ -222,9 +222,10 @@ def _rank(keep: str | PriorityAssigner, options: dict[str, Any]) -> tuple[str, P
 
 def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
     """A buffer of `blocks`, with `gamma`, `n_step` and `frame_stack` turned into readers."""
+    n_step = options.pop("n_step", None)
     gamma, frames = options.pop("gamma", None), options.pop("frame_stack", None)
     n_step, readers = (
-        whole_number("n_step", options.pop("n_step", 1)),
+        whole_number("n_step", 1 if n_step is None else n_step),
         [*options.pop("readers", ())],
     )
     if gamma is not None:

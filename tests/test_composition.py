@@ -31,6 +31,8 @@ KEY = {"p": RandomPriority()}
         (lambda: Buffer(9, sampler=PrioritizedSampler("p")), "no priority column 'p'"),
         (lambda: Buffer(9, refresh={"p": 1}), "no priority column 'p'"),
         (lambda: Buffer(9, eviction=FIFO), r"write FIFO\(...\)"),
+        (lambda: Buffer(9, sampler=FIFO()), "belongs under eviction, not sampler"),
+        (lambda: Buffer(9, priorities={"p": FIFO()}), "belongs under eviction, not priority"),
         (lambda: Buffer(9, sampler="uniform"), "sampler must be callable"),
         (lambda: Buffer(9, priorities={"p": SurprisePriority}), "assigners such as"),
         (lambda: Buffer(9, readers=NStep(2, 0.9)), "readers must list"),
@@ -117,3 +119,11 @@ def test_a_table_goes_on_from_its_state():
     assert first.ids.tolist() == second.ids.tolist()
     with pytest.raises(ValueError, match="room for every row"):
         Table(3, priorities={"p": RandomPriority()}).load_state_dict(tables[0].state_dict())
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_a_table_stays_dense_under_changing_policies(backend):
+    table = Table(5, backend=backend)
+    table.write({"x": [1, 2]}, lambda rows, _: torch.tensor([-1, 0]))
+    table.write({"x": [3]}, FIFO())
+    assert table.contents().x.tolist() == [2, 3]

@@ -24,7 +24,7 @@ PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rl
 # How built-in blocks and the buffer talk to each other. No promise.
 INTERNAL = re.compile(
     r"rlblocks\.((Rows|TableView)\(|Rows\.(select|tensor)|(NStep|FrameStack|DiscountedReturn)\."
-    r"|\w+\.(needs_newest|needs_order|slicing|repeats_highest))"
+    r"|\w+\.(needs_newest|needs_order|slicing|repeats_highest|check_fields))"
 )
 
 

@@ -1,6 +1,6 @@
 """What is a row worth, given the rows around it?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rlblocks.checks import setting, whole_number
 from rlblocks.kernels.indexing import take
+from rlblocks.table.fields import Field
+from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView
+from rlblocks.table.view import TableView, store_of
 
 _RADIUS = 0.1  # of the mean distance between rows
 _PROBES = 16  # rows that this mean is estimated from
@@ -36,6 +38,9 @@ class CoveragePriority:
     embedding: Callable[[Any], Tensor] | None = None
     distance: Callable[[Tensor, Tensor], Tensor] | None = None
     max_compared: int = setting(whole_number, default=512)
+
+    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
+        keys_under(self.field, fields)
 
     @torch.no_grad()
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
@@ -65,7 +70,10 @@ class CoveragePriority:
             weights = counts * (own[:, None] != arrivals)
             near = weights / scaled.square_().square_().add_(1)
             shares.append(near.sum(1) / weights.sum(1).clamp(min=1))
-        return 1 / (1 + table.capacity * torch.cat(shares))
+        scores = 1 / (1 + table.capacity * torch.cat(shares))
+        if store_of(table).eager and scores.isnan().any():
+            raise ValueError(f"coverage needs finite distances, which {self.field!r} does not give")
+        return scores
 
     def _vectors(self, values: Any) -> Tensor:
         leaves = tree_leaves(values if self.embedding is None else self.embedding(values))

@@ -1,5 +1,6 @@
 """Which row leaves?"""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import attrs
@@ -7,7 +8,9 @@ from torch import Tensor
 
 from rlblocks.checks import setting, whole_number
 from rlblocks.indexes.ranking import Ranking
-from rlblocks.indexes.tasks import Tasks, task_ids
+from rlblocks.indexes.tasks import Tasks, check_task_field
+from rlblocks.table.fields import Field
+from rlblocks.table.nesting import Key
 from rlblocks.table.rows import Rows
 from rlblocks.table.slots import built_in
 from rlblocks.table.store import Store
@@ -86,6 +89,9 @@ class TaskBalanced:
     field: str = "task"
     max_tasks: int = setting(whole_number, default=64)
 
+    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
+        check_task_field(self.field, fields)
+
     def setup(self, table: TableView) -> None:
         self._indexes(store_of(table))
 
@@ -93,7 +99,8 @@ class TaskBalanced:
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         store = store_of(table)
         tasks, ranking = self._indexes(store)
-        kernels, given = store.kernels, task_ids(self.field, rows[self.field])
+        self.check_fields(rows.fields)
+        kernels, given = store.kernels, rows[self.field].reshape(-1).long().contiguous()
         groups, ids = kernels.group_tasks(tasks.counts, tasks.ids, given, rows.mask)
         if not store.eager:
             store.faults.count("task", groups == self.max_tasks, rows.mask)

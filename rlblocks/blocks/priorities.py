@@ -1,11 +1,15 @@
 """What is a row worth?"""
 
+from collections.abc import Mapping
+
 import attrs
 import torch
 from torch import Tensor
 
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.checks import optional, real_number, setting
+from rlblocks.table.fields import Field
+from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.rows import Rows
 from rlblocks.table.view import TableView, store_of
 
@@ -40,6 +44,9 @@ class RewardPriority:
     """The absolute value of `field`; for a vector, the sum of its absolute values."""
 
     field: str = "reward"
+
+    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
+        keys_under(self.field, fields)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         magnitude = rows[self.field].abs()

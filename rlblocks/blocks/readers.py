@@ -23,7 +23,8 @@ def _discounted_rewards(window: Window, steps: int, gamma: float) -> tuple[Tenso
     powers = gamma ** torch.arange(steps, dtype=torch.float64, device=real.device)
     axes = (1,) * (rewards.ndim - 2)
     terms = torch.where(real.view(*real.shape, *axes), rewards * powers.view(-1, *axes), 0)
-    return terms.sum(1).to(rewards.dtype), real.sum(1)
+    dtype = torch.promote_types(rewards.dtype, torch.float32)  # a sum may overflow float16
+    return terms.sum(1).to(dtype), real.sum(1)
 
 
 @attrs.frozen

@@ -1,6 +1,7 @@
 """Which rows are replayed?"""
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -10,8 +11,10 @@ from torch import Tensor
 from rlblocks.checks import flag, one_of, real_number, setting, whole_number
 from rlblocks.indexes.mass import Mass
 from rlblocks.indexes.recent import Terms
-from rlblocks.indexes.tasks import TaskRows, Tasks, task_ids
+from rlblocks.indexes.tasks import TaskRows, Tasks, check_task_field
 from rlblocks.memory import zeros
+from rlblocks.table.fields import Field
+from rlblocks.table.nesting import Key
 from rlblocks.table.slots import built_in
 from rlblocks.table.store import Store
 from rlblocks.table.updates import locate
@@ -177,13 +180,16 @@ class TaskSampler:
     field: str = "task"
     max_tasks: int = setting(whole_number, default=64)
 
+    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
+        check_task_field(self.field, fields)
+
     def setup(self, table: TableView) -> None:
         self._indexes(store_of(table))
 
     @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         store = store_of(table)
-        task_ids(self.field, table[self.field][:1])  # raises unless the field can name tasks
+        self.check_fields(store.storage.fields)
         tasks, rows = self._indexes(store)
         counts = tasks.counts[:-1]
         if not store.eager:

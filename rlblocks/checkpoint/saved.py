@@ -21,7 +21,7 @@ from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, ma
 from rlblocks.checkpoint.fields import read_fields, stored_fields
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
 from rlblocks.composition import Composition
-from rlblocks.indexes.tasks import task_ids
+from rlblocks.indexes.tasks import check_task_field
 from rlblocks.kernels.structures import FILLER, STEP
 from rlblocks.table.fields import Field, copied
 from rlblocks.table.nesting import Key
@@ -157,8 +157,9 @@ class Saved:
     def _check_tasks(self, block: Any) -> None:
         tasks: set[int] = set()
         if self.size and hasattr(block, "field"):
+            check_task_field(block.field, self.fields)
             for _, values in chunks(self.rows[block.field]):
-                tasks.update(task_ids(block.field, values).unique().tolist())
+                tasks.update(values.long().unique().tolist())
         if len(tasks) > block.max_tasks:
             raise CheckpointError(f"the checkpoint has {len(tasks)} tasks; raise max_tasks")
 

@@ -1,7 +1,7 @@
 """Rows by task, for tasks that are never declared."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,18 +9,20 @@ from torch import Tensor
 from rlblocks.kernels.indexing import put, take
 from rlblocks.kernels.structures import SumTree
 from rlblocks.memory import zeros
+from rlblocks.table.fields import Field
+from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.store import Store
 
 _BLOCK = 64  # slots that share a count, so that the counts take a few bytes a row
 
 
-def task_ids(field: str, values: Any) -> Tensor:
-    """A field's values as int64 `[n]`. Raises `TypeError` unless they are one integer a row."""
-    is_tensor = isinstance(values, Tensor)
-    if not is_tensor or values.is_floating_point() or math.prod(values.shape[1:]) != 1:
-        got = f"{values.dtype} of shape {list(values.shape[1:])}" if is_tensor else "no tensor"
-        raise TypeError(f"field {field!r} must be one integer a row, the task's id; got {got}")
-    return values.reshape(-1).long().contiguous()
+def check_task_field(name: str, fields: Mapping[Key, Field | None]) -> None:
+    """Raises unless the field `name` is one integer a row."""
+    keys_under(name, fields)
+    field = fields.get(name)
+    whole = field and field.dtype and not (field.dtype.is_floating_point or field.dtype.is_complex)
+    if not (field and whole and math.prod(field.shape) == 1):
+        raise TypeError(f"field {name!r} must be one integer a row, the task's id; got {field}")
 
 
 class Tasks:

@@ -75,7 +75,10 @@ def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult
             discount = _vector(batch, "discount", prediction)
         else:
             discount = loss.gamma * (1 - _vector(batch, "terminated", prediction))
-        future = discount * next_values(_as_input(_field(batch, "next_obs"), parameter))
+        future = next_values(_as_input(_field(batch, "next_obs"), parameter))
+        if future.shape != prediction.shape:
+            raise ValueError(f"next_obs must have {len(prediction)} rows, got {len(future)}")
+        future = discount * future
         # A terminal observation's value may be anything, NaN included.
         target = _vector(batch, "reward", prediction) + future.masked_fill_(discount == 0, 0)
 
@@ -111,7 +114,9 @@ def _field(batch: Any, name: str) -> Any:
 
 def _vector(batch: Any, name: str, like: Tensor) -> Tensor:
     """The field as `[batch]`, with the dtype and device of `like`."""
-    value = torch.as_tensor(_field(batch, name), dtype=like.dtype, device=like.device)
+    value = _field(batch, name)
+    value = value.copy() if isinstance(value, np.ndarray) else value  # it may be reversed
+    value = torch.as_tensor(value, dtype=like.dtype, device=like.device)
     rows = like.shape[0]
     if value.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} must have shape [{rows}] or [{rows}, 1], got {list(value.shape)}")
@@ -130,7 +135,7 @@ def _actions(batch: Any, q_values: Tensor) -> Tensor:
 def _as_input(obs: Any, parameter: Tensor | None) -> Any:
     """Arrays become tensors, on the model's device; float64 becomes the model's dtype."""
     if isinstance(obs, np.ndarray) and obs.dtype.kind in "biuf":
-        obs = torch.as_tensor(obs)
+        obs = torch.from_numpy(obs.copy())
     if isinstance(obs, Tensor):
         if parameter is None:
             return obs

@@ -33,6 +33,9 @@ def as_priorities(name: str, values: Any, device: torch.device) -> Tensor:
         if dtype.is_complex:
             raise TypeError(f"priority {name!r} must be real numbers, got {dtype}")
         values = values.double()
+    elif (dtype is torch.float64 and values.is_cpu) or values.is_neg():
+        # It may be a view of the very column that it is written to, or have a pending sign.
+        return values.clone(memory_format=torch.contiguous_format)
     return values.contiguous()
 
 

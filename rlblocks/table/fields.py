@@ -109,7 +109,10 @@ def as_tensor(values: Any, device: torch.device) -> Tensor:
     """A result of `as_numbers` on `device`; a view of it where that is possible."""
     if not isinstance(values, Tensor):
         values = np.asarray(values)
-        values = torch.from_numpy(values if values.flags.carray else values.copy())
+        try:
+            values = torch.from_numpy(values if values.flags.carray else values.copy())
+        except ValueError:  # numpy calls an axis of length 1 contiguous whatever its stride
+            values = torch.from_numpy(values.copy())
     return values if values.device == device else moved(values, device)
 
 

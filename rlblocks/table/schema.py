@@ -74,11 +74,15 @@ class Schema:
     ) -> "Schema":
         """The schema that the first rows fix."""
 
+        def numbers_by_row(value: Any) -> bool:
+            return not single and isinstance(value, tuple) and all(map(_is_number, value))
+
+        # A tuple of numbers comes from `zip(*rows)`, and then so do the tuples beside it.
+        zipped = any(numbers_by_row(value) for _, value in _as_mapping(data).items())
+
         def is_leaf(key: Key, value: Any) -> bool:
-            numbers_by_row = (
-                not single and isinstance(value, tuple) and all(map(np.isscalar, value))
-            )
-            return key in declared or key in columns or numbers_by_row
+            by_row = numbers_by_row(value) or (zipped and isinstance(value, tuple))
+            return key in declared or key in columns or by_row
 
         fields = {}
         for key, value in flatten(_as_mapping(data), is_leaf).items():
@@ -126,15 +130,17 @@ class Schema:
                 leaves[key] = self._convert(key, value, True)
             return leaves, carried, 1
         counts = set()
-        for key, shape, dtype, *_ in self._expected:
+        for key, shape, dtype, _, _, _, _ in self._expected:
             value = leaves[key]
-            ready = type(value) is np.ndarray and value.dtype is dtype
-            if not (ready and value.ndim and value.shape[1:] == shape):
+            given = value.shape if type(value) is np.ndarray and value.dtype is dtype else ()
+            if not given or given[1:] != shape:
                 value = leaves[key] = self._convert(key, value, False)
-            counts.add(value.shape[0])
+                given = value.shape
+            counts.add(given[0])
         if len(counts) > 1:
             lengths = ", ".join(f"{label(key)} has {len(value)}" for key, value in leaves.items())
-            raise ValueError(f"every field needs the same number of rows, but {lengths}")
+            hint = _tuple_hint(leaves)
+            raise ValueError(f"every field needs the same number of rows, but {lengths}{hint}")
         return leaves, carried, counts.pop()
 
     def _convert(self, key: Key, value: Any, single: bool) -> Any:
@@ -160,8 +166,17 @@ class Schema:
         extra = [f"{label(key)} is extra" for key in given if key not in self.fields]
         return ValueError(
             f"rows must have the fields {', '.join(map(label, self.fields))}, "
-            f"but {', '.join(missing + extra)}"
+            f"but {', '.join(missing + extra)}{_tuple_hint([*self.fields, *given])}"
         )
+
+
+def _is_number(value: Any) -> bool:
+    return np.isscalar(value) or getattr(value, "shape", None) == ()
+
+
+def _tuple_hint(keys: Collection[Key]) -> str:
+    nested = any(isinstance(part, int) for key in keys for part in path(key))
+    return " (a tuple is a nested field; give vectors and rows as lists or arrays)" * nested
 
 
 def _is_real(dtype: torch.dtype) -> bool:

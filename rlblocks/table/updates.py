@@ -83,7 +83,7 @@ def _align(key: Key, slots: Tensor, values: Any, shape: tuple[int, ...]) -> tupl
     leading, given = slots.shape, values.shape
     if len(leading) == 1 and given == leading + shape:
         return slots, values
-    if given in (leading + shape, leading + shape + (1,)):
+    if given in (leading + shape, leading + shape + (1,)) or (shape == (1,) and given == leading):
         return slots.view(-1), values.reshape(slots.numel(), *shape)
     if len(leading) == 2 and given in (leading[:1] + shape, leading[:1] + shape + (1,)):
         # Earlier steps go last and so win: a slice is drawn by its first step.

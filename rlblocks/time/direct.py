@@ -36,7 +36,7 @@ class DirectIntake:
         remember, newest = self.store.kernels.remember, self.streams.arrays["newest"]
         return self.store.write(rows, self.eviction, lambda ids: remember(newest, streams, ids))
 
-    def cut(self, streams: Tensor) -> None:
+    def cut(self, streams: Tensor, discard: bool) -> None:
         self.store.commit(plan_truncation(self.store, self.names, self.streams, streams)[1])
 
 

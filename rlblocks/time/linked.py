@@ -113,7 +113,7 @@ class LinkedIntake:
             )
         return differs | (gaps == 0)
 
-    def cut(self, streams: Tensor) -> None:
+    def cut(self, streams: Tensor, discard: bool) -> None:
         store = self.store
         assert store.episodes is not None
         links = store.episodes.links
@@ -130,7 +130,10 @@ class LinkedIntake:
 
 def _bytes(frames: Tensor) -> Tensor:
     """`[n, bytes]`, in which NaN equals itself."""
-    return frames.reshape(frames.shape[0], -1).contiguous().view(torch.uint8)
+    flat = frames.reshape(frames.shape[0], -1)
+    return (flat if flat.stride(1) == 1 else flat.new_empty(flat.shape).copy_(flat)).view(
+        torch.uint8
+    )
 
 
 class LinkedReading:

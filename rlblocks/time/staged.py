@@ -144,6 +144,8 @@ class StagedIntake:
         state, kernels, count = self.streams.arrays, self.store.kernels, rows.count
         if isinstance(streams, int):
             streams = torch.full_like(rows.arrivals, streams)
+        if self.store.eager and self.store.columns and self._after:
+            self._refuse_bad_rewards(rows)
         steps = self._number(streams, episode_ends(self.names, rows))
         absent = torch.full_like(streams, math.nan, dtype=torch.float64)
         new: dict[Key, Any] = {key: rows.tensor(key) for key in self._keys}
@@ -174,10 +176,10 @@ class StagedIntake:
                 newest = _spread_ids(ids.view(places.shape)[:, -1], closers, count)
                 kernels.remember(state["newest"], streams, newest)
 
-        ids = self.store.write(ready, self.eviction, then)
+        ids = self._offer(ready, then)
         return _spread_ids(ids, places.view(-1), count)
 
-    def cut(self, streams: Tensor) -> None:
+    def cut(self, streams: Tensor, discard: bool) -> None:
         state, names = self.streams.arrays, self.names
         positions = state["steps"][streams] - 1
         waiting = {key: self._waiting(key) for key in [*self.store.columns, *self._keys]}
@@ -199,7 +201,27 @@ class StagedIntake:
             plan_truncation(self.store, names, self.streams, streams)[1]()
             self.streams.reset("steps", streams)
 
-        self.store.write(ready, self.eviction, then)
+        if discard:
+            self.store.commit(then, none)
+        else:
+            self._offer(ready, then)
+
+    def _offer(self, rows: Rows, then: Callable[[Tensor], None]) -> Tensor:
+        try:
+            return self.store.write(rows, self.eviction, then)
+        except (ValueError, TypeError) as error:
+            if self._after and self.store.schema is not None:
+                error.add_note(
+                    f"The cause may be one of a stream's last {self._after} steps, which blocks "
+                    "see only now. end_episode(discard=True) drops the steps that wait."
+                )
+            raise
+
+    def _refuse_bad_rewards(self, rows: Rows) -> None:
+        """Now, as an assigner would refuse them only when their windows close."""
+        rewards = rows.tensor(self.names.reward) if self.names.reward in rows.fields else None
+        if isinstance(rewards, Tensor) and not rewards.isfinite().all():
+            raise ValueError(f"field {self.names.reward!r} must be finite, as rows are ranked")
 
     def _number(self, streams: Tensor, ends: Tensor) -> _Steps:
         ordered, by_stream = streams.sort(stable=True)

@@ -65,9 +65,9 @@ class Streams:
         on_device = isinstance(streams, Tensor) and not (streams.is_cpu or store.eager)
         numbers = as_integers("streams", streams, store.device if on_device else _CPU)
         if numbers.ndim and numbers.shape != (len(numbers) if count is None else count,):
+            wanted = "a list of them" if count is None else f"one for each of {count} rows"
             raise ValueError(
-                f"streams must be one int, or one for each of {count} rows; "
-                f"got shape {list(numbers.shape)}"
+                f"streams must be one int, or {wanted}; got shape {list(numbers.shape)}"
             )
         if on_device:
             self.grow(self.limit)

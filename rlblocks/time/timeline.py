@@ -42,7 +42,8 @@ class Timeline:
         slicing: Slicing | None = getattr(sampler, "slicing", None)
         self.store, self.names = store, names
         self.streams = Streams(store.device, max_streams)
-        self.blocks = [*readers, *[slicing] * (slicing is not None)]
+        self.blocks: list[Any] = [*readers, *[slicing] * (slicing is not None)]
+        self._scorers = [*(column.assigner for column in store.columns.values()), eviction, sampler]
         before, after = reach(readers)
         self.joins_steps = bool(before or after or slicing)
         self.fixed_fields = flag_names(names) if self.joins_steps else []
@@ -89,6 +90,10 @@ class Timeline:
     def prepare(self, fields: dict[Key, Field]) -> None:
         """Checks the fields of the first rows, and makes room for them."""
         check_fields(self.names, fields, self.blocks, self.store.columns)
+        added = [name for block in self.blocks for name in block.adds]
+        for block in self._scorers:  # which may see a row only long after it was accepted
+            if hasattr(block, "check_fields"):
+                block.check_fields(fields | dict.fromkeys([*added, *self.store.columns]))
         self.intake.prepare(fields)
 
     def write(self, rows: Rows, streams: Any, mask: Any) -> Tensor:
@@ -119,8 +124,9 @@ class Timeline:
             self.store.screen_carried(rows)
         return self.intake.write(rows, streams)
 
-    def cut(self, streams: Any) -> None:
+    def cut(self, streams: Any, discard: bool) -> None:
         store, state = self.store, self.streams
+        streams = sorted(streams) if isinstance(streams, set | frozenset) else streams
         chosen = None if streams is None else state.numbers(store, streams, None)
         numbers = torch.arange(state.count, device=store.device)
         if isinstance(chosen, int):
@@ -129,7 +135,7 @@ class Timeline:
             named = torch.zeros(state.count + 1, dtype=torch.bool, device=store.device)
             numbers = numbers.masked_fill(~named.index_fill_(0, chosen, True)[:-1], state.count)
         if store.schema is not None:
-            self.intake.cut(numbers)
+            self.intake.cut(numbers, discard)
 
 
 def usable_capacity(capacity: int, eviction: Any, sampler: Any, readers: Sequence[Any]) -> int:

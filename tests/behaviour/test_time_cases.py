@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rlblocks import TimeFields
+from rlblocks import TimeFields, presets
 from tests.behaviour.kit import assert_frequencies
 
 BOTH_LAYOUTS = pytest.mark.parametrize("name", ["fifo", "reservoir"])
@@ -200,3 +200,38 @@ def test_the_flags_of_linked_steps_cannot_be_updated(kit):
     ids = buffer.extend(episode(2))
     with pytest.raises(ValueError, match="'terminated' cannot be updated"):
         buffer.update_items(ids, {"terminated": [True, True]})
+
+
+def test_a_step_that_a_block_refuses_later_can_be_dropped():
+    buffer = presets.dual_memory(9, keep=lambda rows, _: 1 / rows["k"], gamma=0.9, n_step=3)
+    with pytest.raises(ValueError, match="'reward' must be finite"):
+        buffer.extend(episode(1, reward=np.nan, end=None))
+    buffer.extend(episode(2, end=None))
+    for call in (lambda: buffer.extend(episode(1, start=2)), buffer.end_episode):
+        with pytest.raises(ValueError, match="discard=True"):
+            call()
+    buffer.end_episode({0}, discard=True)
+    buffer.extend(episode(2, start=5))
+    assert buffer.contents().k.tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("change", [{}, {"task": [0.5]}])
+def test_a_first_step_that_would_wait_must_have_the_fields_of_the_blocks(kit, change):
+    buffer = kit.preset("task_balanced", 9, gamma=0.9, n_step=3)
+    with pytest.raises((ValueError, TypeError), match="'task'"):
+        buffer.extend(episode(1, end=None) | change)
+    buffer.extend(episode(1) | {"task": [3]})
+    assert buffer.held("task") == [3]
+
+
+@BOTH_LAYOUTS
+def test_half_precision_rewards_sum_without_overflow(kit, name):
+    buffer = kit.preset(name, 9, gamma=1, n_step=3)
+    buffer.extend(episode(3) | {"reward": np.full(3, 30_000, np.float16)})
+    assert by_step(buffer, "reward")[0] == 90_000
+
+
+def test_one_frame_cut_from_a_wider_array(kit):
+    buffer, wide = kit.preset("fifo", 9, frame_stack=2), np.arange(12.0, dtype="f4").reshape(3, 4)
+    buffer.buffer.extend(episode(1) | {"obs": wide[:1, 0], "next_obs": wide[::-1, 0][1:2]})
+    assert by_step(buffer, "next_obs") == {0: [0, 4]}

@@ -191,3 +191,17 @@ def test_a_large_batch_on_two_threads(kit):
     finally:
         torch.set_num_threads(threads)
     assert batch.wide.eq(batch.k[:, None]).all() and len(batch.k.unique()) > 20
+
+
+def test_rows_from_zip_are_not_taken_for_nested_fields(kit):
+    obs, reward = zip(*[(np.full(3, k), float(k)) for k in range(3)], strict=True)
+    buffer = kit.buffer(8)
+    buffer.buffer.extend({"obs": obs, "reward": reward})
+    assert buffer.held("obs") == [[0] * 3, [1] * 3, [2] * 3]
+
+
+def test_an_update_may_be_a_view_of_its_own_column(kit):
+    buffer = kit.preset("prioritized", 6)
+    ids = buffer.extend({"v": np.zeros((6, 1)), "surprise": np.arange(6.0)})
+    buffer.update_items(ids.flip(0), {"surprise": buffer.table["surprise"], "v": np.arange(6.0)})
+    assert buffer.held("surprise") == np.ravel(buffer.held("v")).tolist() == [5, 4, 3, 2, 1, 0]

@@ -136,3 +136,13 @@ def test_bad_settings_are_refused():
         QLoss(table(ONLINE), table(TARGET), gamma=1.5)
     with pytest.raises(ValueError, match="reduction"):
         QLoss(table(ONLINE), table(TARGET), criterion=nn.MSELoss())(fields())
+
+
+def test_a_short_next_obs_is_not_broadcast_and_reversed_arrays_work():
+    model = torch.nn.Linear(2, 2)
+    zeros, reversed_ones = np.zeros(4), np.ones((4, 2))[::-1]
+    batch = {"obs": reversed_ones, "action": zeros, "reward": zeros, "terminated": zeros}
+    batch |= {"next_obs": reversed_ones, "weights": zeros[::-1]}
+    assert QLoss(model, model)(batch).loss == 0
+    with pytest.raises(ValueError, match="next_obs must have 4 rows, got 1"):
+        QLoss(model, model)(batch | {"next_obs": np.ones((1, 2))})

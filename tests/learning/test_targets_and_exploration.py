@@ -37,7 +37,7 @@ def test_different_networks_are_refused_and_unchanged(update):
     target = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 4))
     old = copy.deepcopy(target.state_dict())
     with pytest.raises(ValueError, match=r"1\.weight has shape"):
-        update(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), target)
+        update(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), target_model=target)
     with pytest.raises(ValueError, match="only one"):
         update(nn.Sequential(nn.Linear(2, 2)), target)
     torch.testing.assert_close(target.state_dict(), old, rtol=0, atol=0)
