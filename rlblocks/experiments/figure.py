@@ -37,7 +37,9 @@ def plot_results(results: Results) -> "Figure":
         _plot_success(top, curves, results.tasks)
         _plot_memory(bottom, curves)
         _mark_stages(top, bottom, results.settings["stages"])
-        top.set_title(f"{name}: final {results.metric('final', name).mean():.2f}", parse_math=False)
+        final = results.metric("final", name)
+        title = f"{name}: final {final.mean():.2f} (n={len(final)})"
+        top.set_title(title, fontsize="medium", parse_math=False)
         if column == 0:
             top.set_ylabel("success")
             bottom.set_ylabel("memory share")

@@ -58,7 +58,7 @@ def name_of(factory: Any) -> str:
 
 def explain(error: Exception, name: str, known: list[str]) -> ValueError:
     """Why building `name` failed, with the nearest match if the cause is a misspelt option."""
-    if misspelt := re.search(r"unexpected keyword argument '([^']*)'", str(error)):
+    if misspelt := re.search(r"(?:unexpected keyword argument|no option) '([^']*)'", str(error)):
         error = unknown("option", misspelt[1], known)
     return ValueError(f"{name}: {error}")
 

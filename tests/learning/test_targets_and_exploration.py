@@ -39,7 +39,7 @@ def test_different_networks_are_refused_and_unchanged(update):
     with pytest.raises(ValueError, match=r"1\.weight has shape"):
         update(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), target_model=target)
     with pytest.raises(ValueError, match="only one"):
-        update(nn.Sequential(nn.Linear(2, 2)), target)
+        update(nn.Sequential(nn.Linear(2, 2)), target_model=target)
     torch.testing.assert_close(target.state_dict(), old, rtol=0, atol=0)
 
 
