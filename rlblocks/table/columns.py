@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.memory import zeros
 from rlblocks.table.fields import as_numbers, as_tensor
@@ -33,9 +34,11 @@ def as_priorities(name: str, values: Any, device: torch.device) -> Tensor:
         if dtype.is_complex:
             raise TypeError(f"priority {name!r} must be real numbers, got {dtype}")
         values = values.double()
-    elif (dtype is torch.float64 and values.is_cpu) or values.is_neg():
-        # It may be a view of the very column that it is written to, or have a pending sign.
+    elif dtype is torch.float64 and values.is_cpu:
+        # It may be a view of the very column that it is written to.
         return values.clone(memory_format=torch.contiguous_format)
+    elif not is_dynamo_compiling() and values.is_neg():  # a kernel would miss the pending sign
+        values = values.resolve_neg()
     return values.contiguous()
 
 

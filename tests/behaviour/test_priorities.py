@@ -151,6 +151,12 @@ def test_updates_take_what_a_learner_has(kit):
     assert buffer.held("p") == [0.5, 5, 6]
 
 
+def test_a_pending_sign_counts(kit):
+    buffer, ids = prioritized(kit, [1.0])
+    buffer.update_items(ids, {"p": torch.tensor([-3j]).conj().imag})  # -3 in memory
+    assert buffer.held("p") == [3]
+
+
 def test_one_column_steers_eviction_and_sampling(kit):
     blocks = {"eviction": DropLowest("surprise"), "sampler": PrioritizedSampler("surprise")}
     buffer = kit.buffer(3, priorities={"surprise": SurprisePriority()}, **blocks)

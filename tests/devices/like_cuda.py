@@ -76,4 +76,7 @@ class Recording(TorchDispatchMode):
     def replay(self):
         for op, args, kwargs, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-                old.copy_(new)
+                if torch.is_tensor(old):
+                    old.copy_(new)
+                else:  # such as a dtype, which a graph holds as a constant
+                    assert old == new, op

@@ -55,8 +55,16 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def original(cluster, tmp_path_factory):
+def barrier(tmp_path_factory):
+    """While this file exists, a dead shard cannot come back."""
+    return tmp_path_factory.mktemp("barrier") / "closed"
+
+
+@pytest.fixture(scope="module")
+def original(cluster, barrier, tmp_path_factory):
     def factory(shard):
+        while barrier.exists():
+            time.sleep(0.05)
         sampler = PrioritizedSampler("surprise", alpha=0.5, beta=0.7, eps=0, normalize="buffer")
         return Buffer(40, priorities={"surprise": SurprisePriority()}, sampler=sampler, seed=shard)
 
@@ -67,8 +75,9 @@ def original(cluster, tmp_path_factory):
 
 
 @pytest.fixture
-def shards(original):
+def shards(original, barrier):
     """Three empty prioritized shards of 40 rows."""
+    barrier.unlink(missing_ok=True)
     shards = copy.copy(original[0])
     shards.load(original[1])
     with warnings.catch_warnings(action="ignore"):
@@ -248,13 +257,14 @@ def test_a_set_loads_whole_or_not_at_all(shards, tmp_path):
     assert shards.sizes() == [4, 4, 4]
 
 
-def test_a_killed_shard_returns_from_its_checkpoint(shards, tmp_path):
+def test_a_killed_shard_returns_from_its_checkpoint(shards, barrier, tmp_path):
     kept = shards.extend({"x": torch.arange(9)})
     shards.save(tmp_path)
     lost = shards.extend({"x": torch.arange(10, 15)}, 1)
     shards.set_sampler(beta=0.25)
     earlier = len(shards.failures())
     until(lambda: inside(shards._coordinator, lambda self: self._records[1].written) == 8)
+    barrier.touch()
     os.kill(inside(shards.actors[1], lambda _: os.getpid()), signal.SIGKILL)
 
     with pytest.warns(ShardWarning, match="shard 1 is down: 1 rows were lost"):
@@ -266,6 +276,7 @@ def test_a_killed_shard_returns_from_its_checkpoint(shards, tmp_path):
     with pytest.raises(ConnectionError, match="shard 1 is down"):
         shards.save(tmp_path)
 
+    barrier.unlink()
     new = shards.extend({"x": torch.arange(30, 35)}, 1)  # waits, then takes the lost rows' slots
     with pytest.warns(ShardWarning, match="at least 5 rows"):
         assert shards.sizes() == [4, 8, 3]
