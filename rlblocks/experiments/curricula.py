@@ -10,8 +10,8 @@ def _minigrid(*stages: tuple[str, int]) -> list[dict[str, Any]]:
     ]
 
 
-# Half as many updates a step, each of which carries values further.
-_THRIFTY = {"update_every": 4, "agent": {"target_every": 20, "epsilon_steps": 1000}}
+# For short stages: each update carries values further, and exploration ends sooner.
+_QUICK_AGENT = {"target_every": 20, "epsilon_steps": 1000}
 
 CURRICULA: dict[str, dict[str, Any]] = {
     "minigrid-small": {
@@ -26,10 +26,12 @@ CURRICULA: dict[str, dict[str, Any]] = {
             ("LavaGapS7", 6000),
             ("Dynamic-Obstacles-Random-6x6", 6000),
         ),
-        **_THRIFTY,
+        "update_every": 4,
+        "agent": _QUICK_AGENT,
     },
     "minigrid-unbalanced": {
-        "tasks": _minigrid(("LavaGapS5", 2000), ("Dynamic-Obstacles-Random-5x5", 18_000)),
-        **_THRIFTY,
+        "tasks": _minigrid(("LavaGapS5", 2000), ("Dynamic-Obstacles-Random-5x5", 25_000)),
+        "capacity": 2700,
+        "agent": _QUICK_AGENT,
     },
 }
