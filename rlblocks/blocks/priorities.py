@@ -67,7 +67,7 @@ class SurprisePriority:
 
     @property
     def repeats_highest(self) -> bool:
-        """Whether it gives only a value that the column has checked before."""
+        """Whether the column can stand in for it, with a value that needs no new check."""
         return self.initial is None
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.numba_loops import rows as row_loops
+from rlblocks.kernels.numba_loops import row_loops
 from rlblocks.kernels.structures import Ledger
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Gather:
             row_loops.gather_rows(outputs.plan_at, slots.data_ptr(), 0, outputs.count)
         else:
             self._in_two_threads(outputs, slots, [ids, *tensors])
-        values = dict(zip(self._keys, tensors, strict=False))
+        values = dict(zip(self._keys, tensors))  # noqa: B905  (a keyword doubles its cost)
         if self._foreign:
             values |= {key: values[key].view(dtype) for key, dtype in self._foreign.items()}
         return values, ids

@@ -11,10 +11,17 @@ from torch import Tensor, from_numpy
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_gather import Gather
-from rlblocks.kernels.numba_loops import common, episodes, placing, randomness, sums
-from rlblocks.kernels.numba_loops import groups as group_loops
-from rlblocks.kernels.numba_loops import ranks as rank_loops
-from rlblocks.kernels.numba_loops import rows as row_loops
+from rlblocks.kernels.numba_loops import (
+    common,
+    episode_loops,
+    group_loops,
+    placing_loops,
+    random_loops,
+    rank_loops,
+    row_loops,
+    sum_loops,
+)
+from rlblocks.kernels.numba_scatter import Scatter
 from rlblocks.kernels.structures import Ledger, Links, RankTree, Recent, SumTree
 
 if TYPE_CHECKING:
@@ -41,74 +48,76 @@ def fan_out(leaves: int) -> int:
 
 def random(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _REAL))
-    randomness.random(ledger.address, out.data_ptr(), count)
+    random_loops.random(ledger.address, out.data_ptr(), count)
     return out
 
 
 def keyed_random(ledger: Ledger, salt: int, arrivals: Tensor) -> Tensor:
     count = arrivals.numel()
     out = from_numpy(_empty(count, _REAL))
-    randomness.keyed_random(ledger.address, salt, arrivals.data_ptr(), out.data_ptr(), count)
+    random_loops.keyed_random(ledger.address, salt, arrivals.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _INT))
-    randomness.random_slots(ledger.address, out.data_ptr(), count)
+    random_loops.random_slots(ledger.address, out.data_ptr(), count)
     return out
 
 
 def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
     out, rounds = from_numpy(_empty(count, _INT)), ledger.capacity.bit_length() + 16
-    randomness.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
+    random_loops.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
     return out
 
 
 def number_rows(ledger: Ledger, count: int) -> Tensor:
     out = from_numpy(_empty(count, _INT))
-    placing.number_rows(ledger.address, out.data_ptr(), count)
+    placing_loops.number_rows(ledger.address, out.data_ptr(), count)
     return out
 
 
 def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
     out = from_numpy(_empty(rows.count, _INT))
-    placing.ring_slots(ledger.address, out.data_ptr(), rows.count)
+    placing_loops.ring_slots(ledger.address, out.data_ptr(), rows.count)
     return out
 
 
 def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
     out = from_numpy(_empty(rows.count, _INT))
-    placing.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
+    placing_loops.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
     return out
 
 
 def admit(
     ledger: Ledger, rows: "Rows", slots: Tensor, in_order: bool
 ) -> tuple[Tensor, Tensor, Any]:
-    count = rows.count
-    final = slots if in_order else from_numpy(_empty(count, _INT))
-    ids = from_numpy(_empty(count, _INT))
-    note = placing.admit(ledger.address, slots.data_ptr(), final.data_ptr(), ids.data_ptr(), count)
-    return final, ids, note
+    ids = from_numpy(_empty(rows.count, _INT))
+    return (
+        slots,
+        ids,
+        placing_loops.admit(ledger.address, slots.data_ptr(), ids.data_ptr(), rows.count),
+    )
 
 
 def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
-    placing.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[1], note[2])
+    placing_loops.stamp(
+        ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), note[1], note[2]
+    )
 
 
-def locate(ledger: Ledger, ids: Tensor) -> Tensor:
+def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
     count = ids.numel()
     out = from_numpy(_empty(count, _INT))
-    placing.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
-    return out
+    return out, placing_loops.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
     dtype = values.dtype
     if dtype is torch.int64:
-        return placing.first_int_outside(values.data_ptr(), values.numel(), least, most)
+        return placing_loops.first_int_outside(values.data_ptr(), values.numel(), least, most)
     double = dtype is torch.float64
-    return placing.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
+    return placing_loops.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
 
 
 def gather_rows(
@@ -118,6 +127,16 @@ def gather_rows(
     if gather is None:
         gather = storage.plans[keys] = Gather(storage, ledger, keys)
     return gather(slots)
+
+
+def write_rows(storage: "Storage", slots: Tensor, rows: "Rows", start: int) -> None:
+    left = None
+    if start < 0 and storage.packed_keys:
+        if Scatter not in storage.plans:
+            storage.plans[Scatter] = Scatter(storage)
+        left = storage.plans[Scatter](slots, rows.leaves, rows.count)
+    if left is None or left:
+        torch_kernels.write_rows(storage, slots, rows, start, left)
 
 
 def set_priorities(
@@ -149,7 +168,7 @@ def weigh(
     alpha: float,
     eps: float,
 ) -> None:
-    sums.weigh(
+    sum_loops.weigh(
         tree.address,
         len(tree.sums),
         bool(tree.minima),
@@ -166,13 +185,13 @@ def weigh(
 def find(tree: SumTree, fractions: Tensor) -> Tensor:
     count = fractions.numel()
     out = from_numpy(_empty(count, _INT))
-    sums.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
+    sum_loops.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
     out = from_numpy(_empty(count, _REAL))
-    sums.spread(ledger.address, stratified, out.data_ptr(), count)
+    sum_loops.spread(ledger.address, stratified, out.data_ptr(), count)
     return out
 
 
@@ -180,7 +199,7 @@ def draw(
     ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     slots, weights = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _WEIGHT))
-    sums.draw(
+    sum_loops.draw(
         ledger.address,
         tree.address,
         len(tree.sums),
@@ -288,7 +307,7 @@ def chain(
     count = arrivals.numel()
     gaps, leaves = from_numpy(_empty(count, _INT)), from_numpy(_empty(count, _INT))
     streams_at, stream = (0, streams) if isinstance(streams, int) else (streams.data_ptr(), 0)
-    episodes.chain(
+    episode_loops.chain(
         latest.data_ptr(),
         streams_at,
         stream,
@@ -303,13 +322,13 @@ def chain(
 
 def mark(links: Links, slots: Tensor, gaps: Tensor, ends: Tensor, roles: Tensor | None) -> None:
     marks = gaps.data_ptr(), ends.data_ptr(), _at(roles)
-    episodes.mark(links.address, slots.data_ptr(), *marks, slots.numel())
+    episode_loops.mark(links.address, slots.data_ptr(), *marks, slots.numel())
 
 
 def link(ledger: Ledger, links: Links, slots: Tensor, fresh: bool) -> Tensor:
     count = slots.numel()
     out = _empty(count * (links.before + links.after + 1), _INT)
-    touched = episodes.link(
+    touched = episode_loops.link(
         ledger.address,
         links.address,
         links.before,
@@ -328,7 +347,7 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
     shape = (count, before + 1 + after)
     out, real = from_numpy(_empty(shape, _INT)), from_numpy(_empty(shape, _FLAG))
     links_at = links.address
-    episodes.window(
+    episode_loops.window(
         links_at, slots.data_ptr(), count, before, after, out.data_ptr(), real.data_ptr()
     )
     return out, real
@@ -336,13 +355,15 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
 
 def lift(ledger: Ledger, links: Links, jumps: Tensor, slots: Tensor) -> None:
     gap_at, depth = links.gap.data_ptr(), jumps.shape[0]
-    episodes.lift(ledger.address, gap_at, jumps.data_ptr(), depth, slots.data_ptr(), slots.numel())
+    episode_loops.lift(
+        ledger.address, gap_at, jumps.data_ptr(), depth, slots.data_ptr(), slots.numel()
+    )
 
 
 def random_ancestors(ledger: Ledger, jumps: Tensor, slots: Tensor) -> Tensor:
     count = slots.numel()
     out = from_numpy(_empty(count, _INT))
-    episodes.random_ancestors(
+    episode_loops.random_ancestors(
         ledger.address, jumps.data_ptr(), jumps.shape[0], slots.data_ptr(), out.data_ptr(), count
     )
     return out

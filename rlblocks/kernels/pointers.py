@@ -4,16 +4,20 @@ Passing an address costs a twentieth of making a numpy view of a tensor, which i
 batches are bound by. Nothing here checks bounds: the table checks every slot from outside.
 """
 
+import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
+_TYPES = {int: types.int64, float: types.float64, bool: types.boolean, np.ndarray: types.int64[::1]}
 
 
 def compiled(function: Callable[..., Any], nogil: bool = False) -> Any:
@@ -28,6 +32,23 @@ def compiled(function: Callable[..., Any], nogil: bool = False) -> Any:
 def threaded(function: Callable[..., Any]) -> Any:
     """As `compiled`, and other threads run meanwhile."""
     return compiled(function, nogil=True)
+
+
+class Entries:
+    """A module's loops for Python to call, each compiled for its annotations on first use.
+
+    That skips numba's look at the types of the arguments, which is half the cost of a call.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        loop = getattr(self._module, name)
+        parameters = inspect.signature(loop.py_func).parameters.values()
+        entry = loop.compile(tuple(_TYPES[each.annotation] for each in parameters))
+        setattr(self, name, entry)
+        return entry
 
 
 def _pointer_to(element: Any) -> Any:

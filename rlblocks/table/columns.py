@@ -55,18 +55,27 @@ class Column:
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -_FINITE  # 0 once a sampler draws by it
         self._repeats_highest = getattr(assigner, "repeats_highest", False)
+        self._repeated: tuple[tuple[int, float], Tensor] = (0, 0), self.highest
         self._salt = digest(name)
 
     def first_priorities(self, store: "Store", rows: Rows) -> Tensor:
         """The checked priorities of newcomers. Off the CPU, a bad one becomes 0."""
         if self._repeats_highest and not rows.carried:  # which was checked when it was written
-            rows.column = self.name
-            return self.assigner(rows, TableView(store))
+            return self._highest_for(store, rows.count)
         values = self.assign(store, rows)
         bad = self.screen(store, values, rows.mask)
         if bad is None:
             return values
         return values.masked_fill(bad if rows.mask is None else bad | ~rows.mask, 0)
+
+    def _highest_for(self, store: "Store", count: int) -> Tensor:
+        """Blocks only read it, so on the CPU it serves until the count or the value changes."""
+        if not store.eager:
+            return store.kernels.repeat(self.highest, count)
+        wanted = count, self.highest.item()
+        if self._repeated[0] != wanted:
+            self._repeated = wanted, store.kernels.repeat(self.highest, count)
+        return self._repeated[1]
 
     def assign(self, store: "Store", rows: Rows) -> Tensor:
         """The priorities of `rows`: those they carry, or the assigner's. Not yet checked."""

@@ -107,7 +107,7 @@ def dtype_of(values: Tensor | np.ndarray) -> torch.dtype:
 
 def as_tensor(values: Any, device: torch.device) -> Tensor:
     """A result of `as_numbers` on `device`; a view of it where that is possible."""
-    if not isinstance(values, Tensor):
+    if type(values) is np.ndarray or not isinstance(values, Tensor):
         values = np.asarray(values)
         try:
             values = torch.from_numpy(values if values.flags.carray else values.copy())

@@ -86,9 +86,9 @@ class Rows(Mapping[str, Any]):
         """One leaf, converted on first use: most rows are written without becoming tensors."""
         if key not in self._tensors:
             value = self.leaves[key]
-            if not isinstance(value, Tensor | np.ndarray):
+            if type(value) is not np.ndarray and not isinstance(value, Tensor):
                 value = np.asarray(value, NUMPY_DTYPES[self.fields[key].dtype])
-            if isinstance(value, Tensor) or value.dtype != object:
+            if type(value) is not np.ndarray or not value.dtype.hasobject:
                 value = as_tensor(value[None] if self.single else value, self._store.device)
             self._tensors[key] = value
         return self._tensors[key]

@@ -57,11 +57,13 @@ class Schema:
     columns: Collection[str]
     reward: str
     objects: list[Key] = attrs.field(init=False)
+    _keys: tuple[Key, ...] = attrs.field(init=False)
     _expected: list[tuple[Any, ...]] = attrs.field(init=False)
+    _last: tuple[int, list[tuple[Any, ...]]] = attrs.field(init=False, default=(-1, []), eq=False)
 
     def __attrs_post_init__(self) -> None:
         self.objects = [key for key, field in self.fields.items() if field.dtype is None]
-        self._expected = []
+        self._keys, self._expected = tuple(self.fields), []
         for key, field in self.fields.items():
             python = _PYTHON_NUMBERS.get(field.dtype) if not field.shape else None
             dtype = NUMPY_DTYPES.get(field.dtype)
@@ -111,7 +113,7 @@ class Schema:
         A value is a numpy array, a tensor, or for a `single` row a number.
         """
         carried: dict[str, Any] = {}
-        if type(data) is dict and data.keys() == self.fields.keys():
+        if type(data) is dict and (tuple(data) == self._keys or data.keys() == self.fields.keys()):
             leaves = data.copy()
         else:
             leaves = flatten(_as_mapping(data), lambda k, _: k in self.fields or k in self.columns)
@@ -129,6 +131,18 @@ class Schema:
                     continue
                 leaves[key] = self._convert(key, value, True)
             return leaves, carried, 1
+        # Calls mostly repeat the last one's count, and then one comparison checks a whole shape.
+        count, expected = self._last
+        for key, shape, dtype in expected:
+            value = leaves[key]
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                break
+        else:
+            if expected:
+                return leaves, carried, count
+        return leaves, carried, self._convert_rows(leaves)
+
+    def _convert_rows(self, leaves: dict[Key, Any]) -> int:
         counts = set()
         for key, shape, dtype, _, _, _, _ in self._expected:
             value = leaves[key]
@@ -141,7 +155,13 @@ class Schema:
             lengths = ", ".join(f"{label(key)} has {len(value)}" for key, value in leaves.items())
             hint = _tuple_hint(leaves)
             raise ValueError(f"every field needs the same number of rows, but {lengths}{hint}")
-        return leaves, carried, counts.pop()
+        count = counts.pop()
+        if count != self._last[0]:
+            self._last = (
+                count,
+                [(k, (count, *shape), dtype) for k, shape, dtype, *_ in self._expected],
+            )
+        return count
 
     def _convert(self, key: Key, value: Any, single: bool) -> Any:
         field = self.fields[key]

@@ -67,7 +67,7 @@ def placed_slots(store: "Store", eviction: Any, rows: Rows) -> Tensor:
             f"an eviction policy's slots must be from 0 to {store.capacity - 1}, or -1 to "
             f"reject a row; got {slots[position].item()}"
         )
-    return slots
+    return slots.clone()  # which `admit` may overwrite
 
 
 def sample(

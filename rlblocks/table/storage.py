@@ -1,18 +1,14 @@
 """Where the fields of the rows lie."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from rlblocks.kernels.indexing import put
 from rlblocks.memory import host_bytes, require_room, zeros
 from rlblocks.table.fields import NUMPY_DTYPES, Field
 from rlblocks.table.nesting import Key, label
-
-if TYPE_CHECKING:
-    from rlblocks.table.rows import Rows
 
 _PACKED_BYTES = 512  # larger fields gain nothing from their neighbours' cache lines
 
@@ -53,6 +49,7 @@ class Storage:
             )
         numeric = [key for key in fields if key not in self.objects]
         small = [key for key in numeric if packed and fields[key].nbytes <= _PACKED_BYTES]
+        self.packed_keys, self.packed = small, np.empty((0, 0), np.uint8)  # their bytes by row
         groups = [small] * bool(small) + [[key] for key in numeric if key not in small]
         self.nbytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(self.objects))
         require_room(self.nbytes, device, directory)
@@ -63,25 +60,10 @@ class Storage:
                     self._lay_out(group, count, directory)
                 else:
                     self.tensors[group[0]] = blank(count, fields[group[0]], device)
-        self._targets = [(key, self.arrays.get(key)) for key in fields]
+        self.targets = [(key, self.arrays.get(key)) for key in fields]
 
     def __getitem__(self, key: Key) -> Any:
         return self.objects[key] if key in self.objects else self.tensors[key]
-
-    def write(self, slots: torch.Tensor, rows: "Rows", start: int) -> None:
-        """`start` is the first slot if the others are known to follow it, else -1."""
-        leaves = rows.leaves
-        where: Any = None
-        if start >= 0:
-            where = start if rows.single else slice(start, start + rows.count)
-        for key, array in self._targets:
-            value = leaves[key]
-            if array is None or type(value) is torch.Tensor:
-                put(self[key], slots, rows.tensor(key))
-            else:  # numpy assigns in a tenth of the time that it takes to make a tensor
-                if where is None:
-                    where = slots.numpy()
-                array[where] = value
 
     def _item_bytes(self, key: Key) -> int:
         return getattr(self.fields[key].dtype, "itemsize", 8)
@@ -93,6 +75,8 @@ class Storage:
     def _lay_out(self, group: list[Key], count: int, directory: Path | None) -> None:
         stride, offset = self._row_bytes(group), 0
         memory = host_bytes(count * stride, directory).reshape(count, stride)
+        if group is self.packed_keys:
+            self.packed = memory
         for key in sorted(group, key=self._item_bytes, reverse=True):  # which aligns every field
             field = self.fields[key]
             assert field.dtype is not None

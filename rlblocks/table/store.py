@@ -166,7 +166,7 @@ class Store:
         if rows.count:
             kernels, ledger = self.kernels, self.ledger
             self.id_bound += self.capacity
-            self.storage.write(slots, rows, note[0])
+            kernels.write_rows(self.storage, slots, rows, note[0])
             for name, values in rows.priorities.items():
                 column = self.columns[name]
                 kernels.set_priorities(ledger, column.values, column.highest, slots, values, True)

@@ -21,11 +21,11 @@ def locate(store: Store, ids: Any) -> Tensor:
     """Slots shaped like `ids`; the spare slot for -1 and for rows that have left."""
     ids = as_integers("ids", ids, store.device)
     flat = ids if ids.ndim == 1 else ids.view(-1)
-    if store.eager:
+    slots, all_held = store.kernels.locate(store.ledger, flat)
+    if store.eager and not all_held:
         position = store.kernels.first_outside(flat, -1, min(store.id_bound, 2**63 - 1))
         if position >= 0:
             raise ValueError(f"no row of this buffer ever had the id {flat[position].item()}")
-    slots = store.kernels.locate(store.ledger, flat)
     return slots if ids is flat else slots.view(ids.shape)
 
 
@@ -34,18 +34,17 @@ def update(store: Store, ids: Any, values: Mapping[str, Any], fixed: Collection[
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"values must map names to values, got {type(values).__name__}")
     slots = locate(store, ids)
-    priorities, fields = {}, {}
+    priorities, fields = [], {}
     for name, value in values.items():
         if name in store.columns:
             given = as_priorities(name, value, store.device)
-            priorities[name] = _screened(
-                store, store.columns[name], *_align(name, slots, given, ())
-            )
+            at, given = _align(name, slots, given, ())
+            priorities.append(_screened(store, store.columns[name], at, given))
         else:
             for key, leaf in flatten({name: value}, lambda k, _: k in store.storage.fields).items():
                 fields[key] = _plan_field(store, key, slots, leaf, fixed)
     if slots.numel():
-        _commit(store, priorities, fields)
+        store.commit(_write, store, priorities, fields)
 
 
 def refresh(store: Store, name: str, ids: Any, limit: int | None, read: Callable[..., Any]) -> None:
@@ -66,16 +65,16 @@ def refresh(store: Store, name: str, ids: Any, limit: int | None, read: Callable
         rows.mask = None if store.eager else mask
         rows.priorities = {other: store.columns[other].values[slots] for other in store.columns}
         values = column.assign(store, rows)
-        _commit(store, {name: _screened(store, column, slots, values, rows.mask)}, {})
+        store.commit(_write, store, [_screened(store, column, slots, values, rows.mask)], {})
         if start is not None and limit is not None:
             column.refreshed.copy_(start)
 
 
 def _screened(
     store: Store, column: Column, slots: Tensor, values: Tensor, mask: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Column, Tensor, Tensor]:
     bad = column.screen(store, values, mask)
-    return slots if bad is None else slots.masked_fill(bad, store.capacity), values
+    return column, slots if bad is None else slots.masked_fill(bad, store.capacity), values
 
 
 def _align(key: Key, slots: Tensor, values: Any, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
@@ -116,21 +115,17 @@ def _plan_field(
     return slots, take(values, store.kernels.last_writers(store.ledger, slots))
 
 
-def _commit(
+def _write(
     store: Store,
-    priorities: dict[str, tuple[Tensor, Tensor]],
+    priorities: list[tuple[Column, Tensor, Tensor]],
     fields: dict[Key, tuple[Tensor, Any]],
 ) -> None:
-    def change() -> None:
-        for key, (slots, values) in fields.items():
-            put(store.storage[key], slots, values)
-        for name, (slots, values) in priorities.items():
-            column = store.columns[name]
-            store.kernels.set_priorities(
-                store.ledger, column.values, column.highest, slots, values, False
-            )
-            for index in store.indexes.values():
-                if name in index.reads:
-                    index.update(store, slots)
-
-    store.commit(change)
+    for key, (slots, values) in fields.items():
+        put(store.storage[key], slots, values)
+    for column, slots, values in priorities:
+        store.kernels.set_priorities(
+            store.ledger, column.values, column.highest, slots, values, False
+        )
+        for index in store.indexes.values():
+            if column.name in index.reads:
+                index.update(store, slots)

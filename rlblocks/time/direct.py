@@ -44,7 +44,7 @@ def plan_truncation(
     store: Store, names: TimeFields, state: Streams, streams: Tensor
 ) -> tuple[Tensor, Callable[[], None]]:
     """The slots of the streams' newest rows, and the change that marks those as truncated."""
-    slots = store.kernels.locate(store.ledger, state.arrays["newest"][streams])
+    slots, _ = store.kernels.locate(store.ledger, state.arrays["newest"][streams])
     stored = tuple(name for name in flag_names(names) if name in store.storage.tensors)
     flags = as_truncated(names, store.read(slots, stored)[0]) if names.truncated in stored else None
 

@@ -5,12 +5,7 @@ import numpy as np
 from rlblocks.kernels.numba_loops.common import ARRIVALS, ARRIVED, CAPACITY, SIZE, counter
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
 from rlblocks.kernels.pointers import compiled, i8, i32, i64
-from rlblocks.kernels.structures import (
-    EVERY_TAIL,
-    GOLDEN,
-    SHORT_EPISODES,
-    STEP,
-)
+from rlblocks.kernels.structures import EVERY_TAIL, GOLDEN, SHORT_EPISODES, STEP
 
 # `links_at` points to the addresses of these:
 GAP, PREVIOUS, NEXT, ROLE, ENDED, READY, BROKEN, DRAWABLE = range(8)

@@ -15,9 +15,7 @@ from rlblocks.kernels.numba_loops.common import (
 )
 from rlblocks.kernels.numba_loops.randomness import unit, wrapped
 from rlblocks.kernels.pointers import compiled, i32, i64, prefetch
-from rlblocks.kernels.structures import (
-    GOLDEN,
-)
+from rlblocks.kernels.structures import GOLDEN
 
 
 @compiled
@@ -48,15 +46,13 @@ def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
 
 
 @compiled
-def admit(
-    ledger_at: int, wanted_at: int, slots_at: int, ids_at: int, count: int
-) -> tuple[int, int, int]:
+def admit(ledger_at: int, slots_at: int, ids_at: int, count: int) -> tuple[int, int, int]:
     """Returns the first slot if all follow it (else -1), the new size and the first arrival."""
-    ledger, wanted, slots, ids = i64(ledger_at), i64(wanted_at), i64(slots_at), i64(ids_at)
+    ledger, slots, ids = i64(ledger_at), i64(slots_at), i64(ids_at)
     capacity, size, writer = ledger[CAPACITY], counter(ledger_at, SIZE), i32(ledger[SCRATCH])
     in_a_row = True
     for i in range(count):
-        slot = wanted[i]
+        slot = slots[i]
         if slot < 0:
             slot = capacity
         elif size < capacity:
@@ -85,14 +81,16 @@ def stamp(ledger_at: int, slots_at: int, ids_at: int, count: int, size: int, fir
 
 
 @compiled
-def locate(ledger_at: int, ids_at: int, out_at: int, count: int) -> None:
-    ids, out = i64(ids_at), i64(out_at)
+def locate(ledger_at: int, ids_at: int, out_at: int, count: int) -> bool:
+    ids, out, all_held = i64(ids_at), i64(out_at), True
     held_at, capacity = i64(ledger_at)[IDS], i64(ledger_at)[CAPACITY]
     for i in range(count):
         out[i] = ids[i] % capacity
         prefetch(held_at + 8 * out[i])
     for i in range(count):
-        out[i] = out[i] if i64(held_at)[out[i]] == ids[i] else capacity
+        if i64(held_at)[out[i]] != ids[i] or ids[i] < 0:
+            out[i], all_held = capacity, False
+    return all_held
 
 
 @compiled

@@ -4,18 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.common import (
-    DRAWS,
-    KEY,
-    SIZE,
-    counter,
-)
+from rlblocks.kernels.numba_loops.common import DRAWS, KEY, SIZE, counter
 from rlblocks.kernels.pointers import compiled, f64, i64
-from rlblocks.kernels.structures import (
-    GOLDEN,
-    MIX_1,
-    MIX_2,
-)
+from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2
 
 
 @compiled

@@ -13,9 +13,7 @@ from rlblocks.kernels.numba_loops.common import (
 )
 from rlblocks.kernels.numba_loops.randomness import mix, wrapped
 from rlblocks.kernels.pointers import compiled, f64, i8, i64
-from rlblocks.kernels.structures import (
-    GOLDEN,
-)
+from rlblocks.kernels.structures import GOLDEN
 
 # `tree_at` points to the addresses of the keys and arrivals by level, then of the
 # leaves' groups, then of the levels' widths.
@@ -35,22 +33,20 @@ def _level(tree_at: int, depth: int, level: int, group: int) -> tuple[int, int]:
 
 
 @compiled
-def _rerank(tree_at: int, depth: int, owners_at: int, group: int, node: int) -> None:
-    """Recomputes the path above a leaf, as far as it changes."""
-    keys_at, arrivals_at = _level(tree_at, depth, 0, group)
-    for level in range(1, depth):
-        node >>= 4
-        key, arrival = np.inf, 2**62
-        for child in range(node * WIDTH, (node + 1) * WIDTH):
-            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
-                key = min(key, f64(keys_at)[child])
-        for child in range(node * WIDTH, (node + 1) * WIDTH):
-            if level > 1 or owners_at == 0 or i64(owners_at)[child] == group:
-                arrival = min(arrival, i64(arrivals_at)[child] | (f64(keys_at)[child] != key) << 62)
-        keys_at, arrivals_at = _level(tree_at, depth, level, group)
-        if key == f64(keys_at)[node] and arrival == i64(arrivals_at)[node]:
-            return
-        f64(keys_at)[node], i64(arrivals_at)[node] = key, arrival
+def _rerank(tree_at: int, depth: int, owners_at: int, level: int, group: int, node: int) -> bool:
+    """Recomputes a node from its children, and says whether it changed."""
+    keys_at, arrivals_at = _level(tree_at, depth, level - 1, group)
+    key, arrival = np.inf, 2**62
+    for child in range(node * WIDTH, (node + 1) * WIDTH):
+        if owners_at == 0 or i64(owners_at)[child] == group:
+            key = min(key, f64(keys_at)[child])
+    for child in range(node * WIDTH, (node + 1) * WIDTH):
+        if owners_at == 0 or i64(owners_at)[child] == group:
+            arrival = min(arrival, i64(arrivals_at)[child] | (f64(keys_at)[child] != key) << 62)
+    keys_at, arrivals_at = _level(tree_at, depth, level, group)
+    changed = key != f64(keys_at)[node] or arrival != i64(arrivals_at)[node]
+    f64(keys_at)[node], i64(arrivals_at)[node] = key, arrival
+    return changed
 
 
 @compiled
@@ -66,21 +62,26 @@ def rank(
     groups_at: int,
 ) -> None:
     ledger, tree, slots = i64(ledger_at), i64(tree_at), i64(slots_at)
-    owners, formers = i64(tree[2 * depth]), np.empty(count, np.int64)
+    owners, work = i64(tree[2 * depth]), np.empty(4 * count, np.int64)
+    nodes, groups, changed = work[: 2 * count], work[2 * count :], 0
     for i in range(count):
         slot = slots[i]
         absent = slot == ledger[CAPACITY] or (exempt_at != 0 and i8(exempt_at)[slot] != 0)
         f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
         i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
-        formers[i] = owners[slot]
-        if groups_at:
-            owners[slot] = min(i64(groups_at)[slot], group_count - 1)
-    for i in range(count):
-        slot = slots[i]
-        if i == 0 or groups_at or slot >> 4 != slots[i - 1] >> 4:
-            _rerank(tree_at, depth, tree[2 * depth] if groups_at else 0, owners[slot], slot)
-        if formers[i] != owners[slot]:
-            _rerank(tree_at, depth, tree[2 * depth], formers[i], slot)
+        group = min(i64(groups_at)[slot], group_count - 1) if groups_at else 0
+        nodes[changed], groups[changed], changed = slot, group, changed + 1
+        if groups_at and owners[slot] != group:  # a slot that changes group changes two paths
+            nodes[changed], groups[changed], changed = slot, owners[slot], changed + 1
+            owners[slot] = group
+    for level in range(1, depth):
+        owners_at = tree[2 * depth] if groups_at and level == 1 else 0
+        below, changed, node, group = changed, 0, -1, -1
+        for i in range(below):
+            if nodes[i] >> 4 != node or groups[i] != group:
+                node, group = nodes[i] >> 4, groups[i]
+                if _rerank(tree_at, depth, owners_at, level, group, node):
+                    nodes[changed], groups[changed], changed = node, group, changed + 1
 
 
 @compiled
@@ -109,16 +110,23 @@ def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: in
 
 
 @compiled
-def _sort(items: np.ndarray, count: int) -> None:
-    """Shell sort, as numba's own takes seconds to compile."""
-    gap = count
-    while gap > 1:
-        gap = gap // 3 + 1 if gap > 2 else 1
-        for i in range(gap, count):
-            item, j = items[i], i
-            while j >= gap and items[j - gap] > item:
-                items[j], j = items[j - gap], j - gap
-            items[j] = item
+def _sort(slots: np.ndarray, count: int, capacity: int, scratch: np.ndarray) -> None:
+    """Radix sort, as numba's own takes seconds to compile."""
+    bits = 4 if count < 64 else 9
+    starts, mask, shift = np.empty(1 + (1 << bits), np.int64), (1 << bits) - 1, 0
+    while count > 1 and capacity >> shift:
+        for digit in range(mask + 2):
+            starts[digit] = 0
+        for i in range(count):
+            scratch[i] = slots[i]
+            starts[(slots[i] >> shift & mask) + 1] += 1
+        for digit in range(mask):
+            starts[digit + 1] += starts[digit]
+        for i in range(count):
+            digit = scratch[i] >> shift & mask
+            slots[starts[digit]] = scratch[i]
+            starts[digit] += 1
+        shift += bits
 
 
 @compiled
@@ -185,7 +193,7 @@ def drop(
                 out[-1 - items[i]] = -1
             elif freed_count < count:
                 freed[freed_count], freed_count = items[i], freed_count + 1
-    _sort(freed, freed_count)
+    _sort(freed, freed_count, capacity, items)
     for i in range(count):
         if out[i] == 0:
             reused = size - capacity

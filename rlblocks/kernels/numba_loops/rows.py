@@ -1,7 +1,27 @@
-"""Reading rows, and writing columns."""
+"""Reading and writing rows and columns."""
 
 from rlblocks.kernels.numba_loops.common import AHEAD, real_at
 from rlblocks.kernels.pointers import compiled, copy, f64, i64, prefetch, threaded
+
+_STREAMS, _PIECE, _LEAD = 4, 256, 1024
+
+
+@compiled
+def _gather_long(
+    source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
+) -> None:
+    """Several rows at once, piece by piece: memory serves one stream at well under its speed."""
+    for first in range(start, stop, _STREAMS):
+        for offset in range(0, width, _PIECE):
+            offset = min(offset, width - _PIECE)
+            for i in range(first, min(first + _STREAMS, stop)):
+                piece_at = source_at + i64(slots_at)[i] * stride + offset
+                ahead_at = piece_at + _LEAD
+                if offset + _LEAD >= width and i + _STREAMS < stop:
+                    ahead_at += (i64(slots_at)[i + _STREAMS] - i64(slots_at)[i]) * stride - width
+                for line in range(0, _PIECE, 64):
+                    prefetch(ahead_at + line)
+                copy(target_at + i * width + offset, piece_at, _PIECE)
 
 
 @compiled
@@ -28,6 +48,8 @@ def _gather_field(
     elif 64 < width <= 128:
         for i in range(start, stop):
             _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 64)
+    elif width >= 4 * _LEAD:
+        _gather_long(source_at, stride, width, target_at, slots_at, start, stop)
     else:
         for i in range(start, stop):
             copy(target_at + i * width, source_at + slots[i] * stride, width)
@@ -54,6 +76,18 @@ def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
             end = min(block + AHEAD, stop)
             for k in range(4, 8 + 4 * plan[0], 4):
                 _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
+
+
+@compiled
+def scatter_rows(target_at: int, slots_at: int, source_at: int, width: int, count: int) -> None:
+    slots = i64(slots_at)
+    for i in range(-AHEAD, count):
+        if i + AHEAD < count:
+            row_at = target_at + slots[i + AHEAD] * width
+            for line_at in range(row_at & -64, row_at + width, 64):
+                prefetch(line_at)
+        if i >= 0:
+            copy(target_at + slots[i] * width, source_at + i * width, width)
 
 
 @compiled

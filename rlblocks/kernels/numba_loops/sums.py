@@ -5,11 +5,7 @@ import numpy as np
 from rlblocks.kernels.numba_loops.common import AHEAD, WIDTH
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
 from rlblocks.kernels.pointers import compiled, f32, f64, i8, i64, prefetch
-from rlblocks.kernels.structures import (
-    GOLDEN,
-    LEAST_MASS,
-    MOST_MASS,
-)
+from rlblocks.kernels.structures import GOLDEN, LEAST_MASS, MOST_MASS
 
 
 @compiled
@@ -99,6 +95,8 @@ def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int)
     for i in range(count):
         targets[i], nodes[i] = targets[i] * total, 0
     for level in range(depth - 1, -1, -1):
+        for i in range(min(AHEAD, count)):
+            _prefetch_node(levels[level], nodes[i])
         for i in range(count):
             if i + AHEAD < count:
                 _prefetch_node(levels[level], nodes[i + AHEAD])

@@ -26,7 +26,7 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import drop_fairly, drop_graduates, drop_lowest, rank
-from rlblocks.kernels.torch_kernels.rows import gather_rows, remember, set_priorities
+from rlblocks.kernels.torch_kernels.rows import gather_rows, remember, set_priorities, write_rows
 from rlblocks.kernels.torch_kernels.sums import (
     draw,
     fan_out,
@@ -74,6 +74,7 @@ __all__ = [
     "stamp",
     "weigh",
     "window",
+    "write_rows",
 ]
 
 NAME = "torch"

@@ -1,23 +1,12 @@
 """The links between steps, and the windows around them."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.kernels.indexing import put, take
-from rlblocks.kernels.structures import (
-    EVERY_TAIL,
-    SHORT_EPISODES,
-    STEP,
-    Ledger,
-    Links,
-)
+from rlblocks.kernels.structures import EVERY_TAIL, SHORT_EPISODES, STEP, Ledger, Links
 from rlblocks.kernels.torch_kernels.randomness import random
-
-if TYPE_CHECKING:
-    pass
 
 
 def chain(

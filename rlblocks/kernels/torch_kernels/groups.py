@@ -1,19 +1,11 @@
 """The newest rows, and the rows of each task."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from rlblocks.kernels.indexing import lexical_order, put
-from rlblocks.kernels.structures import (
-    Ledger,
-    Recent,
-)
+from rlblocks.kernels.structures import Ledger, Recent
 from rlblocks.kernels.torch_kernels.placing import last_writers
-
-if TYPE_CHECKING:
-    pass
 
 
 def advance(ledger: Ledger, recent: Recent, slots: Tensor, others: Tensor | None) -> Tensor:

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.indexing import put, take
-from rlblocks.kernels.structures import (
-    Ledger,
-)
+from rlblocks.kernels.structures import Ledger
 from rlblocks.kernels.torch_kernels.randomness import keyed_random
 
 if TYPE_CHECKING:
@@ -43,7 +41,7 @@ def last_writers(ledger: Ledger, slots: Tensor) -> Tensor:
 def admit(
     ledger: Ledger, rows: "Rows", slots: Tensor, in_order: bool
 ) -> tuple[Tensor, Tensor, Any]:
-    """Plans a write, changing nothing: the final slots, the new ids, and a note for `stamp`.
+    """Plans a write: the final slots, the new ids, and a note for `stamp`. May overwrite `slots`.
 
     Accepted rows fill empty room first. A row that is rejected, masked or overwritten by a later
     one gets the spare slot and the id -1. `in_order` promises that `slots` are the ring's next.
@@ -74,10 +72,10 @@ def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
     ledger.arrived.copy_(arrived)
 
 
-def locate(ledger: Ledger, ids: Tensor) -> Tensor:
-    """The slot of each id, or the spare slot if its row has left."""
+def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
+    """The slot of each id, the spare if its row has left; and whether all are known to be held."""
     slots = ids % ledger.capacity
-    return slots.masked_fill_(take(ledger.ids, slots) != ids, ledger.capacity)
+    return slots.masked_fill_(take(ledger.ids, slots) != ids, ledger.capacity), False
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:

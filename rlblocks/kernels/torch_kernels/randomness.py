@@ -1,20 +1,9 @@
 """Random numbers, uniform slots and shuffles."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import (
-    GOLDEN,
-    MIX_1,
-    MIX_2,
-    Ledger,
-    wrap,
-)
-
-if TYPE_CHECKING:
-    pass
+from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2, Ledger, wrap
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -8,11 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.kernels.indexing import lexical_order, put
-from rlblocks.kernels.structures import (
-    Ledger,
-    RankTree,
-    Recent,
-)
+from rlblocks.kernels.structures import Ledger, RankTree, Recent
 
 if TYPE_CHECKING:
     from rlblocks.table.rows import Rows

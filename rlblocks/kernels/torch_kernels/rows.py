@@ -1,4 +1,4 @@
-"""Reading rows, and writing columns."""
+"""Reading and writing rows and columns."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.indexing import put, take
-from rlblocks.kernels.structures import (
-    Ledger,
-)
+from rlblocks.kernels.structures import Ledger
 from rlblocks.kernels.torch_kernels.placing import last_writers
 
 if TYPE_CHECKING:
+    from rlblocks.table.rows import Rows
     from rlblocks.table.storage import Storage
 
 
@@ -20,6 +19,27 @@ def gather_rows(
 ) -> tuple[dict[Any, Tensor], Tensor]:
     """Copies of the fields `keys` at `slots` of any shape, and the ids there."""
     return {key: take(storage.tensors[key], slots) for key in keys}, take(ledger.ids, slots)
+
+
+def write_rows(
+    storage: "Storage", slots: Tensor, rows: "Rows", start: int, targets: list[Any] | None = None
+) -> None:
+    """Writes the `storage.targets` given, all by default.
+
+    `start` is the first slot if the others are known to follow it, else -1.
+    """
+    leaves = rows.leaves
+    where: Any = None
+    if start >= 0:
+        where = start if rows.single else slice(start, start + rows.count)
+    for key, array in storage.targets if targets is None else targets:
+        value = leaves[key]
+        if array is None or type(value) is Tensor:
+            put(storage[key], slots, rows.tensor(key))
+        else:  # numpy assigns in a tenth of the time that it takes to make a tensor
+            if where is None:
+                where = slots.numpy()
+            array[where] = value
 
 
 def set_priorities(

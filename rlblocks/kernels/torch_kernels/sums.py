@@ -1,23 +1,14 @@
 """Sum trees: weighing slots and drawing by mass."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.kernels.indexing import put, take
-from rlblocks.kernels.structures import (
-    LEAST_MASS,
-    MOST_MASS,
-    Ledger,
-    SumTree,
-)
+from rlblocks.kernels.structures import LEAST_MASS, MOST_MASS, Ledger, SumTree
 from rlblocks.kernels.torch_kernels.randomness import random
-
-if TYPE_CHECKING:
-    pass
 
 
 def weigh(
