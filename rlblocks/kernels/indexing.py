@@ -40,6 +40,8 @@ def put(target: Any, index: Tensor, values: Any) -> None:
         target[index.numpy()] = values
     elif target.dtype in _SAME_BITS:
         put(_bits(target), index, _bits(values))
+    elif target.ndim == index.ndim == values.ndim == 1:
+        target.scatter_(0, index, values)  # a third faster
     else:
         target.index_put_((index,), values)
 

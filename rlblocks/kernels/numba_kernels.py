@@ -34,12 +34,22 @@ PACKS_ROWS = True
 # `from_numpy(np.empty(...))` takes half the time of `torch.empty`.
 _empty = np.empty
 _INT, _REAL, _WEIGHT, _FLAG = map(np.dtype, (np.int64, np.float64, np.float32, np.bool_))
+_MOST_FLEETING = 256
 
 last_writers = torch_kernels.last_writers
 
 
 def _at(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _slots(ledger: Ledger, count: int, fleeting: bool) -> Tensor:
+    """Room for slots. `fleeting` ones end with the table's call, so the next may reuse it."""
+    if not fleeting or count > _MOST_FLEETING:
+        return from_numpy(_empty(count, _INT))
+    if count not in ledger.fleeting:
+        ledger.fleeting[count] = _slots(ledger, count, False)
+    return ledger.fleeting[count]
 
 
 def fan_out(leaves: int) -> int:
@@ -78,13 +88,13 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
 
 
 def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
-    out = from_numpy(_empty(rows.count, _INT))
+    out = _slots(ledger, rows.count, rows.fleeting)
     placing_loops.ring_slots(ledger.address, out.data_ptr(), rows.count)
     return out
 
 
 def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
-    out = from_numpy(_empty(rows.count, _INT))
+    out = _slots(ledger, rows.count, rows.fleeting)
     placing_loops.reservoir_slots(ledger.address, run, out.data_ptr(), rows.count)
     return out
 
@@ -106,9 +116,9 @@ def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
     )
 
 
-def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
+def locate(ledger: Ledger, ids: Tensor, fleeting: bool = False) -> tuple[Tensor, bool]:
     count = ids.numel()
-    out = from_numpy(_empty(count, _INT))
+    out = _slots(ledger, count, fleeting)
     return out, placing_loops.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
 
 
@@ -240,9 +250,9 @@ def rank(
     )
 
 
-def _drop(ledger: Ledger, tree: RankTree, keys: Tensor, *settings: int) -> Tensor:
-    count = keys.numel()
-    out = from_numpy(_empty(count, _INT))
+def _drop(ledger: Ledger, tree: RankTree, rows: "Rows", keys: Tensor, *settings: int) -> Tensor:
+    count = rows.count
+    out = _slots(ledger, count, rows.fleeting)
     ranks = tree.address, len(tree.keys), tree.group_count
     given = keys.data_ptr(), keys.dtype is torch.float64
     rank_loops.drop(ledger.address, *ranks, *given, *settings, out.data_ptr(), count)
@@ -250,13 +260,15 @@ def _drop(ledger: Ledger, tree: RankTree, keys: Tensor, *settings: int) -> Tenso
 
 
 def drop_lowest(ledger: Ledger, tree: RankTree, rows: "Rows", keys: Tensor) -> Tensor:
-    return _drop(ledger, tree, keys, 0, 0, 0, 0, 0)
+    return _drop(ledger, tree, rows, keys, 0, 0, 0, 0, 0)
 
 
 def drop_graduates(
     ledger: Ledger, tree: RankTree, recent: Recent, column: Tensor, rows: "Rows", keys: Tensor
 ) -> Tensor:
-    return _drop(ledger, tree, keys, recent.count, recent.slots.data_ptr(), column.data_ptr(), 0, 0)
+    return _drop(
+        ledger, tree, rows, keys, recent.count, recent.slots.data_ptr(), column.data_ptr(), 0, 0
+    )
 
 
 def drop_fairly(
@@ -271,7 +283,7 @@ def drop_fairly(
     drops = counts.clone()
     given = ids.data_ptr(), tree.group_count, groups.data_ptr(), rows.count
     rank_loops.fair_drops(ledger.capacity, drops.data_ptr(), *given)
-    return _drop(ledger, tree, keys, 0, 0, 0, groups.data_ptr(), drops.data_ptr())
+    return _drop(ledger, tree, rows, keys, 0, 0, 0, groups.data_ptr(), drops.data_ptr())
 
 
 def advance(ledger: Ledger, recent: Recent, slots: Tensor, others: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.memory import zeros
 
@@ -33,11 +34,28 @@ def wrap(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
-@functools.cache
-def _ramps(device: torch.device) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):
-        ramp = torch.arange(16384, device=device)
-        return ramp, ramp.int()
+class Constants:
+    """Shared by a device's tables. On the CPU an operation is a third faster with one of these
+    than with a Python number, which torch would first make a tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.ramps = (
+                torch.arange(16384, device=device),
+                torch.arange(16384, device=device).int(),
+            )
+            self.sliced_ramps: dict[tuple[int, bool], Tensor] = {}
+            self.half, self.whole = (_number(x, torch.float64, device) for x in (0.5, 1))
+            self.one = _number(1, torch.float32, device)
+            self.shifts = [_number(bits, torch.int64, device) for bits in (30, 27, 11)]
+            self.factors = [_number(factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
+
+
+_constants = functools.cache(Constants)
+
+
+def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return zeros((), dtype, device).fill_(value)
 
 
 def _filled(count: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -71,18 +89,23 @@ class Ledger:
         self.ids = _filled(capacity + 1, NO_ID, torch.int64, device)
         self.arrivals = _filled(capacity + 1, -1, torch.int64, device)
         self.scratch = zeros((capacity + 1,), torch.int32, device)
-        self.half = zeros((), torch.float64, device).fill_(0.5)
-        self.one = zeros((), torch.float32, device).fill_(1)
-        self._shared_ramps = _ramps(device)
+        self.spare = _number(capacity, torch.int64, device)
+        self.shared = _constants(device)
+        self.fleeting: dict[int, Tensor] = {}  # by length, for kernels to reuse
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 
     def ramp(self, count: int, short: bool = False) -> Tensor:
         """`0 .. count - 1`, as int32 if `short`. Shared: never write to it or hand it out."""
-        ramp = self._shared_ramps[1 if short else 0]  # torch 2.11 compiles no bool index
-        if count <= ramp.shape[0]:
-            return ramp[:count]
-        return torch.arange(count, dtype=ramp.dtype, device=self.device)
+        sliced = {} if is_dynamo_compiling() else self.shared.sliced_ramps
+        if (found := sliced.get((count, short))) is None:
+            ramp = self.shared.ramps[1 if short else 0]  # torch 2.11 compiles no bool index
+            if count > ramp.shape[0]:
+                return torch.arange(count, dtype=ramp.dtype, device=self.device)
+            if len(sliced) > 256:
+                sliced.clear()
+            found = sliced[count, short] = ramp[:count]
+        return found
 
 
 class SumTree:
@@ -96,6 +119,17 @@ class SumTree:
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
         self.minima = [_filled(n, math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self._addresses, self.address = _addresses(self.sums + self.minima)
+        self.width = _number(fan_out, torch.int64, device)
+        self._shared_views = self._views()
+
+    def _views(self) -> tuple[list[Tensor], Tensor, Tensor]:
+        by_node = [level.view(-1, self.fan_out) for level in self.sums[:-1]]
+        return by_node, self.sums[-1].expand(2, -1), self.sums[0][self.count]
+
+    def views(self) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The lower levels as `[nodes, fan_out]`, the top one twice over, and the spare leaf."""
+        # A compiled graph cannot write to inputs that share memory.
+        return self._views() if is_dynamo_compiling() else self._shared_views
 
     def clear(self) -> None:
         for level in self.sums:

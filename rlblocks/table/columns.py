@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rlblocks.table.store import Store
 
 _FINITE = sys.float_info.max
+_MOST_REPEATED = 256
 
 
 def as_priorities(name: str, values: Any, device: torch.device) -> Tensor:
@@ -70,7 +71,7 @@ class Column:
 
     def _highest_for(self, store: "Store", count: int) -> Tensor:
         """Blocks only read it, so on the CPU it serves until the count or the value changes."""
-        if not store.eager:
+        if not store.eager or count > _MOST_REPEATED:
             return store.kernels.repeat(self.highest, count)
         wanted = count, self.highest.item()
         if self._repeated[0] != wanted:

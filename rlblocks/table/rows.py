@@ -43,6 +43,7 @@ class Rows(Mapping[str, Any]):
     column = ""  # the one being assigned
     salt = 0
     held = False  # being scored again
+    fleeting = False  # no user's block will see the slots that a kernel finds for them
     _arrivals: Tensor | None = None
 
     def __init__(

@@ -53,8 +53,9 @@ def built_in(call: F) -> F:
 
 
 def placed_slots(store: "Store", eviction: Any, rows: Rows) -> Tensor:
+    rows.fleeting = type(eviction).__call__ in _BUILT_IN
     slots = eviction(rows, TableView(store))
-    if type(eviction).__call__ in _BUILT_IN:
+    if rows.fleeting:
         return slots
     slots = _as_slots(store, "an eviction policy's slots", slots, rows.count)
     if not store.eager:
@@ -86,7 +87,7 @@ def sample(
     else:
         slots, weights, bad = _checked_draw(store, result, batch_size)
     if weights is None:
-        weights = store.kernels.repeat(store.ledger.one, batch_size)
+        weights = store.kernels.repeat(store.ledger.shared.one, batch_size)
     values, ids = read(slots)
     if not store.eager:
         void = drawable == 0

@@ -17,11 +17,11 @@ from rlblocks.table.slots import as_integers
 from rlblocks.table.store import Store
 
 
-def locate(store: Store, ids: Any) -> Tensor:
+def locate(store: Store, ids: Any, fleeting: bool = False) -> Tensor:
     """Slots shaped like `ids`; the spare slot for -1 and for rows that have left."""
     ids = as_integers("ids", ids, store.device)
     flat = ids if ids.ndim == 1 else ids.view(-1)
-    slots, all_held = store.kernels.locate(store.ledger, flat)
+    slots, all_held = store.kernels.locate(store.ledger, flat, fleeting)
     if store.eager and not all_held:
         position = store.kernels.first_outside(flat, -1, min(store.id_bound, 2**63 - 1))
         if position >= 0:
@@ -33,7 +33,7 @@ def update(store: Store, ids: Any, values: Mapping[str, Any], fixed: Collection[
     """Writes columns and fields by name, except for the `fixed` fields."""
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"values must map names to values, got {type(values).__name__}")
-    slots = locate(store, ids)
+    slots = locate(store, ids, True)
     priorities, fields = [], {}
     for name, value in values.items():
         if name in store.columns:

@@ -79,7 +79,7 @@ class Timeline:
         store, held = self.store, self.store.step_slots()
         values = self.read.stored(held)
         values |= {name: column.values[held] for name, column in store.columns.items()}
-        weights = store.kernels.repeat(store.ledger.one, len(held))
+        weights = store.kernels.repeat(store.ledger.shared.one, len(held))
         return Batch(nest(values), store.ledger.ids[held], weights)
 
     def nbytes(self) -> int:

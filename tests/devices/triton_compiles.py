@@ -43,8 +43,8 @@ def test_every_program_compiles_and_keeps_float64(compiled):
     triton_kernels.weigh(shallow, slots, values, gate, 0.6, 1e-6)
     triton_kernels.weigh(shallow, slots, None, gate, 1.0, 0.0)
     triton_kernels.find(shallow, values)
-    triton_kernels.draw(ledger, deep, 256, True, ledger.half)
-    triton_kernels.draw(ledger, shallow, 256, False, ledger.half)
+    triton_kernels.draw(ledger, deep, 256, True, ledger.shared.half)
+    triton_kernels.draw(ledger, shallow, 256, False, ledger.shared.half)
     names = {"set_leaves", "set_parents", "find_leaves", "draw_leaves", "set_weights"}
     assert {kernel.name for kernel in compiled} == names
     for kernel in compiled:
@@ -57,6 +57,6 @@ def test_a_new_batch_size_or_alpha_compiles_nothing(compiled):
     ledger, tree, slots = Ledger(1, CPU), tree_of(1_000_000, False), torch.arange(40)
     for start, size, alpha in [(0, 32, 0.6), (1, 1, 1.0), (3, 7, 0.0)]:
         triton_kernels.weigh(tree, slots[start : start + size], tree.sums[0], None, alpha, 0.0)
-        triton_kernels.draw(ledger, tree, size, True, ledger.half)
+        triton_kernels.draw(ledger, tree, size, True, ledger.shared.half)
     assert len(compiled) == 3 * (3 + 2)
     assert len({kernel.hash for kernel in compiled}) == 4

@@ -103,7 +103,7 @@ def test_draw(device, count, fan_out, stratified, minima):
     ):
         ledger = Ledger(1, tree.sums[0].device)
         ledger.draws.fill_(GOLDEN // 3)
-        beta = ledger.half * 0.8
+        beta = ledger.shared.half * 0.8
         draws = [kernels.draw(ledger, tree, size, stratified, beta) for size in (1, 131, 5)]
         results.append([[part.cpu() for part in draw] for draw in draws] + [ledger.draws.cpu()])
     assert_same(*results)
@@ -158,6 +158,6 @@ def test_no_launch_has_a_race(device, monkeypatch):
     update = torch.arange(130) % 41, priorities(40), None, 0.6, 0.1
     tree, _ = trees(device, 40, 8, True, [update])
     ledger = Ledger(1, device)
-    triton_kernels.draw(ledger, tree, 130, True, ledger.half)
+    triton_kernels.draw(ledger, tree, 130, True, ledger.shared.half)
     triton_kernels.find(tree, torch.linspace(0.1, 1, 20, dtype=torch.float64))
     assert any(shared), "no two programs met"

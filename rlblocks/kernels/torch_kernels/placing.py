@@ -19,7 +19,7 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
 
 
 def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
-    return (rows.arrivals - ledger.origin) % ledger.capacity
+    return (rows.arrivals - ledger.origin).remainder_(ledger.spare)
 
 
 def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
@@ -56,7 +56,7 @@ def admit(
         slots = torch.where(kept, torch.where(room < capacity, room, slots), capacity)
         slots = torch.where(last_writers(ledger, slots) == ledger.ramp(count), slots, capacity)
         accepted = kept.sum()
-    ids = torch.maximum(take(ledger.ids, slots) + capacity, slots + ledger.id_floor)
+    ids = torch.maximum(take(ledger.ids, slots).add_(ledger.spare), slots + ledger.id_floor)
     if not simple:
         ids = torch.where(slots < capacity, ids, -1)
     arrived = ledger.arrived + (count if rows.mask is None else rows.mask.sum())
@@ -68,19 +68,23 @@ def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
     _, arrivals, size, arrived = note
     put(ledger.ids, slots, ids)
     put(ledger.arrivals, slots, arrivals)
-    torch.clamp(size, max=ledger.capacity, out=ledger.size)
+    torch.minimum(size, ledger.spare, out=ledger.size)
     ledger.arrived.copy_(arrived)
 
 
-def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
-    """The slot of each id, the spare if its row has left; and whether all are known to be held."""
-    slots = ids % ledger.capacity
-    return slots.masked_fill_(take(ledger.ids, slots) != ids, ledger.capacity), False
+def locate(ledger: Ledger, ids: Tensor, fleeting: bool = False) -> tuple[Tensor, bool]:
+    """The slot of each id, the spare if its row has left; and whether all are known to be held.
+
+    `fleeting` promises that the slots are not kept beyond the table's call.
+    """
+    slots = ids.remainder(ledger.spare)
+    return torch.where(take(ledger.ids, slots).eq(ids), slots, ledger.spare), False
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
     """The position of the first value that is NaN or out of bounds, or -1. For the CPU."""
     array = values.numpy()
-    if not array.size or (least <= array.min().item() and array.max().item() <= most):
+    # `argmin` finds a NaN too, and takes a fraction of the time that `min` does.
+    if not array.size or least <= array.item(array.argmin()) <= array.item(array.argmax()) <= most:
         return -1
     return next(at for at, value in enumerate(array.ravel().tolist()) if not least <= value <= most)

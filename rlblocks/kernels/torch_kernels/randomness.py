@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2, Ledger, wrap
+from rlblocks.kernels.structures import GOLDEN, Ledger, wrap
 
 
-def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ (bits >> 30)) * MIX_1
-    return (bits ^ (bits >> 27)) * MIX_2
+def _mix(ledger: Ledger, bits: Tensor) -> Tensor:
+    shifts, factors = ledger.shared.shifts, ledger.shared.factors
+    bits = (bits >> shifts[0]).bitwise_xor_(bits).mul_(factors[0])
+    return (bits >> shifts[1]).bitwise_xor_(bits).mul_(factors[1])
 
 
 def _unit(ledger: Ledger, bits: Tensor) -> Tensor:
-    return torch.add(ledger.half, _mix(bits) >> 11, alpha=2.0**-53)
+    return torch.add(
+        ledger.shared.half, _mix(ledger, bits) >> ledger.shared.shifts[2], alpha=2.0**-53
+    )
 
 
 def random(ledger: Ledger, count: int) -> Tensor:
@@ -45,10 +48,10 @@ def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
     sizes = torch.where(beyond < 0, size, held)
     slots = torch.where(beyond < 0, size + beyond, beyond % held)
     progress.copy_(torch.stack([epochs[-1], slots[-1] + 1, sizes[-1]]))
-    key = _mix(epochs * GOLDEN + ledger.key)
+    key = _mix(ledger, epochs * GOLDEN + ledger.key)
     for _ in range(ledger.capacity.bit_length() + 16):
         key = key + GOLDEN
-        bits = _mix(key)
+        bits = _mix(ledger, key)
         partner = ((bits >> 8) - slots) % sizes
-        slots = torch.where(_mix(torch.maximum(slots, partner) + bits) < 0, partner, slots)
+        slots = torch.where(_mix(ledger, torch.maximum(slots, partner) + bits) < 0, partner, slots)
     return slots

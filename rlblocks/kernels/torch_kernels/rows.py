@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.indexing import put, take
 from rlblocks.kernels.structures import Ledger
@@ -51,8 +52,10 @@ def set_priorities(
     """
     values = values.double()
     put(column, slots, values if fresh else take(values, last_writers(ledger, slots)))
-    seen = values if fresh else values.masked_fill(slots == ledger.capacity, 0)
-    highest[None].clamp_(min=seen.max())  # torch.compile drops a write to a 0-d float64 on the CPU
+    seen = values if fresh else values.masked_fill(slots.eq(ledger.spare), 0)
+    if is_dynamo_compiling():  # which drops a write to a 0-d float64 on the CPU
+        highest = highest[None]
+    highest.clamp_min_(seen.max())
 
 
 def remember(latest: Tensor, streams: Tensor | int, values: Tensor) -> None:

@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from rlblocks.kernels.indexing import put, take
 from rlblocks.kernels.structures import LEAST_MASS, MOST_MASS, Ledger, SumTree
@@ -26,13 +25,18 @@ def weigh(
     if values is None:
         mass = torch.ones_like(slots, dtype=torch.float64)
     else:
-        mass = (take(values, slots) + eps).pow_(alpha).clamp_(LEAST_MASS, MOST_MASS)
+        mass = take(values, slots).add_(eps).pow_(alpha).clamp_(LEAST_MASS, MOST_MASS)
     put(tree.sums[0], slots, mass if gate is None else torch.where(take(gate, slots), mass, 0))
-    tree.sums[0][tree.count].zero_()
+    by_node, _, spare_leaf = tree.views()
+    spare_leaf.zero_()
     nodes = slots
     for level in range(1, len(tree.sums)):
-        nodes = nodes.div(tree.fan_out, rounding_mode="trunc")
-        children = take(tree.sums[level - 1].view(-1, tree.fan_out), nodes)
+        children = by_node[level - 1]
+        if children.shape[0] <= slots.shape[0] and not tree.minima:  # fewer nodes than paths
+            tree.sums[level][: children.shape[0]] = children.sum(1)
+            continue
+        nodes = nodes.div(tree.width, rounding_mode="trunc")
+        children = take(children, nodes)
         put(tree.sums[level], nodes, children.sum(1))
         if tree.minima:
             if level == 1:
@@ -50,23 +54,28 @@ def find(tree: SumTree, fractions: Tensor) -> Tensor:
     # CUDA scans a lone row with CUB, whose sums can round up at a zero; several rows, never.
     if fractions.shape[0] == 1:
         return find(tree, fractions.expand(2))[:1]
-    ends = tree.sums[-1].expand(2, -1).cumsum(1)[0]
+    by_node, top, _ = tree.views()
+    ends = top.cumsum(1)[0]
     targets = fractions * ends[-1]
-    nodes = child = torch.searchsorted(ends, targets)
-    targets = (targets - take(pad(ends, (1, 0)), child))[:, None]
-    for level in reversed(range(len(tree.sums) - 1)):
-        ends = take(tree.sums[level].view(-1, tree.fan_out), nodes).cumsum(1)
-        targets = torch.minimum(targets, ends[:, -1:])  # a parent's sum may round above these
+    nodes = torch.searchsorted(ends, targets)
+    targets = targets.sub_(take(_starts(ends), nodes)).unsqueeze(1)
+    for level in reversed(range(len(by_node))):
+        ends = take(by_node[level], nodes).cumsum(1)
+        targets.clamp_max_(ends.narrow(1, -1, 1))  # a parent's sum may round above these
         child = torch.searchsorted(ends, targets)
         if level:
-            targets = targets - pad(ends, (1, 0)).gather(1, child)
-        nodes = torch.add(child[:, 0], nodes, alpha=tree.fan_out)
+            targets.sub_(_starts(ends).gather(1, child))
+        nodes = torch.add(child.squeeze(1), nodes, alpha=tree.fan_out)
     return nodes
+
+
+def _starts(ends: Tensor) -> Tensor:
+    return torch.constant_pad_nd(ends, (1, 0))
 
 
 def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
     """Random fractions in (0, 1]; if stratified, one in each of `count` equal parts."""
-    fractions = torch.rsub(random(ledger, count), 1)
+    fractions = ledger.shared.whole - random(ledger, count)
     return fractions.add_(ledger.ramp(count)).div_(count) if stratified else fractions
 
 
