@@ -13,18 +13,15 @@ from torch import Tensor
 
 from rlblocks.checks import real_number, setting, whole_number
 from rlblocks.table.nesting import Key, renamed
+from rlblocks.time.fields import flag_names
 from rlblocks.time.window import Window
 
 
-def _discounted_rewards(window: Window, steps: int, gamma: float) -> tuple[Tensor, Tensor]:
-    """The discounted sum of up to `steps` rewards, and how many steps it covers."""
+def _discounted(window: Window, steps: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Of up to `steps` rewards: their discounted sum, the last step, and the next one's factor."""
     places, real = window.ahead(steps)
-    rewards = window.read(window.names.reward, places)[window.names.reward]
-    powers = gamma ** torch.arange(steps, dtype=torch.float64, device=real.device)
-    axes = (1,) * (rewards.ndim - 2)
-    terms = torch.where(real.view(*real.shape, *axes), rewards * powers.view(-1, *axes), 0)
-    dtype = torch.promote_types(rewards.dtype, torch.float32)  # a sum may overflow float16
-    return terms.sum(1).to(dtype), real.sum(1)
+    rewards = window.read(places, window.names.reward)[window.names.reward]
+    return window.kernels.discount(rewards, real, gamma)
 
 
 @attrs.frozen
@@ -55,16 +52,14 @@ class NStep:
         return ("reward", "next_obs", "terminated", "truncated") if self.n > 1 else ()
 
     def __call__(self, window: Window) -> dict[Key, Any]:
-        names, last = window.names, window.ahead(self.n)[0][:, -1]
-        values = window.read(names.terminated, last)
-        alive = values[names.terminated].reshape(-1) == 0
+        names = window.names
         if self.n == 1:
-            return {"discount": alive.float() * self.gamma}
-        values[names.reward], covered = _discounted_rewards(window, self.n, self.gamma)
-        window.last_covered = (covered - 1).clamp(min=0)  # a row that only pads covers no step
-        for name in filter(None, (names.next_obs, names.truncated)):
-            values |= window.read(name, last)
-        return values | {"discount": (self.gamma ** covered.double() * alive).float()}
+            ended = window.read(window.centre, names.terminated)[names.terminated]
+            return {"discount": ended.eq(0).reshape(-1).float().mul_(self.gamma)}
+        last = window.places.select(1, window.before + self.after)
+        values = window.read(last, names.next_obs, *flag_names(names))
+        values[names.reward], window.last_covered, factors = _discounted(window, self.n, self.gamma)
+        return values | {"discount": factors.mul_(values[names.terminated].eq(0).reshape(-1))}
 
 
 @attrs.frozen
@@ -86,10 +81,10 @@ class FrameStack:
 
     def __call__(self, window: Window) -> dict[Key, Any]:
         names = window.names
-        values = window.read(names.obs, window.behind(self.k))
+        values = window.read(window.behind(self.k), names.obs)
         steps = window.behind(self.k, window.last_covered)
-        newest = window.read(names.next_obs, steps[:, -1:])
-        for key, earlier in window.read(names.obs, steps[:, 1:]).items():
+        newest = window.read(steps[:, -1:], names.next_obs)
+        for key, earlier in window.read(steps[:, 1:], names.obs).items():
             key = renamed(key, names.next_obs)
             values[key] = torch.cat([earlier, newest[key]], 1)
         return values
@@ -120,7 +115,7 @@ class DiscountedReturn:
         return (self.field,)
 
     def __call__(self, window: Window) -> dict[Key, Any]:
-        return {self.field: _discounted_rewards(window, self.horizon, self.gamma)[0]}
+        return {self.field: _discounted(window, self.horizon, self.gamma)[0]}
 
 
 def _horizon(gamma: float) -> int:

@@ -59,7 +59,9 @@ def stored_fields(fields: dict[Key, Field], timeline: Timeline) -> dict[Key, Fie
 
     before, after = intake.output.reach
     places = torch.zeros(0, before + 1 + after, dtype=torch.int64, device=device)
-    no_windows = Window(names, list(fields), take, places, places.bool(), before)
+    no_windows = Window(
+        timeline.store.kernels, names, list(fields), take, places, places.bool(), before
+    )
     rows = intake.output.rows(no_windows, places[:, 0].bool())[0]
     return {key: Field.of(values) for key, values in rows.items()}
 

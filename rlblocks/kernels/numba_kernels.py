@@ -365,6 +365,16 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
     return out, real
 
 
+def discount(rewards: Tensor, real: Tensor, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    if rewards.ndim != 2 or rewards.dtype is not torch.float32:
+        return torch_kernels.discount(rewards, real, gamma)
+    rewards, real, (count, steps) = rewards.contiguous(), real.contiguous(), real.shape
+    sums, last, factors = (from_numpy(_empty(count, each)) for each in (_WEIGHT, _INT, _WEIGHT))
+    results = sums.data_ptr(), last.data_ptr(), factors.data_ptr()
+    episode_loops.discount(rewards.data_ptr(), real.data_ptr(), count, steps, gamma, *results)
+    return sums, last, factors
+
+
 def lift(ledger: Ledger, links: Links, jumps: Tensor, slots: Tensor) -> None:
     gap_at, depth = links.gap.data_ptr(), jumps.shape[0]
     episode_loops.lift(

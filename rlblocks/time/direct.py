@@ -67,20 +67,25 @@ class RowReading:
 
     def __call__(self, slots: Tensor) -> tuple[dict[Key, Any], Tensor]:
         values, ids = self.store.read(slots)
-        return (read_each(self.readers, self.names, values, ids) if self.readers else values), ids
+        if self.readers:
+            values = read_each(self.store, self.readers, self.names, values, ids)
+        return values, ids
 
 
 def read_each(
-    readers: Sequence[Any], names: TimeFields, values: dict[Key, Any], ids: Tensor
+    store: Store, readers: Sequence[Any], names: TimeFields, values: dict[Key, Any], ids: Tensor
 ) -> dict[Key, Any]:
     """Applies readers that look at one step only to steps `[*ids.shape, ...]`."""
-    steps = {key: value.reshape(-1, *value.shape[ids.ndim :]) for key, value in values.items()}
+    if ids.ndim > 1:
+        steps = {key: value.reshape(-1, *value.shape[ids.ndim :]) for key, value in values.items()}
+        read = read_each(store, readers, names, steps, ids.view(-1))
+        return {key: value.reshape(*ids.shape, *value.shape[1:]) for key, value in read.items()}
 
     def take(places: Tensor, keys: tuple[Key, ...]) -> dict[Key, Any]:
         if places.ndim == 1:  # the only place that such a window has is the row's own
-            return {key: steps[key] for key in keys}
-        return {key: steps[key][:, None][:, : places.shape[1]] for key in keys}
+            return {key: values[key] for key in keys}
+        return {key: values[key][:, None][:, : places.shape[1]] for key in keys}
 
-    places = ids.view(-1, 1)
-    read = apply_readers(readers, Window(names, list(steps), take, places, places == places, 0))
-    return {key: value.reshape(*ids.shape, *value.shape[1:]) for key, value in read.items()}
+    places = ids.unsqueeze(1)
+    window = Window(store.kernels, names, list(values), take, places, places.eq(places), 0)
+    return apply_readers(readers, window)

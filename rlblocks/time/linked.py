@@ -174,9 +174,16 @@ class LinkedReading:
         assert store.schema is not None
         places, real = store.kernels.window(links, slots, self._before, self._after)
         if self.share_frames:
-            places = torch.where(links.role[places] == FILLER, links.next[places], places)
+            fillers = take(links.role, places) == FILLER
+            places = torch.where(fillers, take(links.next, places), places)
         window = Window(
-            self.names, list(store.schema.fields), self.stored, places, real, self._before
+            store.kernels,
+            self.names,
+            list(store.schema.fields),
+            self.stored,
+            places,
+            real,
+            self._before,
         )
         return apply_readers(self.readers, window), take(store.ledger.ids, slots)
 
@@ -185,7 +192,7 @@ class LinkedReading:
         places, real = store.kernels.window(self.links, slots, slicing.burn_in, slicing.length - 1)
         values, ids = store.read(places)
         if self.readers:
-            values = read_each(self.readers, self.names, values, ids)
+            values = read_each(store, self.readers, self.names, values, ids)
         if slicing.adds:
             values = {key: pick(real, value) for key, value in values.items()}
             values["mask"] = real

@@ -261,7 +261,9 @@ class StagedIntake:
             steps.by_stream[(steps.rank[closer] - clamped).clamp(0, count - 1)],
             -1 - (steps.streams[closer] * self._depth + (positions - clamped) % self._depth),
         )
-        window = Window(self.names, self._keys, fetch, places, clamped == distance, self._before)
+        window = Window(
+            store.kernels, self.names, self._keys, fetch, places, clamped == distance, self._before
+        )
         values, places, marks = output.rows(window, steps.ends[closer[:, 0]])
         rows = Rows.of(store, values, places.numel())
         rows.marks = tuple(marks.values())

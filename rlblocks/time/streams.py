@@ -75,7 +75,7 @@ class Streams:
             return numbers.masked_fill((numbers < 0) | (numbers >= self.limit), self.count)
         values = numbers.numpy()
         if values.size:
-            least, most = int(values.min()), int(values.max())
+            least, most = values.item(values.argmin()), values.item(values.argmax())
             if least < 0 or most >= self.limit:
                 raise ValueError(
                     f"streams must be from 0 to {self.limit - 1} (max_streams is {self.limit}), "

@@ -1,13 +1,14 @@
 """The steps around some rows, which is all that a reader sees."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from rlblocks.table.nesting import Key, keys_under, root
+from rlblocks.table.nesting import Key, root
 from rlblocks.time.fields import TimeFields
 
 
@@ -18,6 +19,7 @@ class Window:
     Past an episode's edge a place repeats the edge, and `real` is false.
     """
 
+    kernels: ModuleType
     names: TimeFields
     keys: Sequence[Key]
     take: Callable[[Tensor, tuple[Key, ...]], dict[Key, Any]]
@@ -26,16 +28,21 @@ class Window:
     before: int
     last_covered: Tensor | None = None
     """`[n]`: how many steps after its own a row ends, once a reader has made it cover several."""
+    _centre: Tensor | None = None
 
     @property
     def centre(self) -> Tensor:
-        return self.places[:, self.before].contiguous()
+        if self._centre is None:
+            self._centre = self.places.select(1, self.before).contiguous()
+        return self._centre
 
-    def read(self, name: str, places: Tensor) -> dict[Key, Any]:
-        return self.take(places.contiguous(), keys_under(name, self.keys))
+    def read(self, places: Tensor, *names: str) -> dict[Key, Any]:
+        return self.take(places.contiguous(), tuple(k for k in self.keys if root(k) in names))
 
     def ahead(self, count: int) -> tuple[Tensor, Tensor]:
         """The places `[n, count]` from each row on, and which are real."""
+        if count == self.places.shape[1]:
+            return self.places, self.real
         span = slice(self.before, self.before + count)
         return self.places[:, span], self.real[:, span]
 

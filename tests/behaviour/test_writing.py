@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Buffer
+from rlblocks import FIFO, Buffer
 
 
 def test_more_rows_than_the_capacity(kit):
@@ -205,3 +205,39 @@ def test_an_update_may_be_a_view_of_its_own_column(kit):
     ids = buffer.extend({"v": np.zeros((6, 1)), "surprise": np.arange(6.0)})
     buffer.update_items(ids.flip(0), {"surprise": buffer.table["surprise"], "v": np.arange(6.0)})
     assert buffer.held("surprise") == np.ravel(buffer.held("v")).tolist() == [5, 4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("width", [0, 3, 17, 129, 512, 513, 4095, 4096, 4097, 7056])
+@pytest.mark.parametrize("third", [torch.int16, torch.bfloat16])
+def test_rows_of_any_width_are_scattered_and_gathered_whole(kit, width, third):
+    frames = np.random.default_rng(0).integers(256, size=(60, width), dtype=np.uint8)
+    buffer, start = kit.preset("reservoir", 13), 0
+    for count in 14, 5, 5, 1, 9, 5, 21:
+        k = np.arange(start, start := start + count)
+        buffer.extend({"frame": frames[k], "k": k, "third": torch.tensor(k).to(third)})
+        batch = buffer.sample(count)
+        drawn = batch.k.tolist()
+        assert batch.frame.tolist() == frames[drawn].tolist() and batch.third.tolist() == drawn
+
+
+def test_a_call_like_the_last_is_checked_all_the_same(kit):
+    buffer = kit.buffer(9)
+    good = {"x": np.zeros((3, 2), np.float32), "k": np.arange(3)}
+    for bad in np.arange(2), np.zeros((3, 1), np.int64), np.array([0, 0.5, 1]):
+        buffer.extend(good)
+        with pytest.raises((ValueError, TypeError), match="'k'"):
+            buffer.buffer.extend(good | {"k": bad})
+    assert buffer.held("k") == [0, 1, 2] * 3
+
+
+def test_slots_that_a_users_policy_keeps_stay_as_they_were(kit):
+    kept = []
+
+    def evict(rows, table):
+        kept.append(FIFO()(rows, table))
+        return kept[-1]
+
+    buffer = kit.buffer(2, eviction=evict)
+    for _ in range(2):
+        buffer.extend({"k": np.arange(3)})
+    assert [slots.tolist() for slots in kept] == [[0, 1, 0], [1, 0, 1]]

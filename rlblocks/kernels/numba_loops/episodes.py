@@ -4,7 +4,7 @@ import numpy as np
 
 from rlblocks.kernels.numba_loops.common import ARRIVALS, ARRIVED, CAPACITY, SIZE, counter
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
-from rlblocks.kernels.pointers import compiled, i8, i32, i64
+from rlblocks.kernels.pointers import compiled, f32, i8, i32, i64
 from rlblocks.kernels.structures import EVERY_TAIL, GOLDEN, SHORT_EPISODES, STEP
 
 # `links_at` points to the addresses of these:
@@ -112,6 +112,32 @@ def window(
             for here in range(before + step * direction, count * width, width):
                 out[here + direction] = neighbours[out[here]]
                 real[here + direction] = out[here + direction] != out[here]
+
+
+@compiled
+def discount(
+    rewards_at: int,
+    real_at: int,
+    count: int,
+    steps: int,
+    gamma: float,
+    sums_at: int,
+    last_at: int,
+    factors_at: int,
+) -> None:
+    powers = np.empty(steps + 1)
+    for step in range(steps + 1):
+        powers[step] = gamma ** float(step)
+    for i in range(count):
+        total, covered = 0.0, 0
+        for step in range(steps):
+            if i8(real_at)[i * steps + step]:
+                total, covered = (
+                    total + f32(rewards_at)[i * steps + step] * powers[step],
+                    covered + 1,
+                )
+        f32(sums_at)[i], f32(factors_at)[i] = total, powers[covered]
+        i64(last_at)[i] = max(covered - 1, 0)
 
 
 @compiled

@@ -2,6 +2,7 @@
 
 from rlblocks.kernels.torch_kernels.episodes import (
     chain,
+    discount,
     lift,
     link,
     mark,
@@ -42,6 +43,7 @@ __all__ = [
     "admit",
     "advance",
     "chain",
+    "discount",
     "draw",
     "drop_fairly",
     "drop_graduates",

@@ -87,6 +87,16 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor
     return torch.cat([past[:, 1:].flip(1), future], 1), torch.cat(real, 1)
 
 
+def discount(rewards: Tensor, real: Tensor, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For `rewards` `[n, steps, ...]` whose first k are `real`: their discounted sum, the last
+    real step (0 if there is none), and `gamma ** k` as float32."""
+    powers = gamma ** torch.arange(real.shape[1] + 1, dtype=torch.float64, device=real.device)
+    axes, covered = (1,) * (rewards.ndim - 2), real.sum(1)
+    terms = torch.where(real.view(*real.shape, *axes), rewards * powers[:-1].view(-1, *axes), 0)
+    dtype = torch.promote_types(rewards.dtype, torch.float32)  # a sum may overflow float16
+    return terms.sum(1).to(dtype), (covered - 1).clamp(min=0), take(powers, covered).float()
+
+
 def _leap(ledger: Ledger, jumps: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """Where `jumps` (arrivals back, by slot) lead in a ring, and whether that row is still held."""
     gap = jumps[slots]
