@@ -80,14 +80,15 @@ def main():
     torch.set_num_threads(1)
     connect("local")
     try:
-        print(f"Rows a second in calls of {BATCH}; {os.cpu_count()} cores, Ray {ray.__version__}\n")
-        print("| | `extend` | `send` | `sample` |\n|---|--:|--:|--:|")
-        for count in 1, 2, 4:
-            name = f"rlblocks, {count} shard{'s' * (count > 1)}"
-            print(f"| {' | '.join([name, *ours(count, seconds)])} |", flush=True)
-        print(f"| {' | '.join(['TorchRL, 1 actor', *torchrl(seconds)])} |")
+        rows = [[f"rlblocks, {n} shard{'s' * (n > 1)}", *ours(n, seconds)] for n in (1, 2, 4)]
+        rows.append(["TorchRL, 1 actor", *torchrl(seconds)])
     finally:
         ray.shutdown()
+    # Last, as the actors print too.
+    print(f"\nRows a second in calls of {BATCH}; {os.cpu_count()} cores, Ray {ray.__version__}\n")
+    print("| | `extend` | `send` | `sample` |\n|---|--:|--:|--:|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":

@@ -237,5 +237,6 @@ def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
     if taken := sorted(blocks.keys() & options.keys()):
         raise TypeError(f"this preset sets {taken[0]} itself; to choose it, compose a Buffer")
     if unknown := [name for name in options if name not in _OPTIONS]:
-        raise TypeError(not_among("option", unknown[0], _OPTIONS))
+        reason = not_among("option", unknown[0], _OPTIONS)
+        raise TypeError(f"besides this preset's own arguments, {reason}")
     return Buffer(capacity, readers=readers, **blocks, **options)

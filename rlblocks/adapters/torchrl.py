@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -28,6 +29,7 @@ __all__ = ["ReplayBuffer", "to_tensordict"]
 
 _FLAGS = ("done", "terminated", "truncated")
 _MASK, _TRAJECTORY = ("collector", "mask"), ("collector", "traj_ids")
+_PATIENCE = 100  # batches without an error coming back, before a warning
 
 
 def to_tensordict(batch: Batch) -> TensorDictBase:
@@ -72,6 +74,7 @@ class ReplayBuffer:
         self.priority_key = priority_key
         self.column = feedback_column(buffer, column)
         self.write_count = 0
+        self._unanswered = 0
         self._expected: dict[str, Any] | None = None  # What continues each environment.
 
     def __len__(self) -> int:
@@ -114,11 +117,19 @@ class ReplayBuffer:
 
         A buffer with a `gamma` adds "steps_to_next_obs", from which TorchRL's losses discount.
         Slices with padding or burn-in have `("collector", "mask")`, by which they skip those steps.
+        Warns if the buffer wants errors back and a hundred batches have brought none.
         """
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass a batch_size to sample() or to the ReplayBuffer")
         batch = self.buffer.sample(batch_size)
+        self._unanswered += self.column is not None
+        if self._unanswered == _PATIENCE:
+            warnings.warn(
+                f"this buffer ranks rows by {self.column!r}, but no errors have come back: call "
+                "update_tensordict_priority after the loss, or use a preset that needs no feedback",
+                stacklevel=2,
+            )
         fields = dict(batch.fields)
         _, gamma = n_step_and_gamma(self.buffer)
         if gamma is not None:
@@ -149,6 +160,7 @@ class ReplayBuffer:
         if self.column is not None:
             largest = torch.as_tensor(priority).abs().reshape(*index.shape, -1).amax(-1)
             self.buffer.update_items(index, {self.column: largest})
+            self._unanswered = 0
 
     def empty(self) -> None:
         self.buffer.clear()

@@ -237,3 +237,17 @@ def test_what_cannot_work_is_refused():
         filled(presets.fifo(100, gamma=0.9), [MultiStep(0.9, 3)(steps.clone())]).sample(4)
     assert replay.extend(steps[:, :0]).shape == (2, 0)
     assert len(replay) == 60
+
+
+def test_a_loop_that_sends_no_errors_back_is_told(recwarn):
+    told, answered, uniform = (
+        filled(make(100)) for make in [presets.prioritized] * 2 + [presets.fifo]
+    )
+    recwarn.clear()
+    for _ in range(100):
+        answered.update_priority(answered.sample(2)["index"], torch.ones(2))
+        uniform.sample(2)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="no errors have come back"):
+        for _ in range(100):
+            told.sample(2)
