@@ -23,6 +23,7 @@ from rlblocks.checkpoint.file import open_state, write_state
 from rlblocks.checks import optional, whole_number
 from rlblocks.composition import Composition
 from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.indexing import as_bits
 from rlblocks.memory import usable_device
 from rlblocks.summary import summarize
 from rlblocks.table import slots, updates
@@ -395,4 +396,8 @@ class _ByValue:
     tensor: Tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(self.tensor),)
+        return _unpickled, (pickle.dumps(as_bits(self.tensor)), self.tensor.dtype)
+
+
+def _unpickled(bits: bytes, dtype: torch.dtype) -> Tensor:
+    return pickle.loads(bits).view(dtype)

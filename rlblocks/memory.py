@@ -91,7 +91,8 @@ def bytes_in(part: Any, seen: set[int] | None = None) -> int:
     if isinstance(part, torch.Tensor | np.ndarray):
         return part.nbytes
     if type(part).__module__.startswith(("rlblocks.kernels", "rlblocks.table", "rlblocks.indexes")):
-        part = {name: value for name, value in vars(part).items() if "shared" not in name}
+        # What is shared with other tables, or only kept to be reused, is not the table's.
+        part = {n: v for n, v in vars(part).items() if n != "shared" and "kept_" not in n}
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(bytes_in(each, seen) for each in parts)
 

@@ -12,9 +12,8 @@ from rlblocks.indexes.tasks import Tasks, check_task_field
 from rlblocks.table.fields import Field
 from rlblocks.table.nesting import Key
 from rlblocks.table.rows import Rows
-from rlblocks.table.slots import built_in
 from rlblocks.table.store import Store
-from rlblocks.table.view import TableView, store_of
+from rlblocks.table.view import TableView, built_in, store_of
 
 
 @attrs.frozen

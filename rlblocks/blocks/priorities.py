@@ -11,7 +11,7 @@ from rlblocks.checks import optional, real_number, setting
 from rlblocks.table.fields import Field
 from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView, store_of
+from rlblocks.table.view import TableView, built_in, store_of
 
 
 @attrs.frozen
@@ -70,6 +70,7 @@ class SurprisePriority:
         """Whether the column can stand in for it, with a value that needs no new check."""
         return self.initial is None
 
+    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         if self.initial is not None:
             return self.initial(rows, table)

@@ -15,10 +15,9 @@ from rlblocks.indexes.tasks import TaskRows, Tasks, check_task_field
 from rlblocks.memory import zeros
 from rlblocks.table.fields import Field
 from rlblocks.table.nesting import Key
-from rlblocks.table.slots import built_in
 from rlblocks.table.store import Store
 from rlblocks.table.updates import locate
-from rlblocks.table.view import TableView, store_of
+from rlblocks.table.view import TableView, built_in, store_of
 
 _CPU = torch.device("cpu")
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from rlblocks.blocks.samplers import PrioritizedSampler
 from rlblocks.checks import flag, one_of, setting, whole_number
 from rlblocks.indexes.episode_starts import EpisodeStarts
-from rlblocks.table.slots import built_in
-from rlblocks.table.view import TableView, store_of
+from rlblocks.table.view import TableView, built_in, store_of
 
 
 @attrs.frozen

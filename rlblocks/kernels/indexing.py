@@ -10,12 +10,13 @@ from torch import Tensor
 _SAME_BITS = {
     dtype: {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
     for name, dtype in vars(torch).items()
-    if name in ("uint16", "uint32", "uint64") or name.startswith("float8_")
+    if name in ("uint16", "uint32", "uint64", "complex32") or name.startswith("float8_")
     if isinstance(dtype, torch.dtype)
 }
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view with a dtype that torch can index and pickle."""
     return tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
 
 
@@ -28,7 +29,7 @@ def take(source: Any, index: Tensor) -> Any:
     if type(source) is np.ndarray:
         return source[index.numpy()]
     if source.dtype in _SAME_BITS:
-        return take(_bits(source), index).view(source.dtype)
+        return take(as_bits(source), index).view(source.dtype)
     if index.ndim == 1:
         return source.index_select(0, index)
     return source.index_select(0, index.reshape(-1)).view(index.shape + source.shape[1:])
@@ -39,7 +40,7 @@ def put(target: Any, index: Tensor, values: Any) -> None:
     if type(target) is np.ndarray:
         target[index.numpy()] = values
     elif target.dtype in _SAME_BITS:
-        put(_bits(target), index, _bits(values))
+        put(as_bits(target), index, as_bits(values))
     elif target.ndim == index.ndim == values.ndim == 1:
         target.scatter_(0, index, values)  # a third faster
     else:
@@ -51,8 +52,8 @@ def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
     if isinstance(chosen, np.ndarray):
         return np.where(condition.numpy(), chosen, other)
     condition = condition.reshape(condition.shape + (1,) * (chosen.ndim - condition.ndim))
-    other = _bits(chosen).new_zeros(()) if other is None else _bits(other)
-    return _typed(torch.where(condition, _bits(chosen), other), chosen.dtype)
+    other = as_bits(chosen).new_zeros(()) if other is None else as_bits(other)
+    return _typed(torch.where(condition, as_bits(chosen), other), chosen.dtype)
 
 
 def lexical_order(*keys: Tensor) -> Tensor:

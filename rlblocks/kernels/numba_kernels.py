@@ -47,9 +47,12 @@ def _slots(ledger: Ledger, count: int, fleeting: bool) -> Tensor:
     """Room for slots. `fleeting` ones end with the table's call, so the next may reuse it."""
     if not fleeting or count > _MOST_FLEETING:
         return from_numpy(_empty(count, _INT))
-    if count not in ledger.fleeting:
-        ledger.fleeting[count] = _slots(ledger, count, False)
-    return ledger.fleeting[count]
+    kept = ledger.kept_slots
+    if count not in kept:
+        if len(kept) > 4:
+            kept.clear()
+        kept[count] = _slots(ledger, count, False)
+    return kept[count]
 
 
 def fan_out(leaves: int) -> int:

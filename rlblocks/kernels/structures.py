@@ -91,7 +91,7 @@ class Ledger:
         self.scratch = zeros((capacity + 1,), torch.int32, device)
         self.spare = _number(capacity, torch.int64, device)
         self.shared = _constants(device)
-        self.fleeting: dict[int, Tensor] = {}  # by length, for kernels to reuse
+        self.kept_slots: dict[int, Tensor] = {}  # by length, for kernels to reuse
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 
@@ -120,7 +120,7 @@ class SumTree:
         self.minima = [_filled(n, math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self._addresses, self.address = _addresses(self.sums + self.minima)
         self.width = _number(fan_out, torch.int64, device)
-        self._shared_views = self._views()
+        self._kept_views = self._views()
 
     def _views(self) -> tuple[list[Tensor], Tensor, Tensor]:
         by_node = [level.view(-1, self.fan_out) for level in self.sums[:-1]]
@@ -129,7 +129,7 @@ class SumTree:
     def views(self) -> tuple[list[Tensor], Tensor, Tensor]:
         """The lower levels as `[nodes, fan_out]`, the top one twice over, and the spare leaf."""
         # A compiled graph cannot write to inputs that share memory.
-        return self._views() if is_dynamo_compiling() else self._shared_views
+        return self._views() if is_dynamo_compiling() else self._kept_views
 
     def clear(self) -> None:
         for level in self.sums:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from rlblocks.memory import zeros
 from rlblocks.table.fields import as_numbers, as_tensor
 from rlblocks.table.rows import Rows, digest
-from rlblocks.table.view import TableView
+from rlblocks.table.view import BUILT_IN, TableView
 
 if TYPE_CHECKING:
     from rlblocks.table.store import Store
@@ -55,8 +55,9 @@ class Column:
         self.highest = zeros((), torch.float64, device).fill_(1)
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -_FINITE  # 0 once a sampler draws by it
-        self._repeats_highest = getattr(assigner, "repeats_highest", False)
-        self._repeated: tuple[tuple[int, float], Tensor] = (0, 0), self.highest
+        ours = type(assigner).__call__ in BUILT_IN  # and not a subclass's or a wrapper's
+        self._repeats_highest = ours and getattr(assigner, "repeats_highest", False)
+        self._kept_highest: tuple[tuple[int, float], Tensor] = (0, 0), self.highest
         self._salt = digest(name)
 
     def first_priorities(self, store: "Store", rows: Rows) -> Tensor:
@@ -70,13 +71,13 @@ class Column:
         return values.masked_fill(bad if rows.mask is None else bad | ~rows.mask, 0)
 
     def _highest_for(self, store: "Store", count: int) -> Tensor:
-        """Blocks only read it, so on the CPU it serves until the count or the value changes."""
+        """Users' blocks get a copy, so on the CPU it serves until its count or value changes."""
         if not store.eager or count > _MOST_REPEATED:
             return store.kernels.repeat(self.highest, count)
         wanted = count, self.highest.item()
-        if self._repeated[0] != wanted:
-            self._repeated = wanted, store.kernels.repeat(self.highest, count)
-        return self._repeated[1]
+        if self._kept_highest[0] != wanted:
+            self._kept_highest = wanted, store.kernels.repeat(self.highest, count)
+        return self._kept_highest[1]
 
     def assign(self, store: "Store", rows: Rows) -> Tensor:
         """The priorities of `rows`: those they carry, or the assigner's. Not yet checked."""

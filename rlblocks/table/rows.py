@@ -105,7 +105,7 @@ class Rows(Mapping[str, Any]):
         if name in self.leaves:
             return self.tensor(name)
         if name in self.priorities:
-            return self.priorities[name]
+            return self.priorities[name].clone()
         if name in self._store.columns:
             raise ValueError(
                 f"the column {name!r} is not assigned yet: an assigner sees the columns that "

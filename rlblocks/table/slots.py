@@ -1,7 +1,7 @@
 """Checks of the slots that eviction policies and samplers return."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,12 +12,11 @@ from rlblocks.table.columns import as_priorities
 from rlblocks.table.fields import as_numbers, as_tensor
 from rlblocks.table.nesting import nest
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView
+from rlblocks.table.view import BUILT_IN, TableView
 
 if TYPE_CHECKING:
     from rlblocks.table.store import Store
 
-F = TypeVar("F")
 _MOST_WEIGHT = torch.finfo(torch.float32).max
 
 
@@ -43,17 +42,8 @@ def _as_slots(store: "Store", name: str, slots: Any, count: int) -> Tensor:
     return slots
 
 
-_BUILT_IN: set[Any] = set()
-
-
-def built_in(call: F) -> F:
-    """Marks a block's `__call__` as returning what kernels need, so that nothing checks it."""
-    _BUILT_IN.add(call)
-    return call
-
-
 def placed_slots(store: "Store", eviction: Any, rows: Rows) -> Tensor:
-    rows.fleeting = type(eviction).__call__ in _BUILT_IN
+    rows.fleeting = type(eviction).__call__ in BUILT_IN
     slots = eviction(rows, TableView(store))
     if rows.fleeting:
         return slots
@@ -82,7 +72,7 @@ def sample(
         reason = why_empty if storage.keys and why_empty else "the buffer is empty"
         raise ValueError(f"cannot sample: {reason}; add rows until can_sample is true")
     result, bad = sampler(batch_size, TableView(store)), None
-    if type(sampler).__call__ in _BUILT_IN:
+    if type(sampler).__call__ in BUILT_IN:
         slots, weights = result
     else:
         slots, weights, bad = _checked_draw(store, result, batch_size)

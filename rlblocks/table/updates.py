@@ -16,6 +16,8 @@ from rlblocks.table.rows import Rows
 from rlblocks.table.slots import as_integers
 from rlblocks.table.store import Store
 
+_TENSORS = {Tensor}
+
 
 def locate(store: Store, ids: Any, fleeting: bool = False) -> Tensor:
     """Slots shaped like `ids`; the spare slot for -1 and for rows that have left."""
@@ -33,7 +35,9 @@ def update(store: Store, ids: Any, values: Mapping[str, Any], fixed: Collection[
     """Writes columns and fields by name, except for the `fixed` fields."""
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"values must map names to values, got {type(values).__name__}")
-    slots = locate(store, ids, True)
+    # Reading any other values may run the user's code, and that another call.
+    fleeting = type(values) is dict and _TENSORS.issuperset(map(type, values.values()))
+    slots = locate(store, ids, fleeting)
     priorities, fields = [], {}
     for name, value in values.items():
         if name in store.columns:

@@ -1,6 +1,6 @@
 """What a block may know of its table."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from rlblocks.table.nesting import MissingFieldError, keys_under, names, nest
 
 if TYPE_CHECKING:
     from rlblocks.table.store import Store
+
+F = TypeVar("F")
+BUILT_IN: set[Any] = set()
 
 
 class TableView:
@@ -99,3 +102,9 @@ class TableView:
 def store_of(table: TableView) -> "Store":
     """For built-in blocks, which reach kernels and indexes. Those are no public promise."""
     return table._store
+
+
+def built_in(call: F) -> F:
+    """Marks a block's `__call__` as returning what kernels need, so that nothing checks it."""
+    BUILT_IN.add(call)
+    return call

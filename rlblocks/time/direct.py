@@ -77,7 +77,7 @@ def read_each(
 ) -> dict[Key, Any]:
     """Applies readers that look at one step only to steps `[*ids.shape, ...]`."""
     if ids.ndim > 1:
-        steps = {key: value.reshape(-1, *value.shape[ids.ndim :]) for key, value in values.items()}
+        steps = {k: v.reshape(ids.numel(), *v.shape[ids.ndim :]) for k, v in values.items()}
         read = read_each(store, readers, names, steps, ids.view(-1))
         return {key: value.reshape(*ids.shape, *value.shape[1:]) for key, value in read.items()}
 

@@ -157,6 +157,36 @@ def test_a_pending_sign_counts(kit):
     assert buffer.held("p") == [3]
 
 
+def test_a_subclass_of_surprise_is_asked(kit):
+    class Quarter(SurprisePriority):
+        def __call__(self, rows, table):
+            return super().__call__(rows, table) / 4
+
+    buffer = kit.buffer(4, priorities={"p": Quarter()})
+    buffer.extend({"k": [0, 1]})
+    assert buffer.held("p") == [0.25, 0.25]
+
+
+def test_a_block_cannot_change_what_later_rows_get(kit):
+    halved = lambda rows, table: rows["p"].mul_(0.5)  # noqa: E731
+    buffer = kit.buffer(4, priorities={"p": SurprisePriority(), "half": halved})
+    for k in range(3):
+        buffer.extend({"k": [k]})
+    assert (buffer.held("p"), buffer.held("half")) == ([1] * 3, [0.5] * 3)
+
+
+def test_values_that_make_another_update_as_they_are_read(kit):
+    buffer, ids = prioritized(kit, np.ones(4))
+
+    class Lazy:
+        def __array__(self, *_, **__):
+            buffer.buffer.update_items(ids[2:], {"p": torch.full((2,), 3.0)})
+            return np.full(2, 7.0)
+
+    buffer.buffer.update_items(ids[:2], {"p": Lazy()})
+    assert buffer.held("p") == [7, 7, 3, 3]
+
+
 def test_one_column_steers_eviction_and_sampling(kit):
     blocks = {"eviction": DropLowest("surprise"), "sampler": PrioritizedSampler("surprise")}
     buffer = kit.buffer(3, priorities={"surprise": SurprisePriority()}, **blocks)

@@ -1,4 +1,5 @@
 import collections
+import copy
 
 import numpy as np
 import pytest
@@ -218,6 +219,34 @@ def test_rows_of_any_width_are_scattered_and_gathered_whole(kit, width, third):
         batch = buffer.sample(count)
         drawn = batch.k.tolist()
         assert batch.frame.tolist() == frames[drawn].tolist() and batch.third.tolist() == drawn
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", ["uint16", "uint64", "complex32", "float8_e4m3fn", "bfloat16"])
+def test_a_rare_dtype_survives_scattering_and_copying(kit, name):
+    values = torch.arange(4.0).to(getattr(torch, name))
+    buffer = kit.buffer(3)
+    buffer.extend({"x": values})
+    held = copy.deepcopy(buffer.buffer.to("cpu")).contents().x
+    assert held.dtype == values.dtype and torch.equal(
+        *(x.view(torch.uint8) for x in (held, values[1:]))
+    )
+
+
+def test_slices_of_a_field_without_values(kit):
+    buffer = kit.preset("slices", 9, length=2, gamma=0.5)
+    flags = np.zeros(4, bool)
+    buffer.extend({"none": np.zeros((4, 0)), "terminated": flags, "truncated": flags})
+    assert buffer.sample(3).none.shape == (3, 2, 0)
+
+
+def test_the_bytes_do_not_depend_on_the_sizes_of_calls(kit):
+    buffer = kit.preset("prioritized", 9)
+    buffer.extend({"k": [0]})
+    first = buffer.nbytes
+    for count in range(2, 30):
+        buffer.extend({"k": np.arange(count)})
+    assert buffer.nbytes == first
 
 
 def test_a_call_like_the_last_is_checked_all_the_same(kit):

@@ -1,6 +1,7 @@
 """`sample` and `update_items` inside `torch.compile(fullgraph=True)`."""
 
 import logging
+import shutil
 
 import pytest
 import torch
@@ -31,6 +32,17 @@ def test_one_graph_serves_new_rows_and_a_new_beta(case, device):
     assert_same(plain(buffer.contents()), plain(twin.contents()))
     assert_same(plain(learn(buffer)), plain(learn(twin)))
     buffer.check()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_default_compiler_reads_windows(device):
+    case = "fifo", {"gamma": 0.9, "n_step": 3}
+    buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
+    for each in (buffer, twin):
+        each.extend(*feed(0, device))
+    batch = torch.compile(lambda: buffer.sample(32), fullgraph=True)()
+    assert_same(plain(batch), plain(twin.sample(32)))
 
 
 def test_a_bad_priority_is_counted_as_on_a_device(device):

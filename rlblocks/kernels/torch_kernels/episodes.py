@@ -80,11 +80,10 @@ def link(ledger: Ledger, links: Links, slots: Tensor, fresh: bool) -> Tensor:
 def window(links: Links, slots: Tensor, before: int, after: int) -> tuple[Tensor, Tensor]:
     """The slots `[n, before + 1 + after]` around each, the edge repeated, and which are real."""
     past, future = _follow(links.previous, slots, before), _follow(links.next, slots, after)
-    real = [
-        (past[:, 1:] != past[:, :-1]).flip(1),
-        pad(future[:, 1:] != future[:, :-1], (1, 0), value=True),
-    ]
-    return torch.cat([past[:, 1:].flip(1), future], 1), torch.cat(real, 1)
+    places = torch.cat([past[:, 1:].flip(1), future], 1)
+    moves = places[:, 1:] != places[:, :-1]
+    centre = moves.new_ones(slots.shape[0], 1)  # not `pad`, which inductor miscompiles for bools
+    return places, torch.cat([moves[:, :before], centre, moves[:, before:]], 1)
 
 
 def discount(rewards: Tensor, real: Tensor, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
