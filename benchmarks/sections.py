@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -186,7 +187,7 @@ def slices(run: Run) -> Iterator[Row]:
 
 
 def threads(run: Run) -> Iterator[Row]:
-    """Large batches with `torch.set_num_threads(1)` and `(2)`."""
+    """Batches eight times the usual, with `torch.set_num_threads(1)` and `(2)`."""
     from benchmarks.contenders import ours
 
     def using(count: int, step: Step) -> Step:
@@ -200,7 +201,9 @@ def threads(run: Run) -> Iterator[Row]:
     before = torch.get_num_threads()
     for kind, name in product(["prioritized", "uniform"], ["massive", "pixels"]):
         if run.wants(cell := f"{kind} {name}"):
-            step = getattr(ours, kind)(*_arguments(kind, run.workload(name)))
+            workload = run.workload(name)
+            larger = replace(workload, sampled=8 * workload.sampled)
+            step = getattr(ours, kind)(*_arguments(kind, larger))
             times = run.race({"One": partial(using, 1, step), "Two": partial(using, 2, step)})
             torch.set_num_threads(before)
             yield {"Step": cell, **times, "Speed-up": _ratio(times, "One", "Two")}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _KEPT = 4  # sets of outputs: a loop still holds its last batch while it draws the next
 _MOST_KEPT_BYTES = 2**25  # of one set
-_SHARED_BYTES = 2**20  # from here a second thread saves more than waking it costs
+_SHARED_BYTES = 2**22  # from here a second thread saves more than waking it costs
 _PREFETCHED_BYTES = 512
 
 

@@ -188,7 +188,7 @@ def test_a_large_batch_on_two_threads(kit):
     buffer.extend({"k": np.arange(50), "wide": np.arange(50).repeat(3000).reshape(50, -1)})
     torch.set_num_threads(2)
     try:
-        batch = buffer.sample(101)
+        batch = buffer.sample(201)
     finally:
         torch.set_num_threads(threads)
     assert batch.wide.eq(batch.k[:, None]).all() and len(batch.k.unique()) > 20
