@@ -13,6 +13,7 @@ import pytest
 
 import rlblocks
 from rlblocks.checkpoint.file import StoredTensor
+from rlblocks.table.view import store_of
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import BACKENDS, INDEXED, build, held, started
 
@@ -104,6 +105,10 @@ def check_every_line(name, kind, backend, calls, covered, path):
     state, rows = buffer.state_dict(), run.steps(9)
 
     def fresh():
+        # What earlier calls have left here would change which lines run.
+        ledger = store_of(buffer.table).ledger
+        ledger.kept_slots.clear()
+        ledger.shared.sliced_ramps.clear()
         if not calls:
             return build(kind, **options)
         buffer.load_state_dict(state)
