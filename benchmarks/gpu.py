@@ -71,8 +71,7 @@ class MultinomialBuffer:
         drawn, mass = self.mass[slots], (priorities + 1e-6) ** ALPHA
         self.mass[slots] = mass
         self.highest = torch.maximum(self.highest, mass.max())
-        batch = {name: values.index_select(0, slots) for name, values in self.fields.items()}
-        return batch, (drawn.min() / drawn) ** BETA
+        return _select(self.fields, slots), (drawn.min() / drawn) ** BETA
 
 
 def learn(buffer: Buffer, priorities: Tensor) -> Any:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -201,8 +200,7 @@ def threads(run: Run) -> Iterator[Row]:
     before = torch.get_num_threads()
     for kind, name in product(["prioritized", "uniform"], ["massive", "pixels"]):
         if run.wants(cell := f"{kind} {name}"):
-            workload = run.workload(name)
-            larger = replace(workload, sampled=8 * workload.sampled)
+            larger = run.workload(name, sampled=8 * run.workload(name).sampled)
             step = getattr(ours, kind)(*_arguments(kind, larger))
             times = run.race({"One": partial(using, 1, step), "Two": partial(using, 2, step)})
             torch.set_num_threads(before)

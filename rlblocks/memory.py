@@ -61,6 +61,13 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
         return torch.from_numpy(host_bytes(count)).view(dtype).view(shape)
 
 
+def filled(
+    shape: tuple[int, ...], value: float, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """As `zeros`, holding `value`."""
+    return zeros(shape, dtype, device).fill_(value)
+
+
 def host_bytes(count: int, directory: Path | None = None) -> np.ndarray:
     """Zeroed bytes that start on a cache line, in memory or in a file under `directory`."""
     if directory is None:

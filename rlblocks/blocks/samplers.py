@@ -12,7 +12,7 @@ from rlblocks.checks import flag, one_of, real_number, setting, whole_number
 from rlblocks.indexes.mass import Mass
 from rlblocks.indexes.recent import Terms
 from rlblocks.indexes.tasks import TaskRows, Tasks, check_task_field
-from rlblocks.memory import zeros
+from rlblocks.memory import filled, zeros
 from rlblocks.table.fields import Field
 from rlblocks.table.nesting import Key
 from rlblocks.table.store import Store
@@ -107,10 +107,10 @@ class PrioritizedSampler:
 
     @_beta.default
     def _first_beta(self) -> Tensor:
-        return zeros((), torch.float64, _CPU).fill_(self.beta)
+        return filled((), self.beta, torch.float64, _CPU)
 
     def setup(self, table: TableView) -> None:
-        self._beta = zeros((), torch.float64, table.device).fill_(self.beta)
+        self._beta = filled((), self.beta, torch.float64, table.device)
         self._mass(table)
 
     @built_in

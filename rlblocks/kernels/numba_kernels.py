@@ -143,12 +143,12 @@ def gather_rows(
 
 
 def write_rows(storage: "Storage", slots: Tensor, rows: "Rows", start: int) -> None:
-    left = None
+    left = storage.targets
     if start < 0 and storage.packed_keys:
         if Scatter not in storage.plans:
             storage.plans[Scatter] = Scatter(storage)
         left = storage.plans[Scatter](slots, rows.leaves, rows.count)
-    if left is None or left:
+    if left:
         torch_kernels.write_rows(storage, slots, rows, start, left)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.memory import zeros
+from rlblocks.memory import filled, zeros
 
 # Random numbers are SplitMix64 without its last shift, on signed integers as torch has them.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -40,26 +40,16 @@ class Constants:
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.ramps = (
-                torch.arange(16384, device=device),
-                torch.arange(16384, device=device).int(),
-            )
+            ramp = torch.arange(16384, device=device)
+            self.ramps = ramp, ramp.int()
             self.sliced_ramps: dict[tuple[int, bool], Tensor] = {}
-            self.half, self.whole = (_number(x, torch.float64, device) for x in (0.5, 1))
-            self.one = _number(1, torch.float32, device)
-            self.shifts = [_number(bits, torch.int64, device) for bits in (30, 27, 11)]
-            self.factors = [_number(factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
+            self.half, self.whole = (filled((), x, torch.float64, device) for x in (0.5, 1))
+            self.one = filled((), 1, torch.float32, device)
+            self.shifts = [filled((), bits, torch.int64, device) for bits in (30, 27, 11)]
+            self.factors = [filled((), factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
 
 
 _constants = functools.cache(Constants)
-
-
-def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return zeros((), dtype, device).fill_(value)
-
-
-def _filled(count: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return zeros((count,), dtype, device).fill_(value)
 
 
 def _addresses(tensors: list[Tensor], *numbers: int) -> tuple[Tensor, int]:
@@ -86,10 +76,10 @@ class Ledger:
         counters = [zeros((), torch.int64, device) for _ in range(6)]
         self.size, self.arrived, self.origin, self.id_floor, self.key, self.draws = counters
         # An id is generation * capacity + slot: the lookup and the stale check in one number.
-        self.ids = _filled(capacity + 1, NO_ID, torch.int64, device)
-        self.arrivals = _filled(capacity + 1, -1, torch.int64, device)
+        self.ids = filled((capacity + 1,), NO_ID, torch.int64, device)
+        self.arrivals = filled((capacity + 1,), -1, torch.int64, device)
         self.scratch = zeros((capacity + 1,), torch.int32, device)
-        self.spare = _number(capacity, torch.int64, device)
+        self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
         self.kept_slots: dict[int, Tensor] = {}  # by length, for kernels to reuse
         parts = [*counters, self.ids, self.arrivals, self.scratch]
@@ -117,9 +107,9 @@ class SumTree:
         sizes = _level_sizes(count + 1, fan_out)
         self.sums = [zeros((size,), torch.float64, device) for size in sizes]
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
-        self.minima = [_filled(n, math.inf, torch.float64, device) for n in sizes[1:] if minima]
+        self.minima = [filled((n,), math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self._addresses, self.address = _addresses(self.sums + self.minima)
-        self.width = _number(fan_out, torch.int64, device)
+        self.width = filled((), fan_out, torch.int64, device)
         self._kept_views = self._views()
 
     def _views(self) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -149,7 +139,7 @@ class RankTree:
         leaves, *inner = _level_sizes(count + 1, self.fan_out)
         self.widths = torch.tensor([0, *inner], device="cpu")  # how far apart groups lie
         sizes = [leaves] + [size * group_count for size in inner]
-        self.keys = [_filled(size, math.inf, torch.float64, device) for size in sizes]
+        self.keys = [filled((size,), math.inf, torch.float64, device) for size in sizes]
         self.arrivals = [zeros((size,), torch.int64, device) for size in sizes]
         self.groups = zeros((leaves,), torch.int64, device)
         parts = [*self.keys, *self.arrivals, self.groups, self.widths]
@@ -165,7 +155,7 @@ class Recent:
 
     def __init__(self, ledger: Ledger, count: int) -> None:
         self.count, self._spare = count, ledger.capacity
-        self.slots = _filled(count + 1, ledger.capacity, torch.int64, ledger.device)
+        self.slots = filled((count + 1,), ledger.capacity, torch.int64, ledger.device)
         self.flags = zeros((ledger.capacity + 1,), torch.bool, ledger.device)
 
     def clear(self) -> None:

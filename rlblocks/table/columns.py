@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.memory import zeros
+from rlblocks.memory import filled, zeros
 from rlblocks.table.fields import as_numbers, as_tensor
 from rlblocks.table.rows import Rows, digest
 from rlblocks.table.view import BUILT_IN, TableView
@@ -52,7 +52,7 @@ class Column:
         self.name = name
         self.assigner = assigner
         self.values = zeros((capacity + 1,), torch.float64, device)
-        self.highest = zeros((), torch.float64, device).fill_(1)
+        self.highest = filled((), 1, torch.float64, device)
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -_FINITE  # 0 once a sampler draws by it
         ours = type(assigner).__call__ in BUILT_IN  # and not a subclass's or a wrapper's

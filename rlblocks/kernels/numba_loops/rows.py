@@ -7,6 +7,12 @@ _STREAMS, _PIECE, _LEAD = 4, 256, 1024
 
 
 @compiled
+def _prefetch_row(row_at: int, width: int) -> None:
+    for line_at in range(row_at & -64, row_at + width, 64):
+        prefetch(line_at)
+
+
+@compiled
 def _gather_long(
     source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
 ) -> None:
@@ -69,9 +75,7 @@ def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
     for block in range(start - AHEAD, stop, AHEAD):
         for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
             prefetch(plan[4] + 8 * slots[i])
-            row_at = plan[1] + plan[2] * slots[i]
-            for line_at in range(row_at & -64, row_at + plan[3], 64):
-                prefetch(line_at)
+            _prefetch_row(plan[1] + plan[2] * slots[i], plan[3])
         if block >= start:
             end = min(block + AHEAD, stop)
             for k in range(4, 8 + 4 * plan[0], 4):
@@ -83,9 +87,7 @@ def scatter_rows(target_at: int, slots_at: int, source_at: int, width: int, coun
     slots = i64(slots_at)
     for i in range(-AHEAD, count):
         if i + AHEAD < count:
-            row_at = target_at + slots[i + AHEAD] * width
-            for line_at in range(row_at & -64, row_at + width, 64):
-                prefetch(line_at)
+            _prefetch_row(target_at + slots[i + AHEAD] * width, width)
         if i >= 0:
             copy(target_at + slots[i] * width, source_at + i * width, width)
 

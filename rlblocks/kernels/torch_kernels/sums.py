@@ -32,7 +32,8 @@ def weigh(
     nodes = slots
     for level in range(1, len(tree.sums)):
         children = by_node[level - 1]
-        if children.shape[0] <= slots.shape[0] and not tree.minima:  # fewer nodes than paths
+        # Fewer nodes than paths. That then holds for every level above, so `nodes` is done with.
+        if children.shape[0] <= slots.shape[0] and not tree.minima:
             tree.sums[level][: children.shape[0]] = children.sum(1)
             continue
         nodes = nodes.div(tree.width, rounding_mode="trunc")
