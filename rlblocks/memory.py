@@ -1,11 +1,9 @@
-"""Devices, and allocation that is refused at once if it cannot fit."""
+"""Devices, and allocation on them."""
 
-import contextlib
 import errno
 import math
 import mmap
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,6 @@ import torch
 
 _CACHE_LINE = 64
 _MOST_PINNED = 2**26  # torch keeps pinned memory for reuse, so a whole data set takes none
-_SURELY_FITS = 64 << 20  # asking the system would cost more than building so small a buffer
 
 
 class DoesNotFitError(MemoryError, ValueError):
@@ -102,58 +99,3 @@ def bytes_in(part: Any, seen: set[int] | None = None) -> int:
         part = {n: v for n, v in vars(part).items() if n != "shared" and "kept_" not in n}
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(bytes_in(each, seen) for each in parts)
-
-
-def require_room(count: int, device: torch.device, directory: Path | None = None) -> None:
-    """Raises `DoesNotFitError` unless `count` bytes are free."""
-    if count < _SURELY_FITS:
-        return
-    advice = "lower the capacity, use smaller dtypes or frame_stack=, or "
-    free: float
-    if directory is not None:
-        free, place = shutil.disk_usage(directory).free, f"disk space in {directory}"
-        advice += "choose a directory on a larger disk"
-    elif device.type == "cpu":
-        free, place = _free_host_memory(), "memory"
-        advice += "pass directory= to keep the rows in memory-mapped files"
-    elif device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free, place = torch.cuda.mem_get_info(device)[0] + cached, f"memory on {device}"
-        advice += 'keep the rows on the host with device="cpu", deliver_to="cuda"'
-    else:
-        return
-    if count > free:
-        raise DoesNotFitError(
-            f"this buffer needs {count:,} bytes ({count / 1e9:,.1f} GB), but only "
-            f"{free / 1e9:,.1f} GB of {place} is free: {advice}"
-        )
-
-
-def _free_host_memory() -> float:
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, IndexError):
-        text = Path("/proc/meminfo").read_text()
-        limits.append(int(text.partition("MemAvailable:")[2].split()[0]) * 1024)
-    for limit in _control_group_limits():  # of a container or a cluster job
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(limit.read_text()))
-    return min(limits)
-
-
-def _control_group_limits() -> list[Path]:
-    root = Path("/sys/fs/cgroup")
-    groups = [Path()]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[-1].lstrip("/"))
-            groups += [group, *group.parents]
-    return [
-        limit
-        for group in set(groups)
-        for limit in (
-            root / group / "memory.max",
-            root / "memory" / group / "memory.limit_in_bytes",
-        )
-    ]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Buffer, CheckpointError, memory, presets
+from rlblocks import Buffer, CheckpointError, free_memory, presets
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import KINDS, LAYOUTS, Run, both_backends, build, started
 
@@ -96,13 +96,9 @@ def test_a_capacity_too_large_for_any_row_is_refused_when_built():
 
 
 @pytest.fixture
-def ten_megabytes(tmp_path, monkeypatch):
-    """As the limit of a container."""
-    (tmp_path / "memory.max").write_text("10000000\n")
-    (tmp_path / "unlimited").write_text("max\n")
-    limits = [tmp_path / name for name in ("unlimited", "absent", "memory.max")]
-    monkeypatch.setattr(memory, "_SURELY_FITS", 0)
-    monkeypatch.setattr(memory, "_control_group_limits", lambda: limits)
+def ten_megabytes(monkeypatch):
+    monkeypatch.setattr(free_memory, "_SURELY_FITS", 0)
+    monkeypatch.setattr(free_memory, "free_host_memory", lambda: 10_000_000)
 
 
 def test_fields_that_fit_only_one_by_one_are_refused(tmp_path, ten_megabytes):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlblocks.memory import host_bytes, require_room, zeros
+from rlblocks.free_memory import require_room
+from rlblocks.memory import host_bytes, zeros
 from rlblocks.table.fields import NUMPY_DTYPES, Field
 from rlblocks.table.nesting import Key, label
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from rlblocks.checks import flag, not_among, whole_number
+from rlblocks.free_memory import require_room
 from rlblocks.kernels import choose_kernels
 from rlblocks.kernels.indexing import take
 from rlblocks.kernels.structures import MIX_1, NO_ID, Ledger
-from rlblocks.memory import require_float64, require_room, usable_device
+from rlblocks.memory import require_float64, usable_device
 from rlblocks.table.columns import Column, as_priorities
 from rlblocks.table.episodes import Episodes
 from rlblocks.table.faults import Faults

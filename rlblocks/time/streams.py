@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlblocks.free_memory import require_room
 from rlblocks.kernels.indexing import put
-from rlblocks.memory import moved, require_room
+from rlblocks.memory import moved
 from rlblocks.table.fields import Field
 from rlblocks.table.slots import as_integers
 from rlblocks.table.storage import blank
