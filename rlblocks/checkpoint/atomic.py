@@ -27,18 +27,22 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
     prefix = f".{target.name[:50]}."
     _remove_leftovers(target.parent, prefix)
-    partial = target.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
+    partial = None
     try:
-        with open(partial, "xb") as file:
-            _try_lock(file)
-            with contextlib.suppress(OSError):  # no earlier file, or a file system without modes
-                partial.chmod(stat.S_IMODE(target.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if sys.platform == "win32":
-                file.close()  # Windows cannot rename an open file; elsewhere, keep the lock
-            os.replace(partial, target)
+        while True:
+            partial = target.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
+            with open(partial, "xb") as file:
+                if not _claim(file, partial):
+                    continue
+                with contextlib.suppress(OSError):  # no earlier file, or no modes
+                    partial.chmod(stat.S_IMODE(target.stat().st_mode))
+                yield file
+                file.flush()
+                _sync(file.fileno())
+                if sys.platform == "win32":
+                    file.close()  # Windows cannot rename an open file; elsewhere, keep the lock
+                os.replace(partial, target)
+                break
     except OSError as error:
         if error.errno is None:
             raise
@@ -47,19 +51,20 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise OSError(error.errno, message) from error
     finally:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            if partial is not None:
+                partial.unlink()
     _sync_folder(target.parent)
 
 
-def _try_lock(file: BinaryIO) -> bool:
-    """Take the lock that marks a save as running. It ends with the process that holds it."""
+def _claim(file: BinaryIO, partial: Path) -> bool:
+    """Take the lock that marks a save as running. It ends with the process that holds it.
+
+    False if another save took the new file for a leftover just before.
+    """
     if sys.platform != "win32":
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        return True
-    return False
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+    return partial.exists()
 
 
 def _remove_leftovers(folder: Path, prefix: str) -> None:
@@ -67,10 +72,22 @@ def _remove_leftovers(folder: Path, prefix: str) -> None:
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 partial.unlink()  # fails while a running save has it open
-            elif partial.stat().st_size:  # an empty file's writer may be about to lock it
-                with open(partial, "r+b") as file:
-                    if _try_lock(file):
-                        partial.unlink()
+                continue
+            with open(partial, "rb") as file:  # it may be read-only, like the file it replaces
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # fails while its save runs
+                partial.unlink()
+
+
+def _sync(descriptor: int) -> None:
+    """Wait until the drive has the data. On macOS, `fsync` leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # network shares, for one, do not offer it
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -80,7 +97,7 @@ def _sync_folder(folder: Path) -> None:
     except PermissionError:  # always on Windows
         return
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise

@@ -66,7 +66,7 @@ def test_a_killed_save_leaves_the_earlier_checkpoint_or_the_new_one(tmp_path):
         else:
             pytest.fail("the kills did not fall both within saves and after some")
     loaded.save(path)
-    assert not [file for file in tmp_path.iterdir() if file != path and file.stat().st_size]
+    assert os.listdir(tmp_path) == [path.name]
 
 
 def test_a_save_that_runs_out_of_room_leaves_the_earlier_checkpoint(tmp_path):
