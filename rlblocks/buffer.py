@@ -30,6 +30,7 @@ from rlblocks.table import slots, updates
 from rlblocks.table.view import TableView
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.timeline import Timeline
+from rlblocks.writers import Writer
 
 T = TypeVar("T")
 
@@ -148,6 +149,11 @@ class Buffer:
         With `discard`, steps that still wait outside the capacity are dropped instead of added.
         """
         self._alone(lambda: self._timeline.cut(streams, discard))
+
+    def writer(self, stream: int = 0) -> Writer:
+        """A handle through which another process of this machine writes to `stream` and above."""
+        # A refresh follows each write, and may raise after the rows are in.
+        return Writer(self, stream, merges=not self._composition.refresh)
 
     def epoch(self, batch_size: int, resume: bool = False) -> Iterator[Batch]:
         """Yields every row once, in a new order; the last batch may be smaller.

@@ -15,11 +15,12 @@ RECORDED = Path(__file__).with_name("public_names.txt")
 
 # A part may import those before it. The longest name that fits a module is its part.
 ORDER = """extras checks memory free_memory batch kernels table indexes time.fields time.window
-    blocks time composition summary checkpoint buffer bare_table presets learning prefetch routing
-    mix plots testing distributed adapters experiments"""
+    blocks time composition summary checkpoint writers buffer bare_table presets learning prefetch
+    routing mix plots testing distributed adapters experiments"""
 PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rlblocks.experiments
     rlblocks.distributed rlblocks.adapters.gymnasium rlblocks.adapters.sb3 rlblocks.adapters.torchrl
-    rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset"""
+    rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset
+    rlblocks.writers"""
 
 # How built-in blocks and the buffer talk to each other. No promise.
 INTERNAL = re.compile(
