@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench test-versions test-lowest test-newest
 
 demo: .venv/demo.installed
 	$(BIN)/python -m rlblocks.experiments --buffers fifo reservoir --seeds 0 1 --out results/demo
@@ -14,6 +14,29 @@ test: .venv/test.installed
 
 bench: .venv/demo.installed
 	$(BIN)/python -m benchmarks
+
+# The core, on the lowest versions that pyproject.toml claims and on the newest of everything.
+# uv fetches a Python that is not on PATH. On Linux each environment takes 5 GB, for torch.
+VERSIONS ?= .venv-versions
+UV ?= $(BIN)/uv
+CORE_TESTS ?= tests $(addprefix --ignore=tests/,adapters distributed experiments \
+	test_benchmarks.py test_docs.py test_plots.py test_structure.py test_tutorials.py)
+
+test-versions: test-lowest test-newest
+test-lowest: WITH = --python 3.11
+test-lowest: RESOLUTION = lowest-direct
+test-newest: WITH = --python 3.15
+test-newest: RESOLUTION = highest
+test-lowest test-newest: test-%: | $(UV)
+	$(UV) venv --quiet --allow-existing $(WITH) $(VERSIONS)/$*
+	$(UV) pip install --quiet --upgrade --resolution $(RESOLUTION) --python $(VERSIONS)/$* \
+		-r pyproject.toml --extra fast --extra gymnasium -r requirements/versions.txt
+	$(UV) pip freeze --python $(VERSIONS)/$* | grep -E '^(torch|numpy|attrs|numba|gymnasium)=='
+	PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(VERSIONS)/$*/bin/python -m pytest $(CORE_TESTS)
+	PYTHONPATH=$(CURDIR) $(VERSIONS)/$*/bin/python -m pytest tests/adapters/test_gymnasium.py
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv==0.13.15
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
