@@ -1,210 +1,161 @@
 """Feeds a buffer from anything with Gymnasium's `reset` and `step`, without importing it."""
 
-from __future__ import annotations
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import torch
-
-from rlblocks.adapters.common import differ, map_leaves, per_row, to_numpy, with_extra_fields
-
-if TYPE_CHECKING:
-    from rlblocks import Buffer
+from rlblocks import FrameStack
+from rlblocks.adapters.common import map_leaves, with_extra_fields
+from rlblocks.adapters.environments import STEP_FIELDS, Write, kind_of
+from rlblocks.adapters.observations import as_field, copied, declared_fields
+from rlblocks.adapters.stacked_frames import StackWatch, has_stacking_wrapper, newest_in_stack
 
 __all__ = ["Recorder"]
 
-_NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("NextStep", "SameStep", "Disabled")
-_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-
 
 class Recorder:
-    """Stands in for a single or vector environment, and writes each transition to `buffer`.
+    """Stands in for an environment, and writes each transition to `buffer`.
 
     A row has `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. `next_obs` is
     the true final observation at an episode's end, and a reset is never a row. Other attributes
-    (`action_space`, `close`, ...) are the environment's. Apply any wrappers before this one.
+    (`action_space`, `render`, ...) are the environment's. Apply any wrappers before this one.
+    Leaving a `with` block cuts the open episodes, and closes the environment.
 
     Args:
-        first_stream: Environment i writes to stream `first_stream + i`. Recorders that share a
-            buffer need ranges that do not overlap.
+        env: A single or vector environment, or a PettingZoo parallel one. That gives one row for
+            each agent, with the agent's place in `possible_agents` as the field `agent`.
+        buffer: A buffer, or a writer to one in another process.
+        first_stream: Environment or agent i writes to stream `first_stream + i`. Recorders that
+            share a buffer need ranges that do not overlap.
         autoreset_mode: For a vector environment that does not state its own: an `AutoresetMode`,
             "NextStep", "SameStep" or "Disabled".
+        newest_frame: For an environment that stacks frames itself. `True` stores the last frame of
+            each stack `[k, ...]`. For another layout, a function that takes what `step` returns as
+            the observation, `[num_envs, ...]` of a vector environment, and gives what to store.
 
     Raises:
-        ValueError: If a vector environment's autoreset mode is unknown or contradicted.
+        ValueError: If a vector environment's autoreset mode is unknown or contradicted, or if
+            agents take turns or differ in their shapes.
     """
 
     def __init__(
-        self, env: Any, buffer: Buffer, *, first_stream: int = 0, autoreset_mode: Any = None
+        self,
+        env: Any,
+        buffer: Any,
+        *,
+        first_stream: int = 0,
+        autoreset_mode: Any = None,
+        newest_frame: bool | Callable[[Any], Any] = False,
     ) -> None:
+        if not (isinstance(newest_frame, bool) or callable(newest_frame)):
+            raise TypeError(f"newest_frame must be a bool or a function, got {newest_frame!r}")
         self.env = env
         self.buffer = buffer
-        inner = getattr(env, "unwrapped", env)
-        count = getattr(env, "num_envs", getattr(inner, "num_envs", None))
-        if count is None and autoreset_mode is not None:
-            raise ValueError("autoreset_mode is for vector environments; this has no num_envs")
-        self._mode = None if count is None else _autoreset_mode(env, inner, autoreset_mode)
-        self._streams = first_stream + np.arange(count or 1)
-        # AsyncVectorEnv(shared_memory=False) still makes a pending autoreset after a manual reset.
-        self._reset_stays_pending = self._mode == _NEXT_STEP and not getattr(
-            inner, "shared_memory", True
-        )
-        self._obs: Any = None
-        self._ended: Any = None  # Whose episode is over and not yet reset; None for nobody's.
+        self._declared = declared_fields(buffer)
+        self._kind = kind_of(env, first_stream, autoreset_mode, self._declared)
+        self._own_fields = dict.fromkeys((*STEP_FIELDS, *self._kind.fields))
+        self._newest_frame = newest_frame
+        self._watch: StackWatch | None = None
+        stacks = any(isinstance(each, FrameStack) for each in getattr(buffer, "readers", ()))
+        if stacks and not newest_frame:
+            if has_stacking_wrapper(env):
+                _warn_of_stacks(stacklevel=3)
+            else:
+                self._watch = StackWatch()
 
     def __getattr__(self, name: str) -> Any:
         if name == "env" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.env, name)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.buffer.end_episode(self._kind.streams)
+        finally:
+            self.close()
+
+    def close(self, *arguments: Any, **options: Any) -> Any:
+        """Waits until a writer's rows are in its buffer, and closes the environment."""
+        try:
+            if hasattr(self.buffer, "flush"):
+                self.buffer.flush()
+        finally:
+            result = self.env.close(*arguments, **options) if hasattr(self.env, "close") else None
+        return result
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Resets the environment, or those in `options["reset_mask"]`, and cuts their episodes."""
-        # Read it first: Gymnasium removes it from the dict.
-        chosen = (options or {}).get("reset_mask") if self._mode else None
+        chosen = (options or {}).get("reset_mask")  # Gymnasium removes it from the dict.
         obs, info = self.env.reset(seed=seed, options=options)
-        before, self._obs = self._obs, self._copy(obs)
-        if chosen is None or before is None:
-            self.buffer.end_episode(self._streams)
-        else:
-            # Some environments ignore the mask and reset them all, which their observations show.
-            moved = to_numpy(differ(before, self._obs))
-            self.buffer.end_episode(self._streams[to_numpy(chosen) | moved])
-        if self._ended is not None and not self._reset_stays_pending:
-            self._ended = None if chosen is None else self._ended & ~_like(chosen, self._ended)
+        self.buffer.end_episode(self._kind.reset(obs, chosen))
         return obs, info
 
     def step(self, action: Any, **fields: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Steps the environment, records the transition and returns what the environment did.
 
-        `fields` are stored with the row. For a vector environment each is one number for all, or
-        has shape `[num_envs, ...]`.
+        `fields` are stored with the row. Each is one number for all, or has shape `[num_envs, ...]`
+        for a vector environment, or is a dict by agent for PettingZoo.
 
         Raises:
-            ValueError: If the environment needs a reset first, or hides a final observation.
+            ValueError: If the environment needs a reset first, or the buffer refuses the row.
                 Whenever a step is taken but cannot be stored, its episode is cut at the gap.
         """
-        self._require_reset()
         # Copied first, because an environment may write into the arrays it is given or gave.
-        row = with_extra_fields(dict.fromkeys(_STEP_FIELDS), self._copy(fields))
-        row["obs"], row["action"] = self._obs, self._copy(action)
-        obs, reward, terminated, truncated, info = result = self.env.step(action)
-        row["next_obs"] = self._obs = self._copy(obs)
+        kept_action = self._kind.prepare(self.env, action)
+        if fields:
+            with_extra_fields(self._own_fields, fields)
+            fields = copied(fields)
+        outcome = self.env.step(action)
         try:
-            if self._mode is None:
-                row.update(reward=reward, terminated=bool(terminated), truncated=bool(truncated))
-                self._record_one(row)
-            else:
-                row.update(reward=reward, terminated=_flag(terminated), truncated=_flag(truncated))
-                self._record_many(row, info)
+            if len(outcome) != 5:
+                raise ValueError(
+                    "step must return (obs, reward, terminated, truncated, info), but returned "
+                    f"{len(outcome)} values; wrap an environment of the old Gym for Gymnasium"
+                )
+            for write in self._kind.writes(kept_action, fields, outcome):
+                self._write(write)
         except BaseException:
-            self.buffer.end_episode(self._streams)
+            self.buffer.end_episode(self._kind.streams)
             raise
-        return result
+        return outcome
 
-    def _require_reset(self) -> None:
-        if self._obs is None:
-            raise ValueError("call reset() on the Recorder before step()")
-        if self._ended is None:
-            return
-        if self._mode is None:
-            stuck = not _resets_itself(self.env)
-        else:
-            # Tensors are not read: their finished environments are masked until they are reset.
-            on_host = isinstance(self._ended, np.ndarray)
-            stuck = self._mode == _DISABLED and on_host and self._ended.any()
-        if stuck:
-            raise ValueError("an episode has ended: call reset() on the Recorder before step()")
+    def _write(self, write: Write) -> None:
+        if write.rows is not None:
+            batched = not isinstance(write.streams, int)
+            rows = self._as_stored(write.rows, batched)
+            if batched:
+                self.buffer.extend(rows, write.streams, mask=write.mask)
+            else:
+                self.buffer.add(rows, write.streams)
+            if self._watch is not None:
+                self._look_for_stacks(self._watch, rows, batched)
+        if write.cut is not None:
+            self.buffer.end_episode(write.cut)
 
-    def _record_one(self, row: dict[str, Any]) -> None:
-        was_reset = self._ended is not None
-        self._ended = row["terminated"] or row["truncated"] or None
-        if not was_reset:
-            self.buffer.add(row, int(self._streams[0]))
+    def _as_stored(self, rows: dict[str, Any], batched: bool) -> dict[str, Any]:
+        if pick := self._newest_frame:
+            for name in "obs", "next_obs":
+                stack = rows[name]
+                rows[name] = pick(stack) if callable(pick) else newest_in_stack(stack, batched)
+        declared = self._declared
+        return {name: as_field(value, declared.get(name), batched) for name, value in rows.items()}
 
-    def _record_many(self, rows: dict[str, Any], info: Any) -> None:
-        done = rows["terminated"] | rows["truncated"]
-        mask = None if self._ended is None else ~self._ended
-        if self._mode == _SAME_STEP:
-            rows["next_obs"] = _with_final_obs(rows["next_obs"], done, info)
-        elif self._mode == _DISABLED and self._ended is not None:
-            self._ended = self._ended | done
-        else:
-            self._ended = done
-        for name in rows.keys() - _STEP_FIELDS:
-            rows[name] = map_leaves(lambda leaf: per_row(leaf, len(self._streams)), rows[name])
-        self.buffer.extend(rows, self._streams, mask=mask)
-
-    def _copy(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.detach().clone()
-        if isinstance(value, Mapping):
-            return {key: self._copy(part) for key, part in value.items()}
-        if isinstance(value, tuple):
-            if self._mode and value and isinstance(value[0], str):  # A batch of a Text space.
-                return np.array(value, dtype=object)
-            return tuple(self._copy(part) for part in value)
-        if isinstance(value, list) or hasattr(value, "__array__"):
-            return np.array(value)
-        return value
+    def _look_for_stacks(self, watch: StackWatch, rows: dict[str, Any], batched: bool) -> None:
+        step = rows["obs"], rows["next_obs"]
+        # The first environment speaks for all.
+        found = watch.sees_stacks(*(map_leaves(lambda x: x[0], step) if batched else step))
+        if watch.finished:
+            self._watch = None
+        if found:
+            _warn_of_stacks(stacklevel=5)
 
 
-def _autoreset_mode(env: Any, inner: Any, given: Any) -> str:
-    # The attribute first: older versions share one metadata dict among environments of a class.
-    stated = getattr(inner, "autoreset_mode", None)
-    stated = stated or getattr(env, "metadata", {}).get("autoreset_mode")
-    modes = {getattr(mode, "value", mode) for mode in (stated, given) if mode is not None}
-    if len(modes) != 1 or not modes <= set(_MODES):
-        raise ValueError(
-            f"need one autoreset mode out of {_MODES}, but the environment states {stated!r} "
-            f"and the argument autoreset_mode is {given!r}"
-        )
-    return modes.pop()
-
-
-def _resets_itself(env: Any) -> bool:
-    """Whether a single environment's `Autoreset` wrapper will turn the next step into a reset."""
-    try:
-        return bool(env.get_wrapper_attr("autoreset"))
-    except AttributeError:
-        return False
-
-
-def _flag(value: Any) -> Any:
-    return value.bool() if isinstance(value, torch.Tensor) else np.asarray(value, dtype=bool)
-
-
-def _like(value: Any, model: Any) -> Any:
-    """`value` as a tensor on the same device if `model` is one, and otherwise as no tensor."""
-    if isinstance(model, torch.Tensor):
-        return torch.as_tensor(value, device=model.device)
-    return to_numpy(value) if isinstance(value, torch.Tensor) else value
-
-
-def _with_final_obs(obs: Any, done: Any, info: Any) -> Any:
-    """A copy of `obs` in which finished environments have their last observation."""
-    final: Any
-    if isinstance(info, Mapping):
-        final = info.get("final_obs", info.get("final_observation"))
-    else:
-        final = [each.get("final_obs") for each in info]
-    unbatched = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
-    if final is not None and not unbatched:
-        return map_leaves(lambda first, last: _select(done, last, first), obs, final)
-
-    obs = map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x.copy(), obs)
-    for index in np.flatnonzero(to_numpy(done)):
-        if final is None or final[index] is None:
-            raise ValueError(
-                f"environment {index} ended an episode and reset in the same step, but its info "
-                "has no 'final_obs', so the transition's next_obs is unknown"
-            )
-        map_leaves(lambda x, last, i=index: x.__setitem__(i, _like(last, x)), obs, final[index])
-    return obs
-
-
-def _select(done: Any, last: Any, first: Any) -> Any:
-    done = _like(done, first).reshape(-1, *[1] * (first.ndim - 1))
-    where: Any = torch.where if isinstance(first, torch.Tensor) else np.where
-    return where(done, _like(last, first), first)
+def _warn_of_stacks(stacklevel: int) -> None:
+    warnings.warn(
+        "the environment stacks frames and so does the buffer (frame_stack), which gives stacks "
+        "of stacks; pass newest_frame=True to the Recorder, so that each frame is stored once",
+        stacklevel=stacklevel,
+    )

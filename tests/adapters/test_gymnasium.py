@@ -1,17 +1,23 @@
+import copy
 import functools
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlblocks import presets
+from rlblocks.adapters.common import leaves
 from rlblocks.adapters.gymnasium import Recorder
-from tests.adapters.walk import Walk, assert_true_to_walk, length, places, seen
+from tests.adapters.walk import PLACE, Walk, assert_true_to_walk, length, places, seen
 
 # Forked, because importing TorchRL makes the far slower "spawn" the default.
 VECTORS = {
@@ -169,14 +175,22 @@ def test_simulator_on_a_device_is_never_read_by_the_host():
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
 
 
-def test_hidden_final_observation_is_refused(vector):
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+def test_simulator_that_hides_its_final_observations(vector, preset):
     simulator = TensorWalks(vector(AutoresetMode.SAME_STEP), hide_final_obs=True)
-    env = Recorder(simulator, presets.fifo(100), autoreset_mode="SameStep")
+    env = Recorder(simulator, preset(200, n_step=3, gamma=0.5, seed=0), autoreset_mode="SameStep")
     env.reset()
-    with pytest.raises(ValueError, match=r"environment 0 .* no 'final_obs'"):
-        for _ in range(length(0, 0)):
+    with pytest.warns(UserWarning, match=r"environment 0 was truncated .* no 'final_obs'") as said:
+        for _ in range(44):  # Eight whole episodes of each.
             env.step(torch.zeros(3).long())
-    assert len(env.buffer) == 3 * (length(0, 0) - 1)
+    assert [warning.filename for warning in said] == [__file__]
+    batch = env.buffer.sample(3000)
+    cuts = {(k, episode): length(k, episode) - 1 for k in range(3) for episode in (1, 3, 5, 7)}
+    everything = [place for k in range(3) for place in history(k, 44, False)]
+    assert seen(batch) == {place for place in everything if place[2] != cuts.get(place[:2])}
+    # A terminated step repeats its own observation, and never shows the next episode's.
+    batch["next_obs"][:, 2] += batch["terminated"]
+    assert_true_to_walk(batch, 3, 0.5, cuts)
 
 
 def test_extra_fields_are_shared_or_per_environment(vector):
@@ -295,6 +309,8 @@ def test_frame_stack_matches_gymnasiums_own():
 
 @pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_minigrid_with_its_text_mission(mode):
+    pytest.importorskip("minigrid")
+
     def make():
         return gym.make("minigrid:MiniGrid-Empty-5x5-v0", max_steps=3)
 
@@ -308,3 +324,290 @@ def test_minigrid_with_its_text_mission(mode):
     assert rows["obs"]["image"].dtype == torch.uint8
     assert torch.equal(rows["next_obs"]["direction"], rows["obs"]["direction"] + 1)
     assert set(rows["next_obs"]["mission"]) == {"get to the green goal square"}
+
+
+# Objects and keys
+
+GRAPH = spaces.Graph(spaces.Box(0, 1e4, (3,)), spaces.Discrete(2))
+
+
+def graph(place):
+    nodes = np.tile(place, (int(place[2]) + 1, 1))
+    return spaces.GraphInstance(nodes, np.zeros(1, int), np.zeros((1, 2), int))
+
+
+# A space, the observation at a place, the place of an observation, and what to declare.
+OBJECTS = {
+    "graph": (GRAPH, graph, lambda obs: obs.nodes[0], object),
+    "sequence": (
+        spaces.Sequence(PLACE),
+        lambda place: (place,) * (int(place[2]) + 1),
+        lambda obs: obs[0],
+        object,
+    ),
+    "stacked sequence": (
+        spaces.Sequence(PLACE, stack=True),
+        lambda place: graph(place).nodes,
+        lambda obs: obs[0],
+        object,
+    ),
+    "one of": (spaces.OneOf([PLACE, PLACE]), lambda place: (1, place), lambda obs: obs[1], object),
+    "whole dict": (
+        spaces.Dict({1: GRAPH, 2: PLACE}),
+        lambda place: {1: graph(place), 2: place},
+        lambda obs: obs[1].nodes[0],
+        object,
+    ),
+    "whole tuple": (spaces.Tuple([PLACE] * 3), lambda p: (p, p + 1, p + 2), lambda o: o[0], object),
+    "in a dict": (
+        spaces.Dict(graph=GRAPH, place=PLACE),
+        lambda place: {"graph": graph(place), "place": place},
+        lambda obs: obs.nodes[0],
+        {"graph": object},
+    ),
+}
+
+
+def observing(space, observe, env=0):
+    return gym.wrappers.TransformObservation(Walk(env), observe, space)
+
+
+def play(env, steps, mode):
+    env.reset()
+    if mode is not None:
+        return run(env, steps, mode)
+    for _ in range(steps):
+        if any(env.step(0)[2:4]):
+            env.reset()
+
+
+def one_or_three(make, mode):
+    makers = [functools.partial(make, env) for env in range(3)]
+    return make(0) if mode is None else SyncVectorEnv(makers, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize("kind", OBJECTS)
+def test_what_is_declared_an_object_is_stored_whole(mode, kind):
+    space, observe, place_of, declared = OBJECTS[kind]
+    buffer = presets.fifo(200, fields={"obs": declared, "next_obs": declared})
+    if kind.startswith("whole") and not hasattr(buffer, "declared_fields"):
+        pytest.skip("the buffer does not tell what is declared")
+    play(
+        Recorder(one_or_three(functools.partial(observing, space, observe), mode), buffer), 20, mode
+    )
+    rows = dict(buffer.contents().fields)
+    for name in "obs", "next_obs":
+        stored = rows[name] if declared is object else rows[name]["graph"]
+        rows[name] = np.array([place_of(obs) for obs in stored])
+        for obs, place in zip(stored, rows[name], strict=True):
+            expected = observe(place) if declared is object else graph(place)
+            assert data_equivalence(obs, expected, exact=True)
+    assert_holds_history(SimpleNamespace(contents=lambda: rows), range(3 if mode else 1), 20, mode)
+
+
+@pytest.mark.parametrize("sequence", [list, tuple])
+def test_extra_objects_of_a_vector_environment_are_stored_whole(vector, sequence):
+    buffer = presets.fifo(9, fields={"plan": object})
+    if not hasattr(buffer, "declared_fields"):
+        pytest.skip("the buffer does not tell what is declared")
+    env = Recorder(vector(AutoresetMode.NEXT_STEP), buffer)
+    env.reset()
+    run(env, 1, plan=sequence([[1], (2, 3), {4: 5}]))
+    assert buffer.contents().plan.tolist() == [[1], (2, 3), {4: 5}]
+
+
+def test_a_partial_reset_among_graphs_cuts_only_its_own_episode():
+    graphs = one_or_three(functools.partial(observing, GRAPH, graph), AutoresetMode.NEXT_STEP)
+    env = Recorder(graphs, presets.slices(50, 2, fields={"obs": object, "next_obs": object}))
+    play(env, 2, AutoresetMode.NEXT_STEP)
+    env.reset(options={"reset_mask": np.array([False, True, False])})
+    assert env.buffer.contents().truncated.tolist() == [False] * 4 + [True, False]
+
+
+@pytest.mark.parametrize("value", [[[1], [2, 3]], OrderedDict(a=1), SimpleNamespace(a=[1])])
+def test_an_object_is_stored_as_it_was_when_the_environment_gave_it(value):
+    class Reusing(gym.ObservationWrapper):
+        def observation(self, place):
+            self.held[:] = [int(place[2]), value]
+            return self.held
+
+    inner = Reusing(Walk())
+    inner.held = []
+    env = Recorder(inner, presets.fifo(9, fields={"obs": object, "next_obs": object}))
+    play(env, 2, None)
+    stored = env.buffer.contents().obs.tolist()
+    assert stored == [[0, value], [1, value]] and type(stored[0][1]) is type(value)
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+def test_integer_keys_are_stored_as_strings(mode):
+    space = spaces.Dict({0: PLACE, 7: spaces.Dict({1: PLACE})})
+    make = functools.partial(observing, space, lambda place: {0: place, 7: {1: place + 1}})
+    env = Recorder(one_or_three(make, mode), presets.fifo(200))
+    assert list(env.reset()[0]) == [0, 7]
+    play(env, 12, mode)
+    rows = env.buffer.contents().fields
+    assert torch.equal(rows["next_obs"]["7"]["1"], rows["next_obs"]["0"] + 1)
+    assert_true_to_walk(rows | {name: rows[name]["0"] for name in ("obs", "next_obs")})
+
+
+def test_keys_that_would_merge_are_refused():
+    env = Recorder(observing(PLACE, lambda place: {1: place, "1": place}), presets.fifo(9))
+    with pytest.raises(ValueError, match="two would be alike"):
+        play(env, 1, None)
+
+
+def test_actions_of_a_tuple_space_given_as_lists():
+    def make():
+        env = Walk()
+        env.action_space = spaces.Tuple([spaces.Discrete(9), spaces.Text(9)])
+        return env
+
+    env = Recorder(SyncVectorEnv([make] * 2), presets.fifo(9, fields={"action": {1: object}}))
+    env.reset()
+    env.step([[1, 2], ["a", "b"]])
+    assert [part.tolist() for part in env.buffer.contents().action] == [[1, 2], ["a", "b"]]
+
+
+# Environments that stack frames
+
+
+def stacking(env, kind="box"):
+    return gym.wrappers.FrameStackObservation(Walk(env, kind), 3)
+
+
+def stacking_unseen(env, layout):
+    """As a wrapper of the user's own would, which the Recorder cannot know."""
+
+    class Hidden(gym.Env):
+        inner, action_space = stacking(env), spaces.Discrete(2)
+        observation_space = spaces.Box(0, 1e4, layout(np.zeros((3, 3))).shape)
+
+        def reset(self, **arguments):
+            return layout(self.inner.reset()[0]), {}
+
+        def step(self, action):
+            obs, *rest = self.inner.step(action)
+            return layout(obs), *rest
+
+    return Hidden()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize("kind", ["box", "dict", "tuple"])
+def test_the_newest_frame_gives_back_the_environments_own_stacks(mode, kind):
+    once, whole = presets.fifo(200, frame_stack=3, seed=0), presets.fifo(200)
+    make = functools.partial(stacking, kind=kind)
+    play(Recorder(one_or_three(make, mode), once, newest_frame=True), 20, mode)
+    play(Recorder(one_or_three(make, mode), whole), 20, mode)
+
+    def pairs(rows):
+        parts = [part.flatten(1) for part in leaves((rows["obs"], rows["next_obs"]))]
+        return set(map(tuple, torch.cat(parts, 1).tolist()))
+
+    assert pairs(once.sample(2000)) == pairs(whole.contents())
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP])
+def test_a_function_picks_the_newest_frame_of_another_layout(mode):
+    inner = one_or_three(functools.partial(stacking_unseen, layout=np.transpose), mode)
+    env = Recorder(inner, presets.fifo(200), newest_frame=lambda obs: obs[..., -1])
+    play(env, 20, mode)
+    assert_holds_history(env.buffer, range(3 if mode else 1), 20, mode)
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
+def test_the_newest_frame_of_stacked_text(mode):
+    def make(env):
+        named = observing(spaces.Text(9), lambda place: f"step{int(place[2])}")
+        return gym.wrappers.FrameStackObservation(named, 2)
+
+    buffer = presets.fifo(9, fields={"obs": object, "next_obs": object})
+    play(Recorder(one_or_three(make, mode), buffer, newest_frame=True), 1, mode)
+    assert set(buffer.contents().next_obs) == {"step1"}
+
+
+@pytest.mark.parametrize("backend", [None, "sync", "async"])
+def test_stacks_of_stacks_are_warned_of(backend):
+    inner = VECTORS[backend]([lambda: stacking(0)] * 2) if backend else stacking(0)
+    with pytest.warns(UserWarning, match="stacks of stacks; pass newest_frame=True") as said:
+        Recorder(inner, presets.fifo(50, frame_stack=2)).close()
+    assert said[0].filename == __file__
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
+@pytest.mark.parametrize("layout", [np.asarray, np.transpose, np.ravel])
+def test_stacks_that_no_known_wrapper_made_are_warned_of_once(mode, layout):
+    inner = one_or_three(functools.partial(stacking_unseen, layout=layout), mode)
+    with pytest.warns(UserWarning, match="stacks of stacks") as said:
+        play(Recorder(inner, presets.fifo(200, frame_stack=2)), 40, mode)
+    assert [warning.filename for warning in said] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "make", [Walk, lambda: gym.make("CartPole-v1"), lambda: observing(PLACE, lambda p: p[:2] * 0)]
+)
+def test_single_frames_are_not_taken_for_stacks(make):
+    env = Recorder(make(), presets.fifo(500, frame_stack=2))
+    play(env, 100, None)
+    assert len(env.buffer) == 100
+
+
+# Flags, closing and writers
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_an_episode_with_a_flag_for_each_agent_ends_when_all_have(convert):
+    class Team(Walk):
+        def step(self, action):
+            obs = super().step(action)[0]
+            return obs, 0.0, convert([bool(obs[2] >= k) for k in (2, 3)]), convert([0, 0]), {}
+
+    env = Recorder(Team(), presets.fifo(9))
+    env.reset()
+    with pytest.raises(ValueError, match="episode has ended"):
+        for _ in range(4):
+            env.step(0)
+    assert env.buffer.contents().terminated.tolist() == [[0, 0], [1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    "outcome, message",
+    [((0, 0.0, False, {}), "returned 4 values"), ((0, 0.0, {"a": 0}, {"a": 0}, {}), "by agent")],
+)
+def test_steps_of_other_interfaces_are_refused(outcome, message):
+    inner = SimpleNamespace(reset=lambda **_: (0, {}), step=lambda action: outcome)
+    with Recorder(inner, presets.fifo(9)) as env, pytest.raises(ValueError, match=message):
+        play(env, 1, None)
+    assert len(env.buffer) == 0
+
+
+def test_a_with_block_cuts_its_own_episodes_and_closes(vector):
+    buffer, inner = presets.reservoir(50, n_step=3, gamma=0.5), vector(AutoresetMode.NEXT_STEP)
+    play(Recorder(Walk(3), buffer, first_stream=3), 2, None)
+    with Recorder(inner, buffer) as env:
+        play(env, 2, AutoresetMode.NEXT_STEP)
+    assert inner.closed and len(buffer) == 6
+    assert_true_to_walk(buffer.contents(), 3, 0.5, cuts={(k, 0): 2 for k in range(3)})
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+def test_a_writer_stands_in_for_the_buffer(mode):
+    buffer, queued = presets.fifo(200), []
+
+    def later(method):
+        return lambda *args, **options: queued.append(copy.deepcopy((method, args, options)))
+
+    def flush():
+        for method, args, options in queued:
+            getattr(buffer, method)(*args, **options)
+
+    calls = {name: later(name) for name in ("add", "extend", "end_episode")}
+    env = Recorder(one_or_three(Walk, mode), SimpleNamespace(flush=flush, **calls))
+    play(env, 9, mode)
+    assert len(buffer) == 0
+    env.close()
+    assert_holds_history(buffer, range(3 if mode else 1), 9, mode)
