@@ -5,14 +5,27 @@ import shlex
 import subprocess
 import sys
 import time
+import traceback
+from importlib import import_module
+from typing import Any
 
 from benchmarks import environment
 from benchmarks.environment import PEERS, ROOT
 
-SECTIONS = "peers blocks storage features capacity slices threads start training".split()  # noqa: SIM905
+SECTIONS = {  # in the order of docs/speed.md, each with its module in `benchmarks.sections`
+    **dict.fromkeys(
+        ["agents", "rows", "episodes", "hindsight", "operations", "training"], "agents"
+    ),
+    **dict.fromkeys(["presets", "blocks", "mix"], "blocks"),
+    **dict.fromkeys(["frames", "games", "compressed"], "memory"),
+    **dict.fromkeys(["peers", "storage"], "peers"),
+    **dict.fromkeys(["capacity", "slices", "threads", "start"], "scaling"),
+}
+_EARLIER_NAMES = {"features": "presets"}
 _EXAMPLES = """examples:
+  python -m benchmarks --only rainbow --rounds 5
+  python -m benchmarks agents presets --contenders rlblocks
   python -m benchmarks peers --only "prioritized sac" --contenders rlblocks cpprb
-  python -m benchmarks peers --only "*dqn" --contenders rlblocks
   python -m benchmarks storage --only "objects*"
 """
 
@@ -30,43 +43,57 @@ def main(arguments: list[str]) -> int:
     return _measure(options, shlex.join(["python", "-m", "benchmarks", *arguments]), skipped)
 
 
+def section(name: str) -> Any:
+    return getattr(import_module(f"benchmarks.sections.{SECTIONS[name]}"), name)
+
+
 def _measure(options: argparse.Namespace, command: str, skipped: dict[str, str]) -> int:
     began = time.perf_counter()
     # Imported late: the process that only sets up the peers needs none of this.
     import torch
 
-    from benchmarks import report, sections
+    from benchmarks import report
     from benchmarks.run import Run
 
     torch.set_num_threads(1)
     run = Run(options.contenders, options.only, options.rounds, skipped=skipped)
-    if options.cpu_time:
-        run.clock = time.process_time
+    if options.wall_time:
+        run.clock = time.perf_counter
     if options.smoke:
         run.rounds, run.turn, run.max_capacity = 2, 0.001, 10_000
-    results = {}
+    results, failed = {}, []
     for name in options.sections or SECTIONS:
-        section, rows = getattr(sections, name), []
-        for row in section(run):
-            rows.append(row)
-            print(
-                f"[{time.perf_counter() - began:4.0f} s]", *row.values(), sep="  ", file=sys.stderr
-            )
+        rows = []
+        try:
+            for row in section(name)(run):
+                rows.append(row)
+                print(
+                    f"[{time.perf_counter() - began:4.0f} s]",
+                    *row.values(),
+                    sep="  ",
+                    file=sys.stderr,
+                )
+        except Exception:  # the minutes of the other sections are worth keeping
+            traceback.print_exc()
+            failed.append(name)
         if rows:
             results[name] = rows
-            print(f"\n{name}: {section.__doc__}\n\n{report.table(rows)}\n", flush=True)
-    if not results:
+            print(f"\n{name}: {section(name).__doc__}\n\n{report.table(rows)}\n", flush=True)
+    if not (results or failed or run.skipped):
         print(f"No cell is named like {' or '.join(map(repr, options.only))}.", file=sys.stderr)
         return 2
     conditions = report.conditions(command, time.perf_counter() - began, run.skipped)
-    print("Times are microseconds unless marked: median ± half the interquartile range.")
+    clock = "wall" if options.wall_time else "CPU"
+    print(f"Microseconds of {clock} time unless marked: median ± half the interquartile range.")
     print(conditions)
-    if options.update_docs:
+    if options.update_docs and not failed:
         parts = {name: report.table(rows) for name, rows in results.items()}
         parts["chart"] = "![Microseconds a step for each workload and contender](figures/speed.png)"
         report.rewrite(ROOT / "docs/speed.md", parts | {"conditions": conditions})
-        report.chart(results["peers"], ROOT / "docs/figures/speed.png")
-    return 0
+        report.chart(results["agents"] + results["peers"], ROOT / "docs/figures/speed.png")
+    if failed:
+        print(f"These sections FAILED: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -79,7 +106,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     everyone = ["rlblocks", *PEERS]
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
-    add("--only", nargs="+", default=["*"], metavar="CELL", help="rows by name; * is a wildcard")
+    add(
+        "--only",
+        nargs="+",
+        default=["*"],
+        metavar="CELL",
+        help="rows by name, in any case; * is a wildcard",
+    )
     add(
         "--contenders",
         nargs="+",
@@ -89,17 +122,19 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help=f"of {', '.join(everyone)}; rlblocks alone needs no other environment",
     )
     add("--rounds", type=int, default=15, help="turns that each contender takes (default: 15)")
-    add("--cpu-time", action="store_true", help="count this process's CPU time, on a busy machine")
+    add("--wall-time", action="store_true", help="count the time on the wall")
+    add("--cpu-time", action="store_false", dest="wall_time", help="count CPU time (the default)")
     add("--here", action="store_true", help="install nothing; use the peers of this environment")
     add("--smoke", action="store_true", help="tiny buffers and turns, to see that it all runs")
     add("--update-docs", action="store_true", help="rewrite docs/speed.md from a full run")
     options = parser.parse_args(arguments)
+    options.sections = [_EARLIER_NAMES.get(name, name) for name in options.sections]
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
     narrowed = options.sections or options.only != ["*"] or options.contenders != everyone
-    if options.update_docs and (narrowed or options.smoke or options.cpu_time):
+    if options.update_docs and (narrowed or options.smoke or options.wall_time):
         parser.error(
             "--update-docs needs a full run: the page states one command for all its tables"
         )

@@ -8,23 +8,37 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.agents import Agent
 from benchmarks.timing import Clock
 from benchmarks.workloads import Rows, Step, Workload
 
 
 def plain_copy(workload: Workload) -> Step:
-    """Copies a step's bytes into and out of an array of the buffer's size, in one piece each."""
     size = workload.row_bytes()
-    ring = np.ones((workload.capacity, size), np.uint8)
-    new, batch = np.ones((workload.added, size), np.uint8), ring[: workload.sampled].copy()
-    writes = cycle(range(0, workload.capacity - workload.added + 1, workload.added))
-    starts = np.arange(0, workload.capacity - workload.sampled + 1, workload.sampled)
+    return _copying(workload.capacity * size, workload.added * size, workload.sampled * size)
+
+
+def agents_copy(workload: Agent) -> Step:
+    """Each observation goes in once, and comes out as often as the batch holds it."""
+    row = {name: values[0, 0].nbytes for name, values in workload.rows(np.arange(1)).items()}
+    stored = sum(row.values()) - row.get("next_obs", 0)
+    read = sum(row.values()) + (workload.stack - 1) * 2 * row["obs"]
+    added, sampled = workload.calls * workload.streams, workload.sampled * workload.length
+    return _copying(workload.capacity * stored, added * stored, sampled * read)
+
+
+def _copying(held: int, added: int, sampled: int) -> Step:
+    """Copies so many bytes into and out of an array of the buffer's size, in one piece each."""
+    ring = np.ones(max(held, sampled), np.uint8)
+    new, batch = np.ones(added, np.uint8), ring[:sampled].copy()
+    writes = cycle(range(0, len(ring) - added + 1, added))
+    starts = np.arange(0, len(ring) - sampled + 1, sampled)
     reads = cycle(np.random.default_rng(0).permutation(starts).tolist())
 
     def step() -> Any:
         write, read = next(writes), next(reads)
-        ring[write : write + workload.added] = new
-        batch[:] = ring[read : read + workload.sampled]
+        ring[write : write + added] = new
+        batch[:] = ring[read : read + sampled]
         return batch
 
     return step

@@ -15,6 +15,7 @@ _RECORD = HOME / "installed.json"  # requirement -> why it failed, or "" if it d
 
 # TorchRL's C++ tree loads only with the torch that it was built against.
 _SHARED = ["torch==2.14.1", "numba", "attrs", "matplotlib"]
+_FOR_FRAMES = "lz4 gymnasium ale-py==0.12.1 opencv-python-headless"
 
 
 class Peer(NamedTuple):
@@ -51,6 +52,7 @@ def set_up(peers: list[str]) -> str:
         return failure
     for name in peers:
         _install(PEERS[name].requirement)
+    _install(_FOR_FRAMES)
     return ""
 
 

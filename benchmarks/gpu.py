@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from time import perf_counter
@@ -16,8 +17,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.agents import AGENTS, Agent
+from benchmarks.contenders import ours
+from benchmarks.operations import adding, on_device, operations_a_step, operations_an_agents_step
 from benchmarks.report import table
 from benchmarks.timing import race
 from benchmarks.workloads import ALPHA, BETA, WORKLOADS, Rows, Step, Workload
@@ -26,7 +29,9 @@ from rlblocks.extras import import_extra
 from rlblocks.memory import usable_device
 
 ROOT = Path(__file__).resolve().parents[1]
-TIMED = ["dqn", "sac", "massive", "pixels"]
+TIMED = {"rainbow": AGENTS["Rainbow"], "fasttd3": AGENTS["FastTD3"]} | {
+    name: WORKLOADS[name] for name in ("dqn", "sac", "massive", "pixels")
+}
 
 
 def failed_checks(device: str, backends: Sequence[str]) -> list[str]:
@@ -76,8 +81,29 @@ class MultinomialBuffer:
 
 def learn(buffer: Buffer, priorities: Tensor) -> Any:
     batch = buffer.sample(len(priorities))
-    buffer.update_items(batch.ids, {"surprise": priorities})
+    if buffer.columns:
+        buffer.update_items(batch.ids, {"surprise": priorities})
     return batch
+
+
+def agents_contenders(workload: Agent, device: str, backends: Sequence[str]) -> dict[str, Step]:
+    """As `contenders`, for a buffer with readers."""
+    kind = "prioritized" if workload.prioritized else "uniform"
+    priorities = workload.priorities.to(device)
+
+    def stepping(graph: bool, **options: Any) -> Step:
+        buffer = ours.filled(ours.agents_buffer(workload, **options), workload)
+        add, rest = adding(buffer, workload), partial(learn, buffer, priorities)
+        replay = _graphed(rest) if graph else rest
+        return lambda: (add(), replay())
+
+    return {
+        f"{kind}, {backend}" + ", CUDA graph" * graph: stepping(
+            graph, device=device, backend=backend
+        )
+        for backend in backends
+        for graph in ((False, True) if device == "cuda" else (False,))
+    } | {f"{kind}, delivered from the host": stepping(False, deliver_to=device)}
 
 
 def contenders(workload: Workload, device: str, backends: Sequence[str]) -> dict[str, Step]:
@@ -86,8 +112,11 @@ def contenders(workload: Workload, device: str, backends: Sequence[str]) -> dict
 
     def stepping(buffer: Any, replay: Callable[[Any], Step], home: str = device) -> Step:
         for rows in workload.filling():
-            buffer.extend(_on(home, rows))
-        feed, rest = workload.feed(lambda rows: _on(home, rows), squeeze=False), replay(buffer)
+            buffer.extend(on_device(home, rows))
+        feed, rest = (
+            workload.feed(lambda rows: on_device(home, rows), squeeze=False),
+            replay(buffer),
+        )
         return lambda: (buffer.extend(next(feed)), rest())
 
     def sampled(buffer: Buffer) -> Step:
@@ -115,10 +144,6 @@ def contenders(workload: Workload, device: str, backends: Sequence[str]) -> dict
     return steps
 
 
-def _on(device: str, rows: Rows) -> Rows:
-    return {name: torch.from_numpy(values).to(device) for name, values in rows.items()}
-
-
 def _select(fields: Rows, slots: Tensor) -> Rows:
     return {name: values.index_select(0, slots) for name, values in fields.items()}
 
@@ -131,29 +156,6 @@ def _graphed(step: Step) -> Step:
     return graph.replay
 
 
-class _Counting(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not op.is_view
-        return op(*args, **kwargs or {})
-
-
-def operations_a_step(workload: Workload, device: str) -> dict[str, int]:
-    """The torch operations, views aside, in each call of a prioritized step."""
-    buffer = presets.prioritized(workload.capacity, device=device, backend="torch", seed=0)
-    rows = _on(device, next(workload.feed(squeeze=False)))
-    priorities = workload.no_learner()(None, None).to(device)
-    buffer.extend(rows)
-    with _Counting() as extend:
-        buffer.extend(rows)
-    with _Counting() as sample:
-        batch = buffer.sample(workload.sampled)
-    with _Counting() as update:
-        buffer.update_items(batch.ids, {"surprise": priorities})
-    return {"extend": extend.count, "sample": sample.count, "update_items": update.count}
-
-
 def timings(options: argparse.Namespace, backends: Sequence[str]) -> str:
     def clock() -> float:
         if options.device == "cuda":
@@ -162,9 +164,10 @@ def timings(options: argparse.Namespace, backends: Sequence[str]) -> str:
 
     rows: dict[str, dict[str, Any]] = {}
     for name in options.workloads:
-        workload = WORKLOADS[name]
+        workload = TIMED[name]
         workload = replace(workload, capacity=options.capacity or workload.capacity)
-        steps = contenders(workload, options.device, backends)
+        build = agents_contenders if isinstance(workload, Agent) else contenders
+        steps = build(workload, options.device, backends)
         for title, time in race(steps, options.rounds, options.turn, clock).items():
             rows.setdefault(title, {"Microseconds a step": title})[name] = time
         del steps  # before the next workload takes its memory
@@ -176,7 +179,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", choices=["checks", "timings"])
     parser.add_argument("--backends", nargs="+", choices=["torch", "triton"])
-    parser.add_argument("--workloads", nargs="+", choices=TIMED, default=TIMED)
+    parser.add_argument("--workloads", nargs="+", choices=TIMED, default=list(TIMED))
     parser.add_argument("--capacity", type=int, help="in place of each workload's own")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--turn", type=float, default=0.1, help="seconds for one contender")
@@ -193,8 +196,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU, no GPU'}; {versions}", flush=True)
     failed = [] if options.only == "timings" else failed_checks(options.device, backends)
     if options.only != "checks":
-        counts = operations_a_step(WORKLOADS["sac"], "meta")
-        print(f"\nTorch operations in a prioritized step: {sum(counts.values())} {counts}\n")
+        steps = {
+            name: operations_an_agents_step(AGENTS[name], "meta") for name in ("Rainbow", "FastTD3")
+        }
+        steps["prioritized sac"] = operations_a_step(WORKLOADS["sac"], "meta")
+        counts = [{"Torch operations": n, **c, "In all": sum(c.values())} for n, c in steps.items()]
+        print(f"\n{table(counts)}\n")
         print(timings(options, [backend for backend in backends if backend not in failed]))
     if failed:
         print(f"\nThe checks FAILED with: {', '.join(failed)}", file=sys.stderr)

@@ -53,7 +53,7 @@ def rewrite(page: Path, parts: Mapping[str, str]) -> None:
 
 
 def chart(rows: Rows, path: Path) -> None:
-    """Draws the `peers` section: a line a workload, a mark a contender, quartiles as bars."""
+    """Draws steps beside the peers: a line a workload, a mark a contender, quartiles as bars."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.5 + 0.22 * len(rows)), layout="constrained")

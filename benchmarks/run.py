@@ -3,20 +3,25 @@
 import gc
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import partial
 from importlib import import_module
-from time import perf_counter
+from time import process_time
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks import environment, timing
+from benchmarks.agents import Agent, Goals
+from benchmarks.contenders import Unable
 from benchmarks.environment import PEERS
-from benchmarks.timing import Clock, Spread
+from benchmarks.timing import Clock, Spread, figure
 from benchmarks.workloads import WORKLOADS, Step, Workload
 
 OURS = "rlblocks"
+Row = dict[str, Any]
+W = TypeVar("W", Workload, Agent, Goals)
 
 
 @dataclass
@@ -25,16 +30,19 @@ class Run:
     patterns: list[str] = field(default_factory=lambda: ["*"])
     rounds: int = 15
     turn: float = 0.02  # seconds
-    clock: Clock = perf_counter
+    clock: Clock = process_time
     max_capacity: int = sys.maxsize
     skipped: dict[str, str] = field(default_factory=dict)  # peer -> why
 
     def wants(self, cell: str) -> bool:
-        return any(fnmatch(cell, pattern) for pattern in self.patterns)
+        return any(fnmatch(cell.lower(), pattern.lower()) for pattern in self.patterns)
 
     def workload(self, name: str, **changes: Any) -> Workload:
-        workload = replace(WORKLOADS[name], **changes)
-        return replace(workload, capacity=min(workload.capacity, self.max_capacity))
+        return self.fitted(replace(WORKLOADS[name], **changes))
+
+    def fitted(self, workload: W) -> W:
+        most = max(self.max_capacity, 16 * getattr(workload, "streams", 1))
+        return replace(workload, capacity=min(workload.capacity, most))
 
     def libraries(self, *only: str) -> dict[str, ModuleType]:
         """The module of each contender that works, by title; of the peers, `only` if given."""
@@ -58,12 +66,18 @@ class Run:
         self, builders: Mapping[str, Callable[[], Step]], patience: int = 1
     ) -> dict[str, Spread]:
         """Builds each step and times them; `patience` multiplies the rounds."""
-        steps = {name: build() for name, build in builders.items()}
-        times = timing.race(steps, self.rounds * patience, self.turn, self.clock)
+        steps = {}
+        for name, build in builders.items():
+            with suppress(Unable):
+                steps[name] = build()
+        times = self.time(steps, patience)
         if len(steps) > 2:  # some peers' buffers are reference cycles of hundreds of megabytes
             del steps
             gc.collect()
         return times
+
+    def time(self, steps: Mapping[str, Step], patience: int = 1) -> dict[str, Spread]:
+        return timing.race(steps, self.rounds * patience, self.turn, self.clock)
 
     def _peer(self, name: str) -> ModuleType | None:
         title = PEERS[name].title
@@ -74,3 +88,15 @@ class Run:
                 reason = environment.install_failure(name) or f"{type(error).__name__}: {error}"
                 self.skipped[title] = reason
         return None
+
+
+def speed_up(times: Mapping[str, Spread], ours: str = OURS) -> Row:
+    """A cell with the speed-up over the fastest of the others, if both sides ran."""
+    others = sorted(
+        (title for title in times if title != ours), key=lambda title: times[title].median
+    )
+    return {"Speed-up": ratio(times, others[0], ours)} if others and ours in times else {}
+
+
+def ratio(times: Mapping[str, Spread], above: str, below: str) -> str:
+    return f"{figure(times[above].median / times[below].median)}x"

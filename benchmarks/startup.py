@@ -1,4 +1,4 @@
-"""Times the first batch in new processes. Each function returns seconds, one figure a process."""
+"""Times the first Rainbow update in new processes. Each function returns each one's seconds."""
 
 import os
 import shutil
@@ -10,13 +10,17 @@ from benchmarks.environment import ROOT
 from benchmarks.timing import Clock
 
 _SCRIPT = """
-import sys, time, torch
+import sys, time, numpy, torch
 clock = getattr(time, sys.argv[1])
 start = clock()
 import rlblocks
-buffer = rlblocks.presets.prioritized(1_000_000, seed=0)
-buffer.add({"obs": torch.zeros(17).numpy(), "action": 1, "reward": 0.5, "terminated": False})
-buffer.sample(32)
+buffer = rlblocks.presets.prioritized(10_000, gamma=0.99, n_step=3, frame_stack=4, seed=0)
+frame = numpy.zeros((84, 84), numpy.uint8)
+for t in range(100):
+    flags = {"terminated": t == 50, "truncated": False}
+    buffer.add({"obs": frame, "action": 1, "reward": 0.5, "next_obs": frame, **flags})
+batch = buffer.sample(32)
+buffer.update_items(batch.ids, {"surprise": batch.reward})
 print(clock() - start)
 """
 
@@ -27,7 +31,7 @@ class Failed(Exception):
 
 def cold(directory: str, clock: Clock) -> list[float]:
     """With an empty kernel cache in `directory`."""
-    return [_first_batch(ROOT, clock, NUMBA_CACHE_DIR=str(Path(directory, "cache")))]
+    return [_first_update(ROOT, clock, NUMBA_CACHE_DIR=str(Path(directory, "cache")))]
 
 
 def warm(directory: str, clock: Clock) -> list[float]:
@@ -46,10 +50,10 @@ def read_only(directory: str, clock: Clock) -> list[float]:
     for folder in [path for path in install.rglob("*") if path.is_dir()]:
         (folder / "__pycache__").touch()
     home = str(install / "rlblocks" / "__pycache__")
-    return [_first_batch(install, clock, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")]
+    return [_first_update(install, clock, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")]
 
 
-def _first_batch(folder: Path, clock: Clock, **variables: str) -> float:
+def _first_update(folder: Path, clock: Clock, **variables: str) -> float:
     process = subprocess.run(
         [sys.executable, "-c", _SCRIPT, clock.__name__],
         cwd=folder,

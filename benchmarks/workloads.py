@@ -90,6 +90,10 @@ class Workload:
         priorities = torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 0.01
         return lambda batch, weights: priorities
 
+    def arguments(self, kind: str) -> tuple[Any, ...]:
+        """What a contender's function for this kind of step takes."""
+        return (self, self.no_learner()) if "prioritized" in kind else (self,)
+
 
 def repeat_into(target: np.ndarray, values: np.ndarray) -> None:
     """Fills a contiguous array with copies of `values`, for peers that cannot add in bulk."""
@@ -103,7 +107,6 @@ WORKLOADS = {
     "sac": Workload(1_000_000, 8, 256, episode=100),
     "massive": Workload(1_000_000, 1024, 8192, episode=8),
     "pixels": Workload(20_000, 8, 32, episode=4, image=(4, 84, 84)),
-    "frames": Workload(20_000, 8, 32, episode=100, image=(84, 84)),
     "slices": Workload(1_000_000, 1, 256, length=4),
     "keep-best 8": Workload(100_000, 8, 0, episode=100),
     "keep-best 1024": Workload(100_000, 1024, 0, episode=8),

@@ -1,14 +1,20 @@
 """The benchmark runs and reports correctly. No peer is needed, and no real time is judged."""
 
+import inspect
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import islice, pairwise
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks import environment, report, sections, timing
-from benchmarks.__main__ import SECTIONS, main
+import rlblocks
+from benchmarks import environment, report, same_rows, timing, user_blocks
+from benchmarks.__main__ import SECTIONS, main, section
+from benchmarks.agents import AGENTS
+from benchmarks.contenders import by_hand, ours
 from benchmarks.run import Run
 from benchmarks.timing import Spread
 from benchmarks.workloads import WORKLOADS
@@ -25,23 +31,103 @@ def keep_thread_count():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("name", [name for name in SECTIONS if name != "start"])
+def needs(name):
+    has = name in inspect.signature(rlblocks.Buffer).parameters or hasattr(rlblocks.presets, name)
+    return pytest.mark.skipif(not has, reason=f"the core has no {name} yet")
+
+
+TIMED = "agents episodes training presets mix peers storage capacity slices threads"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *TIMED.split(),
+        pytest.param("blocks", marks=needs("join")),
+        pytest.param("hindsight", marks=needs("hindsight")),
+        pytest.param("compressed", marks=needs("compress")),
+    ],
+)
 def test_every_section_times_something_in_every_row(name):
-    rows = list(getattr(sections, name)(tiny()))
+    rows = list(section(name)(tiny("*noise" if name == "compressed" else "*")))
     assert rows
     assert all(any(isinstance(cell, Spread) for cell in row.values()) for row in rows)
 
 
+def number(cell):
+    return float(cell.replace(",", ""))
+
+
+@needs("join")
+def test_a_frame_is_stored_once_when_joined_on_read_and_eight_times_on_write():
+    sizes = [number(row["Bytes a step"]) / 84**2 for row in section("frames")(tiny())]
+    assert sizes == pytest.approx([1, 8, 8, 1], rel=0.05)
+
+
+@needs("compress")
+def test_noise_does_not_compress():
+    (row,) = section("games")(tiny("noise"))
+    assert 84**2 <= number(row["fifo"]) < number(row["reservoir"])
+
+
+def test_operations_are_counted_for_each_call():
+    (row,) = section("operations")(tiny("operations of rainbow"))
+    assert row["extend"] >= 4 * 5 and row["sample"] >= 5 and row["update_items"] >= 1
+    assert row["In all"] == row["extend"] + row["sample"] + row["update_items"]
+
+
+def test_ours_and_the_ring_by_hand_return_the_same_rows():
+    rows = list(section("rows")(tiny()))
+    assert [(row["rlblocks"], row["By hand"]) for row in rows] == [("100.0%",) * 2] * len(AGENTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [("Atari DQN", {"stack": 3}), ("FastTD3", {"n_step": 2}), ("Rainbow", "no episode ends")],
+)
+def test_the_check_of_rows_finds_a_mistake(name, mistake):
+    def build(workload):
+        if isinstance(mistake, dict):
+            return ours.agent(replace(workload, **mistake))
+        ring = by_hand.Ring(workload)
+        ring.age[:] = workload.episode
+        return ring.sample
+
+    assert same_rows.share_right(build, AGENTS[name], steps=5) < 0.8
+
+
+def test_the_tree_by_hand_draws_by_mass():
+    tree = by_hand.SumTree(5)
+    tree.set(np.arange(5), np.array([1.0, 9, 2, 0, 4]))
+    tree.set_one(1, 3.0)
+    places, masses = tree.draw(np.full(10, 0.5))
+    assert places.tolist() == [0, 1, 1, 1, 2, 2, 4, 4, 4, 4]
+    assert masses.tolist() == [1, 3, 3, 3, 2, 2, 4, 4, 4, 4]
+
+
+def test_a_copied_block_lies_outside_the_package():
+    copy = user_blocks.copy_of(rlblocks.DropLowest)
+    assert not issubclass(copy, rlblocks.DropLowest)
+    assert not copy.__call__.__globals__["__name__"].startswith("rlblocks")
+
+
+def test_a_failing_section_fails_the_command_but_not_the_others(monkeypatch, capsys):
+    monkeypatch.setattr("benchmarks.sections.blocks.mix", lambda run: 1 / 0)
+    assert main(["mix", "features", "--only", "fifo", "--contenders", "rlblocks", "--smoke"]) == 1
+    printed = capsys.readouterr()
+    assert "| fifo " in printed.out and "FAILED: mix" in printed.err
+
+
 def test_the_command_prints_the_chosen_cell_and_the_conditions(capsys):
-    assert main(["peers", "--only", "uniform dqn", "--contenders", "rlblocks", "--smoke"]) == 0
+    assert main(["--only", "rainbow", "--contenders", "rlblocks", "--smoke"]) == 0
     printed = capsys.readouterr().out
-    assert "| uniform dqn |" in printed
-    assert "prioritized" not in printed
+    assert "| Rainbow |" in printed and "By hand" in printed
+    assert "Atari" not in printed
     assert "Hardware:" in printed
 
 
 def test_a_name_that_matches_no_cell_fails(capsys):
-    assert main(["peers", "--only", "typo", "--contenders", "rlblocks"]) == 2
+    assert main(["--only", "typo", "--contenders", "rlblocks"]) == 2
     assert "typo" in capsys.readouterr().err
 
 
@@ -65,7 +151,7 @@ def test_a_peer_that_will_not_install_is_skipped_with_the_reason(monkeypatch, tm
     assert environment.install_failure("sb3") == ""
 
     run = tiny("uniform dqn", contenders=["rlblocks", "cpprb"])
-    (row,) = sections.peers(run)
+    (row,) = section("peers")(run)
     assert list(row) == ["Step", "rlblocks"]
     assert run.skipped == {"cpprb": "pip could not install cpprb==11.0.0: ERROR: no wheel"}
 
@@ -87,12 +173,12 @@ def test_contenders_take_turns_and_get_their_own_time():
     assert sum(a != b for a, b in pairwise(calls)) >= 10
 
 
-def test_verdicts_are_against_the_fastest_peer(monkeypatch):
-    medians = {"rlblocks": 10, "TorchRL": 500, "cpprb": 40}
+def test_the_speed_up_is_over_the_fastest_peer(monkeypatch):
+    medians = {"rlblocks": 10, "TorchRL": 500, "cpprb": 40, "By hand": 20, "Copy": 1}
     times = {name: Spread(median, median, median) for name, median in medians.items()}
     monkeypatch.setattr(Run, "race", lambda self, builders: dict(times))
-    (row,) = sections.peers(tiny("prioritized sac"))
-    assert (row["Speed-up"], row["Must"], row["Aim"]) == ("4.00x", "3x: met", "5x: **missed**")
+    (row,) = section("agents")(tiny("rainbow"))
+    assert (row["Speed-up"], row["Over by hand"]) == ("4.00x", "2.00x")
 
 
 def test_the_filling_fills_and_every_later_reward_wins():
@@ -113,7 +199,9 @@ def test_update_docs_rewrites_every_table_and_the_chart_and_keeps_the_prose(monk
     monkeypatch.setattr("benchmarks.__main__.ROOT", tmp_path)
     for name in SECTIONS:
         row = {"Step": f"new {name}", "rlblocks": Spread(20, 19, 21)}
-        monkeypatch.setattr(sections, name, lambda run, row=row: [row])
+        monkeypatch.setattr(
+            f"benchmarks.sections.{SECTIONS[name]}.{name}", lambda run, row=row: [row]
+        )
 
     assert main(["--update-docs", "--here"]) == 0
     text = page.read_text(encoding="utf-8")

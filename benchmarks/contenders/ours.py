@@ -1,13 +1,80 @@
 """rlblocks, through public calls only."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
 import rlblocks
+from benchmarks.agents import GAMMA, REACHED, Agent, Goals
 from benchmarks.workloads import ALPHA, BETA, Learn, Step, Workload
 from rlblocks import Buffer, presets
+
+
+def agent(workload: Agent, **options: Any) -> Step:
+    return stepping(agents_buffer(workload, **options), workload)
+
+
+def agents_buffer(workload: Agent, preset: Any = None, **options: Any) -> Buffer:
+    """An empty buffer that reads rows as the agent wants them; by default it keeps the newest."""
+    if workload.length > 1:
+        return presets.slices(workload.capacity, workload.length, seed=0, **options)
+    if workload.stack > 1:
+        options["frame_stack"] = workload.stack
+    if workload.stack > 1 or workload.n_step > 1:
+        options |= {"gamma": GAMMA, "n_step": workload.n_step}
+    preset = preset or (presets.prioritized if workload.prioritized else presets.fifo)
+    return preset(workload.capacity, seed=0, **options)
+
+
+def filled(buffer: Buffer, workload: Agent) -> Buffer:
+    streams = np.tile(np.arange(workload.streams), workload.period)
+    for rows in workload.filling():
+        buffer.extend({k: v.reshape(-1, *v.shape[2:]) for k, v in rows.items()}, streams)
+    return buffer
+
+
+def stepping(buffer: Buffer, workload: Agent) -> Step:
+    """Fills any buffer. A step writes priorities back if the buffer has a surprise column."""
+    filled(buffer, workload)
+    feed, streams = workload.feed(), np.arange(workload.streams)
+    add = buffer.add if workload.streams == 1 else partial(buffer.extend, streams=streams)
+    learns = "surprise" in buffer.columns
+
+    def step() -> Any:
+        for _ in range(workload.calls):
+            add(next(feed))
+        batch = buffer.sample(workload.sampled)
+        if learns:
+            buffer.update_items(batch.ids, {"surprise": workload.priorities})
+        return batch.fields
+
+    return step
+
+
+def hindsight(workload: Goals) -> Step:
+    def compute_reward(achieved: Tensor, desired: Tensor) -> Tensor:
+        return ((achieved - desired).norm(dim=-1) < REACHED).float() - 1
+
+    buffer, episode = (
+        presets.hindsight(workload.capacity, compute_reward, seed=0),
+        workload.episode(),
+    )
+    buffer.extend(tree_map(lambda v: np.concatenate([v] * (workload.capacity // len(v))), episode))
+    feed = cycle(
+        tree_map(lambda v, t=t: v[t] if v.ndim > 1 else v[t].item(), episode)
+        for t in range(workload.length)
+    )
+
+    def step() -> Any:
+        buffer.add(next(feed))
+        return buffer.sample(workload.sampled).fields
+
+    return step
 
 
 def uniform(workload: Workload) -> Step:
@@ -32,13 +99,13 @@ def prioritized_slices(workload: Workload, learn: Learn) -> Step:
 
 def keep_best(workload: Workload) -> Step:
     buffer, winners = presets.reward(workload.capacity, seed=0), workload.winners()
-    _fill(buffer, workload, by_stream=False)
+    _fill(buffer, workload)
     return lambda: buffer.extend(next(winners))
 
 
-def replaying(buffer: Buffer, workload: Workload, by_stream: bool = False) -> Step:
-    """Fills any buffer; a step adds and samples. Readers of time need `by_stream`."""
-    add, feed = _fill(buffer, workload, by_stream), workload.feed()
+def replaying(buffer: Buffer, workload: Workload) -> Step:
+    """Fills any buffer; a step adds and samples."""
+    add, feed = _fill(buffer, workload), workload.feed()
 
     def step() -> Any:
         add(next(feed))
@@ -49,7 +116,7 @@ def replaying(buffer: Buffer, workload: Workload, by_stream: bool = False) -> St
 
 def learning(buffer: Buffer, workload: Workload, learn: Learn) -> Step:
     """Fills any buffer with a surprise column; a step adds, samples and writes priorities back."""
-    add, feed = _fill(buffer, workload, by_stream=False), workload.feed()
+    add, feed = _fill(buffer, workload), workload.feed()
 
     def step() -> Any:
         add(next(feed))
@@ -94,11 +161,8 @@ class Stored:
         return [self.sample() for _ in range(self.batches)]
 
 
-def _fill(buffer: Buffer, workload: Workload, by_stream: bool) -> Callable[[Any], Any]:
+def _fill(buffer: Buffer, workload: Workload) -> Callable[[Any], Any]:
     """Returns the call that adds one step's rows."""
-    streams = np.arange(workload.added)
     for rows in workload.filling():
-        buffer.extend(rows, np.resize(streams, len(rows["obs"])) if by_stream else None)
-    if workload.added == 1:
-        return buffer.add
-    return (lambda rows: buffer.extend(rows, streams)) if by_stream else buffer.extend
+        buffer.extend(rows)
+    return buffer.add if workload.added == 1 else buffer.extend

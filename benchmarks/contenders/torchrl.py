@@ -9,11 +9,59 @@ import torch
 from tensordict import TensorDict
 from torchrl import data
 
+from benchmarks.agents import GAMMA, Agent
 from benchmarks.workloads import ALPHA, BETA, Learn, Rows, Step, Workload
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)  # it announces every new storage
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchrl")
 data.PrioritizedSampler(1, ALPHA, BETA)  # raises if the C++ tree did not load
+
+
+def agent(workload: Agent) -> Step:
+    """Each observation stored once, and read with the steps around it by a `Sequence`."""
+    stack, n, count = workload.stack, workload.n_step, workload.sampled
+    window = data.Sequence(n + 1, "pad", "terminated", burn_in=stack - 1)
+    buffer = data.ReplayBuffer(
+        storage=data.LazyTensorStorage(workload.capacity, ndim=1 + (workload.streams > 1)),
+        sampler=data.PrioritizedSampler(workload.capacity, ALPHA, BETA)
+        if workload.prioritized
+        else None,
+        sample_unit=window if workload.length == 1 else _slices(workload.length),
+        dim_extend=0,
+    )
+
+    def stored(rows: Rows) -> Rows:
+        """With an axis for the streams only if there are several."""
+        names = "obs", "action", "reward", "terminated"
+        return {k: rows[k][:, 0] if workload.streams == 1 else rows[k] for k in names}
+
+    lanes = [workload.streams] * (workload.streams > 1)
+    for rows in workload.filling():
+        buffer.extend(_tensordict(stored(rows), [workload.period, *lanes]))
+    feed = workload.feed(lambda rows: stored({k: v[None] for k, v in rows.items()}), squeeze=False)
+    powers, own = GAMMA ** torch.arange(n), slice(stack - 1, stack - 1 + n)
+
+    def step() -> Any:
+        for _ in range(workload.calls):
+            buffer.extend(_tensordict(next(feed), [1, *lanes]))
+        batch, info = buffer.sample(count, return_info=True)
+        steps = {name: values.unflatten(0, (count, -1)) for name, values in batch.items()}
+        if workload.length > 1:
+            return steps
+        real = info["validity_mask"].view(count, -1)[:, own]
+        rows = {
+            "obs": steps["obs"][:, :stack],  # views, which spares it a copy that the others make
+            "action": steps["action"][:, stack - 1],
+            "reward": (steps["reward"][:, own] * real) @ powers,
+            "next_obs": steps["obs"][:, n:],
+            "terminated": steps["terminated"][:, own.stop - 1],
+        }
+        if workload.prioritized:
+            rows["weights"] = info["priority_weight"][:: stack + n]
+            buffer.update_priority(info["anchor_index"][:: stack + n], workload.priorities)
+        return rows
+
+    return step
 
 
 def uniform(workload: Workload) -> Step:
@@ -27,26 +75,30 @@ def uniform(workload: Workload) -> Step:
 
 
 def prioritized(workload: Workload, learn: Learn) -> Step:
-    return _learning(workload, learn, data.PrioritizedSampler(workload.capacity, ALPHA, BETA))
+    return _learning(
+        workload, learn, sampler=data.PrioritizedSampler(workload.capacity, ALPHA, BETA)
+    )
 
 
 def slices(workload: Workload) -> Step:
-    # Its docs advise `end_key` over `traj_key` for speed, and `cache_values` for static data only.
-    sampler = data.SliceSampler(slice_len=workload.length, end_key="terminated")
-    buffer, add = _full(workload, sampler=sampler)
+    buffer, add = _full(workload, sample_unit=_slices(workload.length))
 
     def step() -> Any:
         add()
-        return buffer.sample(workload.sampled * workload.length)
+        return buffer.sample(workload.sampled)
 
     return step
 
 
 def prioritized_slices(workload: Workload, learn: Learn) -> Step:
-    sampler = data.PrioritizedSliceSampler(
-        workload.capacity, ALPHA, BETA, slice_len=workload.length, end_key="terminated"
-    )
-    return _learning(workload, lambda batch, weights: learn(batch, weights).view(-1), sampler)
+    sampler = data.PrioritizedSampler(workload.capacity, ALPHA, BETA)
+    parts = {"sampler": sampler, "sample_unit": _slices(workload.length)}
+    return _learning(workload, lambda batch, weights: learn(batch, weights).view(-1), **parts)
+
+
+def _slices(length: int) -> Any:
+    """Quicker than `SliceSampler`, and far quicker than `PrioritizedSliceSampler`."""
+    return data.Sequence(length, "stop", "terminated")
 
 
 def keep_best(workload: Workload) -> Step:
@@ -87,12 +139,12 @@ class Stored:
         return [batch for _, batch in zip(range(self.batches), self.buffer, strict=False)]
 
 
-def _learning(workload: Workload, learn: Learn, sampler: Any) -> Step:
-    buffer, add = _full(workload, sampler=sampler)
+def _learning(workload: Workload, learn: Learn, **parts: Any) -> Step:
+    buffer, add = _full(workload, **parts)
 
     def step() -> Any:
         add()
-        batch, info = buffer.sample(workload.sampled * workload.length, return_info=True)
+        batch, info = buffer.sample(workload.sampled, return_info=True)
         buffer.update_priority(info["index"], learn(batch, info["priority_weight"]))
         return batch
 

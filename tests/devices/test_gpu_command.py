@@ -18,6 +18,14 @@ def test_it_times_every_contender(capsys):
         assert any(title in line and "±" in line for line in report.splitlines())
 
 
+def test_it_times_the_agents_and_counts_their_operations(capsys):
+    arguments = BRIEF.replace("sac --capacity 1000", "rainbow fasttd3 --capacity 8192")
+    assert not gpu.main([*arguments.split(), "--only", "timings"])
+    lines = capsys.readouterr().out.splitlines()
+    assert sum("±" in line for line in lines) == 4  # each on the device and from the host
+    assert any(line.startswith("| Rainbow") for line in lines)
+
+
 def test_a_back_end_that_fails_its_checks_fails_the_command(monkeypatch, capsys):
     commands = []
 
