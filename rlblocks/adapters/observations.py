@@ -11,6 +11,7 @@ import torch
 
 from rlblocks.adapters.common import differ, leaves, map_leaves, to_numpy
 
+STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _UNCHANGING = (int, float, str, bytes, np.number, np.bool_, type(None))
 
 

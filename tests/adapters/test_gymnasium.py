@@ -611,3 +611,12 @@ def test_a_writer_stands_in_for_the_buffer(mode):
     assert len(buffer) == 0
     env.close()
     assert_holds_history(buffer, range(3 if mode else 1), 9, mode)
+
+
+def test_a_real_writer(vector):
+    buffer = presets.fifo(200, n_step=2, gamma=0.5, seed=0)
+    with Recorder(vector(AutoresetMode.SAME_STEP), buffer.writer(stream=5)) as env:
+        play(env, 3, AutoresetMode.SAME_STEP)
+    batch = buffer.sample(500)
+    assert_true_to_walk(batch, 2, 0.5, cuts={(k, 0): 3 for k in range(3)})
+    assert len(seen(batch)) == 9

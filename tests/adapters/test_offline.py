@@ -63,6 +63,17 @@ class TestMinari:
         assert_true_to_walk(batch, 3, 0.5, cuts={(0, 2): 3})
         assert len(seen(batch)) == sum(LENGTHS)
 
+    @pytest.mark.parametrize("key", ["observations", "actions", "terminations"])
+    @pytest.mark.parametrize("keep", [0, 2])
+    def test_a_damaged_episode_is_named_and_nothing_is_written(self, tmp_path, key, keep):
+        dataset, buffer = make_minari_dataset("box"), presets.fifo(100)
+        with h5py.File(tmp_path / "walk-v0/data/main_data.hdf5", "a") as file:
+            values = file["episode_2"].pop(key)[:keep]
+            file["episode_2"].update({key: values} if keep else {})
+        with pytest.raises(ValueError, match=f"^episode 2: .*{key}"):
+            fill_from_minari(buffer, dataset)
+        assert len(buffer) == 0
+
     def test_some_episodes(self):
         episodes = make_minari_dataset("box").iterate_episodes([1, 3])
         buffer = presets.fifo(100)

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from rlblocks.adapters.common import map_leaves, per_row, to_numpy
-from rlblocks.adapters.observations import as_columns, copied, rows_that_differ
+from rlblocks.adapters.observations import STEP_FIELDS, as_columns, copied, rows_that_differ
 
-STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("NextStep", "SameStep", "Disabled")
 _NOT_RESET = "call reset() on the Recorder before step()"
 _ENDED = f"an episode has ended: {_NOT_RESET}"

@@ -1,4 +1,4 @@
-"""Feeds a buffer from anything with Gymnasium's `reset` and `step`, without importing it."""
+"""The wrapper that users hold: it steps the environment, and writes the rows."""
 
 import warnings
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from typing import Any, Self
 
 from rlblocks import FrameStack
 from rlblocks.adapters.common import map_leaves, with_extra_fields
-from rlblocks.adapters.environments import STEP_FIELDS, Write, kind_of
-from rlblocks.adapters.observations import as_field, copied, declared_fields
-from rlblocks.adapters.stacked_frames import StackWatch, has_stacking_wrapper, newest_in_stack
-
-__all__ = ["Recorder"]
+from rlblocks.adapters.gymnasium.environments import Write, kind_of
+from rlblocks.adapters.gymnasium.stacked_frames import (
+    StackWatch,
+    has_stacking_wrapper,
+    newest_in_stack,
+)
+from rlblocks.adapters.observations import STEP_FIELDS, as_field, copied, declared_fields
 
 
 class Recorder:

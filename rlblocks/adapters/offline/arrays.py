@@ -1,0 +1,141 @@
+"""A mapping of arrays as steps: what each key is for, and what the flags say together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlblocks.adapters.common import leaves
+from rlblocks.adapters.offline.files import as_tree, entry, top_names
+from rlblocks.adapters.offline.steps import Steps, named_leaves, require_rows, require_shapes
+
+# The names that each thing goes by. Of a field the first that is present counts, of a flag all.
+NAMES = {
+    "obs": ("observations", "observation", "obs"),
+    "next_obs": ("next_observations", "next_observation", "next_obs"),
+    "action": ("actions", "action", "acts"),
+    "reward": ("rewards", "reward", "rews"),
+    "terminated": ("terminals", "terminations", "terminated", "terminal"),
+    "truncated": ("timeouts", "truncations", "truncated", "timeout"),
+    "ended": ("dones", "done", "dones_float", "episode_terminals", "is_last"),
+    "began": ("episode_starts", "is_first"),
+}
+
+
+class Arrays:
+    """Arrays by what they are for. Each is read once, as an .npz unpacks it at every `[]`."""
+
+    def __init__(
+        self, group: Mapping[str, Any], declared: Mapping[str, Any], one_episode: bool = False
+    ) -> None:
+        self.names = top_names(group)
+        self._group, self._declared, self._one_episode = group, declared, one_episode
+        self._read: dict[str, Any] = {}
+        self._count, self._reason = 0, ""  # The number of steps and its source; `steps` sets both.
+
+    def keys(self, role: str) -> list[str]:
+        return [name for name in NAMES[role] if name in self.names]
+
+    def has(self, role: str) -> bool:
+        return bool(self.keys(role))
+
+    def has_masks(self) -> bool:
+        """Whether `masks` is 0 at terminal steps, as in jaxrl and OGBench, and nothing else."""
+        if "masks" not in self.names or (self.has("terminated") and self.has("truncated")):
+            return False
+        masks = self._entry("masks")
+        one_a_step = np.ndim(masks) > 0 and np.shape(masks)[1:] in ((), (1,))
+        return one_a_step and bool(np.isin(masks, (0, 1)).all())
+
+    def require(self, *roles: str) -> None:
+        if missing := [NAMES[role][0] for role in roles if not self.has(role)]:
+            shown = f"{self.names[:20]}{' and more' * (len(self.names) > 20)}"
+            raise ValueError(f"the dataset lacks {missing}; it has {shown}")
+
+    def field(self, role: str) -> Any:
+        if not self.has(role):
+            return None
+        key = self.keys(role)[0]
+        value = self._entry(key)
+        if isinstance(value, tuple) and not self._one_episode and self._is_by_row(value):
+            value = list(value)
+        return as_tree(value, key, self._declared.get(role))
+
+    def _is_by_row(self, value: tuple[Any, ...]) -> bool:
+        """As `zip(*rows)` gives, and not the parts of a nested field."""
+        flags = [*self.keys("terminated"), *self.keys("ended"), "masks"]
+        return len(value) == len(self._entry(flags[0]))
+
+    def steps(self) -> Steps:
+        obs, action, reward, next_obs = map(self.field, ("obs", "action", "reward", "next_obs"))
+        counted = "action" if reward is None else "reward"
+        self._count = count = len(leaves(action if reward is None else reward)[0])
+        self._reason = f"{self.keys(counted)[0]!r} has {count}"
+        final_obs = self._one_episode and next_obs is None and len(leaves(obs)[0]) > count
+        needs = f", so it needs {count} or, with the last observation, {count + 1}"
+        with_need = self._reason + needs * (self._one_episode and next_obs is None)
+        require_rows({self.keys("obs")[0]: obs}, count + final_obs, with_need)
+        for role, tree in ("action", action), ("reward", reward), ("next_obs", next_obs):
+            require_rows(dict.fromkeys(self.keys(role)[:1], tree), count, self._reason)
+        if next_obs is not None:
+            key = self.keys("next_obs")[0]
+            shapes, expected = (
+                {name: leaf.shape[1:] for name, leaf in named_leaves(tree, key)}
+                for tree in (next_obs, obs)
+            )
+            require_shapes(shapes, expected, repr(self.keys("obs")[0]))
+        if reward is not None:  # Minari's may be vectors
+            reward = np.asarray(reward) if final_obs else _column(reward, self.keys("reward")[0])
+        terminated, truncated = self._ends()
+        if not final_obs:
+            truncated &= ~terminated
+        return Steps(
+            obs=obs,
+            action=action,
+            reward=reward,
+            next_obs=next_obs,
+            terminated=terminated,
+            truncated=truncated,
+            final_obs=final_obs,
+        )
+
+    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+        stated, limited, ended = map(self.flag, ("terminated", "truncated", "ended"))
+        if self.has_masks():
+            terminated = ~self.flags("masks") & ~limited
+        else:
+            terminated = stated if self.has("terminated") else ended & ~limited
+        ended |= stated
+        ended[:-1] |= self.flag("began")[1:]
+        return terminated, limited | (ended & ~terminated)
+
+    def flag(self, role: str) -> np.ndarray:
+        return np.any([np.zeros(self._count, bool), *map(self.flags, self.keys(role))], axis=0)
+
+    def flags(self, key: str) -> np.ndarray:
+        value = self._entry(key)
+        if self._one_episode and np.ndim(value) == 0:
+            return (np.arange(self._count) == self._count - 1) & as_flags([np.asarray(value)], key)
+        flags = as_flags(value, key)
+        require_rows({key: flags}, self._count, self._reason)
+        return flags
+
+    def _entry(self, key: str) -> Any:
+        if key not in self._read:
+            self._read[key] = entry(self._group, key)
+        return self._read[key]
+
+
+def _column(values: Any, key: str) -> np.ndarray:
+    values = as_tree(list(values) if isinstance(values, tuple) else values, key)
+    if isinstance(values, dict) or values.shape[1:] not in ((), (1,)):
+        got = list(values if isinstance(values, dict) else values.shape)
+        raise ValueError(f"{key!r} must have shape [n] or [n, 1], got {got}")
+    return np.asarray(values).reshape(-1)
+
+
+def as_flags(values: Any, key: str) -> np.ndarray:
+    column = _column(values, key)
+    if len(odd := np.flatnonzero((column != 0) & (column != 1))):
+        raise ValueError(f"{key!r} must hold only 0 and 1, but row {odd[0]} holds {column[odd[0]]}")
+    return column.astype(bool)
