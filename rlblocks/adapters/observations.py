@@ -12,6 +12,7 @@ import torch
 from rlblocks.adapters.common import differ, leaves, map_leaves, to_numpy
 
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+_NESTED = (dict, tuple)
 _UNCHANGING = (int, float, str, bytes, np.number, np.bool_, type(None))
 
 
@@ -91,7 +92,7 @@ def as_columns(value: Any, space: Any, declared: Any) -> Any:
 
 def as_field(value: Any, declared: Any, batched: bool) -> Any:
     """`value` with strings for keys, but whole where it is declared as `object`."""
-    if isinstance(value, np.ndarray) or not isinstance(value, Mapping | tuple):
+    if not isinstance(value, _NESTED):
         return value
     if is_object(declared):
         return object_array(unbatched(value)) if batched else value

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rlblocks.adapters.common import map_leaves, per_row, to_numpy
-from rlblocks.adapters.observations import STEP_FIELDS, as_columns, copied, rows_that_differ
+from rlblocks.adapters.observations import as_columns, copied, rows_that_differ
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("NextStep", "SameStep", "Disabled")
 _NOT_RESET = "call reset() on the Recorder before step()"
@@ -214,8 +214,11 @@ class Agents:
         return writes
 
 
-def _step(*values: Any) -> dict[str, Any]:
-    return dict(zip(STEP_FIELDS, values, strict=True))
+def _step(
+    obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
+) -> dict[str, Any]:
+    flags = {"terminated": terminated, "truncated": truncated}
+    return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **flags}
 
 
 def _autoreset_mode(env: Any, inner: Any, given: Any) -> str:
@@ -252,7 +255,7 @@ def _flags(value: Any) -> Any:
 
 def _own_flag(value: Any) -> Any:
     """A single environment's flag: a bool, or an array with one for each agent."""
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return bool(value)
     flags = to_numpy(_flags(value))
     return flags.item() if flags.size == 1 else flags
