@@ -376,6 +376,22 @@ def test_rows_that_the_buffer_refuses_are_located():
         fill_from_dataset(presets.fifo(100, fields={"action": torch.int64}), demos)
 
 
+def test_bytes_that_cannot_be_read_are_located(hdf5):
+    with h5py.File(path := hdf5(robomimic()), "a") as file:
+        demo = file["data/demo_4"]
+        actions = demo.create_dataset("packed", data=demo.pop("actions")[:], compression="gzip")
+        actions.id.write_direct_chunk((0, 0), b"not gzip")
+        demo.move("packed", "actions")
+    with pytest.raises(ValueError, match=r"^'demo_4', rows 0 to 3: .*7 steps before were written"):
+        found(path)
+
+
+def test_a_buffer_that_cannot_fit_raises_its_own_error():
+    arrays = FLAGS["d4rl"] | {"actions": np.zeros((13, 10**6), np.uint8)}
+    with pytest.raises(MemoryError, match="lower the capacity"):
+        fill_from_dataset(presets.fifo(10**7), arrays)
+
+
 def test_a_damaged_row_is_named():
     rows = FLAGS["d4rl"]["observations"].tolist()
     rows[5] = [1, 2]

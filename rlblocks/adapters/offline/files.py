@@ -40,7 +40,7 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except READ_ERRORS as error:
-        if not where:
+        if not where or isinstance(error, MemoryError | ConnectionError):  # not the data's fault
             raise
         raise ValueError(f"{where}: {error}") from error
 

@@ -123,22 +123,23 @@ def _write(
     declared, written, passed = declared_fields(buffer), 0, 0
     try:
         for steps in parts:
-            for span, rows, kept in steps.chunks():
-                extra = read(fields, slice(passed + span.start, passed + span.stop))
-                extra |= _repeated(constants, len(kept))
-                rows = with_extra_fields(rows, extra)
-                rows = {name: as_field(rows[name], declared.get(name), True) for name in rows}
-                if not written:
-                    buffer.end_episode(stream)
+            chunks = steps.chunks()
+            for span in steps.spans():
                 place = f"rows {span.start} to {span.stop - 1}"
                 with located(f"{steps.where}, {place}" if steps.where else place):
+                    rows, kept = next(chunks)
+                    extra = read(fields, slice(passed + span.start, passed + span.stop))
+                    rows = with_extra_fields(rows, extra | _repeated(constants, len(kept)))
+                    rows = {name: as_field(rows[name], declared.get(name), True) for name in rows}
+                    if not written:
+                        buffer.end_episode(stream)
                     buffer.extend(rows, stream, mask=None if kept.all() else kept)
                 written += int(kept.sum())
             passed += len(steps)
     except BaseException as error:
         if written:
             buffer.end_episode(stream)
-            if isinstance(error, ValueError):
+            if type(error) is ValueError:
                 raise ValueError(f"{error} (the {written:,} steps before were written)") from error
         raise
     return written

@@ -57,8 +57,8 @@ class Steps:
                 found[start:stop] = rows_that_differ(reached, resumed)
         return found
 
-    def chunks(self) -> Iterator[tuple[slice, dict[str, Any], np.ndarray]]:
-        """Rows for a buffer, a few at a time: their places, their fields, and which to keep."""
+    def chunks(self) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+        """For each of the `spans`, its rows for a buffer and which of them to keep."""
         terminated, truncated = self.terminated, self.truncated.copy()
         truncated[-1:] |= ~terminated[-1:]
         kept, followed = np.ones(len(self), bool), np.ones(len(self), bool)
@@ -82,7 +82,7 @@ class Steps:
                 "terminated": terminated[span],
                 "truncated": truncated[span],
             }
-            yield span, rows, kept[span]
+            yield rows, kept[span]
 
     def _following(self, ahead: Any, followed: np.ndarray) -> Any:
         def of_leaf(leaf: np.ndarray) -> np.ndarray:
