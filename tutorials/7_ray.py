@@ -1,6 +1,7 @@
 """Scaling out: many collectors and one learner share a prioritized buffer on Ray.
 
 Runs on this machine, or on a cluster with --address. Needs the extras `ray` and `gymnasium`.
+For collectors on one machine only, `buffer.writer` needs no Ray: see docs/processes.md.
 """
 
 import argparse

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import secrets
 import time
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -11,12 +13,22 @@ from rlblocks.extras import import_extra
 
 ray = import_extra("ray", "ray")
 
+DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,  # Ray's memory monitor killed it
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.ObjectLostError,  # a large answer was still on its node when that went
+)
+"""What a call raises if its actor died."""
+
 
 def connect(address: str | None = None, **options: Any) -> None:
     """Joins the cluster at `address`, or else at `RAY_ADDRESS`, or else starts one on loopback.
 
-    `options` go to `ray.init`. If this process is connected already it stays so, and an `address`
-    of another cluster raises `ValueError`.
+    `options` go to `ray.init`. A local start has no dashboard, and warns if asked for one. If this
+    process is connected already it stays so, and an `address` of another cluster raises
+    `ValueError`.
     """
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
@@ -25,8 +37,7 @@ def connect(address: str | None = None, **options: Any) -> None:
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if address == "local":
-        with only_this_machine():
-            ray.init(address, **{"include_dashboard": False} | options)
+        _start_locally(options)
     else:
         ray.init(address, **options)
     _joined[ray.get_runtime_context().gcs_address] = address
@@ -35,26 +46,55 @@ def connect(address: str | None = None, **options: Any) -> None:
 _joined: dict[str, str] = {}  # what the user called a cluster, which Ray may spell otherwise
 
 
+def _start_locally(options: dict[str, Any]) -> None:
+    asked = [
+        name
+        for name in ("include_dashboard", "dashboard_host", "dashboard_port")
+        if options.pop(name, None)
+    ]
+    if asked:
+        warnings.warn(
+            f"{asked[0]} has no effect on a local start, as Ray's dashboard contacts other hosts; "
+            "to have one, call ray.init(include_dashboard=True) yourself first",
+            stacklevel=3,
+        )
+    # Given no token, Ray would write one into the home folder for good.
+    given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not (given or os.path.exists(os.path.expanduser("~/.ray/auth_token"))):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    with only_this_machine():
+        ray.init("local", include_dashboard=False, **options)
+
+
+# What no setting of Ray's ensures. Ray reads the first from the environment only when it is
+# imported, and otherwise listens on the address from which it would reach the internet. The API
+# server asks cloud metadata services where it runs, even with the dashboard and usage reports off.
+_OVERRIDES: dict[str, Any] = {
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    "ray._private.node.Node.start_api_server": lambda node, *_, **__: setattr(
+        node, "_webui_url", None
+    ),
+}
+_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
 @contextlib.contextmanager
 def only_this_machine() -> Iterator[None]:
     """Ray nodes started within use loopback, and contact no other host.
 
-    A head node's API server asks cloud metadata services where it runs, even with the dashboard
-    and usage statistics off. Ray has no setting for that, so the server is not started.
+    Raises `RuntimeError`, before anything starts, under a Ray that lacks a part to override.
     """
-    from ray._private import node, ray_constants
-
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server", _no_api_server),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _SETTINGS))
+        for name, replacement in _OVERRIDES.items():
+            try:
+                stack.enter_context(mock.patch(name, replacement))
+            except (AttributeError, ImportError) as error:
+                raise RuntimeError(
+                    f"cannot keep Ray {ray.__version__} on this machine, as it has no {name}; "
+                    "call ray.init() yourself first, or install ray 2.61"
+                ) from error
         yield
-
-
-def _no_api_server(node: Any, **options: Any) -> None:
-    node._webui_url = None
 
 
 class Deadline:
@@ -85,6 +125,14 @@ class Deadline:
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
 
+    def ask_coordinator(self, submit: Callable[[], Any]) -> Any:
+        """As `answer`, but submits the call again until the coordinator is back from a death."""
+        while True:
+            try:
+                return self.answer(submit(), "the coordinator")
+            except DEATHS:
+                self.pause("the coordinator to return")
+
     def answers(self, calls: Mapping[int, Any]) -> dict[int, Any]:
         """The results by shard, without those of shards that are down.
 
@@ -94,7 +142,7 @@ class Deadline:
         for index, call in calls.items():
             try:
                 results[index] = self.answer(call, f"shard {index}")
-            except ray.exceptions.RayActorError:
+            except DEATHS:
                 pass
             except Exception as error:
                 errors.append(error)

@@ -6,6 +6,7 @@ out. So an old id finds no new row, and no bits are set aside for restarts that 
 
 import contextlib
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -16,9 +17,15 @@ from torch import Tensor
 
 from rlblocks import routing
 from rlblocks.batch import Batch
-from rlblocks.distributed.cluster import ray
+from rlblocks.distributed.cluster import Deadline, ray
 from rlblocks.distributed.wire import pack
 from rlblocks.table.view import TableView, store_of
+
+_FOR_EVER = 1e9  # seconds. A shard waits for the coordinator; its callers have their own limit.
+
+
+def _drawable_count(table: TableView) -> int:
+    return int(store_of(table).drawable_count())
 
 
 class Traits(NamedTuple):
@@ -48,18 +55,19 @@ class Shard:
         self._coordinator = ray.get_actor(coordinator)
         self._numbers: dict[str, int] = {}  # of each writer's last write
         self._staged: Any = None
+        self._written_to = False
         self._error: Exception | None = None
         try:
             self._buffer = self._build()
-        except Exception as error:  # kept for `traits`: Ray would report only a dead actor
+            record, settings = self._begin(loaded=False)
+        except Exception as error:  # kept for callers: Ray would report only a dead actor
             self._error = error
             return
-        record, settings = self._begin(loaded=False)
         if record.checkpoint is not None:
             try:
                 self._buffer = self._restored(record.checkpoint, record.trusted)
             except (OSError, ValueError) as error:
-                ray.get(self._coordinator.unreadable.remote(index, str(error)))
+                self._tell("unreadable", str(error))
         self.set_sampler(settings)
         threading.Thread(target=self._report, daemon=True).start()
 
@@ -71,8 +79,12 @@ class Shard:
                 raise TypeError(f"the factory must return a buffer with {method}, got {kind}")
         return buffer
 
+    def _tell(self, method: str, *arguments: Any) -> Any:
+        submit = getattr(self._coordinator, method).remote
+        return Deadline(_FOR_EVER).ask_coordinator(lambda: submit(self._index, *arguments))
+
     def _begin(self, loaded: bool) -> Any:
-        record, settings = ray.get(self._coordinator.begin.remote(self._index, loaded))
+        record, settings = self._tell("begin", loaded, secrets.token_hex(8))
         self._offset = self._reserved = record.reserved
         self._progress = record.life, 0  # and rows written; one value, as a thread reads it
         return record, settings
@@ -83,7 +95,7 @@ class Shard:
             time.sleep(0.1)
             if reported != self._progress:
                 reported = self._progress
-                self._coordinator.note.remote(self._index, *reported)
+                self._tell("note", *reported)
 
     def _outer(self, ids: Any) -> Tensor:
         """The buffer's ids as ids of the set, reserved before anyone sees them."""
@@ -94,7 +106,7 @@ class Shard:
             raise OverflowError(f"shard {self._index} has used up its ids")
         if self._offset + bound > self._reserved:
             reserved = self._offset + min(bound + bound // 8 + 2**30, room)  # ahead, so rarely
-            ray.get(self._coordinator.reserve.remote(self._index, self._progress[0], reserved))
+            self._tell("reserve", self._progress[0], reserved)
             self._reserved = reserved
         ids = torch.where(ids < 0, -1, ids + self._offset)
         return routing.outer_ids(ids, self._index, self._count)
@@ -108,9 +120,12 @@ class Shard:
     def _prioritized(self) -> bool:
         return hasattr(getattr(self._buffer, "sampler", None), "total_mass")
 
-    def traits(self) -> Traits:
+    def _require_start(self) -> None:
         if self._error is not None:
             raise self._error
+
+    def traits(self) -> Traits:
+        self._require_start()
         return Traits(
             getattr(self._buffer, "capacity", None),
             list(getattr(self._buffer, "columns", ())),
@@ -118,8 +133,9 @@ class Shard:
         )
 
     def status(self) -> Status:
+        self._require_start()
         size, table = len(self._buffer), self._table
-        drawable = size if table is None else int(store_of(table).drawable_count())
+        drawable = size if table is None else _drawable_count(table)
         mass, least = float(drawable), math.inf
         if self._prioritized:
             mass, least = map(float, self._buffer.sampler.total_mass(self._buffer.table))
@@ -131,16 +147,17 @@ class Shard:
         """Checks one row against the fields, or fixes them by it, without keeping it."""
         if self._table is None:
             return
-        store = store_of(self._table)
-        if store.schema is not None:
-            store.parse(row)
+        if self._written_to or len(self._buffer):
+            self._buffer.extend(row, mask=[False])
         else:
             self._buffer.extend(row)
             self._buffer.clear()
+            self._written_to = True
 
     def extend(
         self, rows: Any, streams: Any, count: int, writer: str, number: int, awaited: bool
     ) -> Any:
+        self._require_start()
         if number != self._numbers.get(writer, number - 1) + 1:
             self.end_episode(None)  # a write went missing on its way, with steps of some streams
         self._numbers[writer] = number
@@ -153,7 +170,7 @@ class Shard:
                 with contextlib.suppress(ValueError):
                     self.end_episode(streams)
             raise
-        self._progress = self._progress[0], self._progress[1] + count
+        self._progress, self._written_to = (self._progress[0], self._progress[1] + count), True
         return pack(self._outer(ids)) if awaited else None
 
     def end_episode(self, streams: Any) -> None:
@@ -206,7 +223,7 @@ class Shard:
     def adopt(self) -> None:
         if self._staged is not None:  # else it has restarted, from that very file
             self._begin(loaded=True)
-            self._buffer, self._staged = self._staged, None
+            self._buffer, self._staged, self._written_to = self._staged, None, False
 
     def _restored(self, file: str, trusted: bool) -> Any:
         buffer = self._build()

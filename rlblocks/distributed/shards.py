@@ -1,9 +1,13 @@
 """A set of buffers, each a Ray actor, behind the calls of one."""
 
+import atexit
 import os
 import secrets
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,7 +83,9 @@ class Shards:
             raise ValueError(f"actor_options cannot set {min(taken)}: writes run once, in order")
         connect(address)
         name, shard = f"rlblocks-{secrets.token_hex(8)}", ray.remote(Shard).options(**options)
-        self._coordinator = _start_coordinator(name, count, *limits)
+        self._folder = Path(tempfile.gettempdir(), name)  # of the coordinator's records
+        atexit.register(_remove_folder, self._folder, os.getpid())
+        self._coordinator = _start_coordinator(name, self._folder, count, *limits)
         self._limiter = None if ratio is None else self._coordinator
         self.actors = tuple(shard.remote(factory, i, count, name) for i in range(count))
         self._begin(original=True)
@@ -147,8 +153,13 @@ class Shards:
             )
         return 0
 
-    def update_items(self, ids: Any, values: Mapping[str, Any]) -> None:
-        """As `Buffer.update_items`. Ids from before a shard's death or a `load` are skipped."""
+    def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
+        """As `Buffer.update_items`. Ids from before a shard's death or a `load` are skipped.
+
+        Raises `NotImplementedError` for any `reduce`.
+        """
+        if reduce is not None:
+            raise _unsupported(f"reduce={reduce!r}", "combine the values first, and write those")
         deadline, ids = self._deadline(), routing.as_ids(ids).cpu()
         values = routing.map_leaves(lambda _, leaf: pack(leaf), "values", values)
         homes = set(routing.part_of(ids, len(self.actors)).unique().tolist()) - {-1}
@@ -156,27 +167,40 @@ class Shards:
             {i: self.actors[i].update_items.remote(ids.numpy(), values) for i in homes or {0}}
         )
 
+    def remove(self, ids: Any) -> None:
+        """Raises `NotImplementedError`: rows leave a shard only by its eviction policy."""
+        raise _unsupported("remove", "give the rows the lowest priority with update_items")
+
     def set_sampler(self, **settings: Any) -> None:
         """Sets attributes of every shard's sampler, as in `beta=0.6`. They survive a restart."""
         deadline = self._deadline()
         for name, value in settings.items():
             self._ask_living("set_sampler", deadline, {name: value})
-            deadline.answer(self._coordinator.set_sampler.remote({name: value}), "the coordinator")
+            deadline.ask_coordinator(partial(self._coordinator.set_sampler.remote, {name: value}))
 
     # Sampling
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(
+        self, batch_size: int, sampler: Any = None, readers: Any = None, batches: int | None = None
+    ) -> Batch:
         """Draws a batch on the CPU from the shards that are up, as if they were one buffer.
 
         Waits for `min_size` and `samples_per_insert`, and raises `TimeoutError` after `timeout`.
+        Raises `NotImplementedError` if given a `sampler`, `readers` or `batches`.
         """
+        if sampler is not None:
+            raise _unsupported("sampler=", "choose it in the factory, or tune it by set_sampler")
+        if readers is not None:
+            raise _unsupported("readers=", "choose them in the factory")
+        if batches is not None:
+            raise _unsupported("batches=", "call sample once for each batch, under prefetch")
         size, deadline = whole_number("batch_size", batch_size), self._deadline()
         if not self._filled:
             self._await_rows(self._min_size, deadline)
             self._filled = True
         if self._limiter is not None:
-            admitted = self._limiter.admit_sample.remote(size, deadline.left())
-            if not deadline.answer(admitted, "the rate limit"):
+            admit = self._limiter.admit_sample.remote
+            if not deadline.ask_coordinator(lambda: admit(size, deadline.left())):
                 raise deadline.missed("collectors to catch up with samples_per_insert")
         while True:
             statuses = self._await_rows(1, deadline)
@@ -245,9 +269,13 @@ class Shards:
         held = {f"shard {i}": batch for i, batch in enumerate(batches) if len(batch)}
         return unpack(routing.join(held) if held else batches[0])
 
+    def get(self, ids: Any) -> Batch:
+        """Raises `NotImplementedError`: shards are read by `sample` and `contents`."""
+        raise _unsupported("get", "keep the sampled batch, or look the ids up in contents().ids")
+
     def failures(self) -> list[Failure]:
         """Every death of a shard so far, once its restart has begun."""
-        return self._deadline().answer(self._coordinator.failures.remote(), "the coordinator")
+        return self._deadline().ask_coordinator(self._coordinator.failures.remote)
 
     def __repr__(self) -> str:
         return f"Shards({len(self.actors)}{', closed' if self._closed else ''})"
@@ -264,8 +292,8 @@ class Shards:
         with manifest.new_files(folder, len(self.actors)) as files:
             answers = self._ask_all("save", deadline, [(file,) for file in files])
             manifest.write(folder, files, [reserved for _, reserved in answers])
-            saved = self._coordinator.saved.remote(files, [progress for progress, _ in answers])
-            deadline.answer(saved, "the coordinator")
+            counts = [progress for progress, _ in answers]
+            deadline.ask_coordinator(partial(self._coordinator.saved.remote, files, counts))
 
     def load(self, path: str | os.PathLike[str], trusted: bool = False) -> None:
         """Replaces the contents by a save of as many shards. Cuts episodes and makes ids stale.
@@ -285,9 +313,7 @@ class Shards:
             if isinstance(error, FileNotFoundError):
                 raise CheckpointError(f"a shard cannot find its part of {path}: {error}") from error
             raise
-        deadline.answer(
-            self._coordinator.loaded.remote(files, reserved, trusted), "the coordinator"
-        )
+        deadline.ask_coordinator(partial(self._coordinator.loaded.remote, files, reserved, trusted))
         self._ask_living("adopt", deadline)
         self._filled = False
 
@@ -323,6 +349,7 @@ class Shards:
         self._closed = True
         for actor in (*self.actors, self._coordinator):
             ray.kill(actor)
+        _remove_folder(self._folder, os.getpid())
 
     def __enter__(self) -> Self:
         return self
@@ -332,11 +359,23 @@ class Shards:
 
 
 def _start_coordinator(name: str, *arguments: Any) -> Any:
-    """On this node: the shards end with this process anyway."""
+    """On this node, where it finds its records again. The shards end with this process anyway."""
     here = ray.get_runtime_context().get_node_id()
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=False)
     options = _CLAIM | {"name": name, "scheduling_strategy": strategy, "max_concurrency": 100_000}
-    return ray.remote(Coordinator).options(**options).remote(*arguments)
+    return ray.remote(Coordinator).options(max_restarts=-1, **options).remote(*arguments)
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a fork of it that exits
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unsupported(what: str, instead: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"Shards does not support {what}: {instead}. A Buffer supports it, and collectors on the "
+        "same machine can fill one through buffer.writer()"
+    )
 
 
 def _joined(draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:

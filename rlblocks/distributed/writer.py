@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlblocks import routing
 from rlblocks.batch import Batch
-from rlblocks.distributed.cluster import Deadline, ray
+from rlblocks.distributed.cluster import DEATHS, Deadline, ray
 from rlblocks.distributed.wire import pack
 from rlblocks.table.slots import as_integers
 
@@ -50,8 +50,8 @@ class Writer:
         self._prepare(parts, deadline)
         if self._limiter is not None:  # outside the lock, which a learner that saves needs
             total = sum(len(part.positions) for part in parts)
-            admitted = self._limiter.admit_write.remote(total, deadline.left())
-            if not deadline.answer(admitted, "the rate limit"):
+            admit = self._limiter.admit_write.remote
+            if not deadline.ask_coordinator(lambda: admit(total, deadline.left())):
                 raise deadline.missed("learners to catch up with samples_per_insert; wrote nothing")
         with self._lock:
             calls = [(part, self._submit(part, wait)) for part in parts]
@@ -134,7 +134,7 @@ class Writer:
             try:
                 written.append((part, deadline.answer(call, f"shard {part.shard}")))
                 continue
-            except ray.exceptions.RayActorError:
+            except DEATHS:
                 self._down.add(part.shard)
                 lost.append(f"shard {part.shard} is down: {len(part.positions):,} rows were lost")
             except TimeoutError:

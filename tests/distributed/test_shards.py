@@ -1,12 +1,16 @@
 """On a real cluster of two nodes. Actors take seconds to start, so the tests share their sets."""
 
+import asyncio
 import copy
 import os
+import shutil
 import signal
 import tempfile
 import threading
 import time
+import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +34,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from rlblocks.distributed import Failure, Shards, ShardWarning, connect  # noqa: E402
 from rlblocks.distributed.cluster import only_this_machine  # noqa: E402
+from rlblocks.distributed.coordinator import Coordinator  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +94,14 @@ def inside(actor, function):
     return ray.get(actor.__ray_call__.remote(function))
 
 
+def node_of(actor):
+    return inside(actor, lambda _: ray.get_runtime_context().get_node_id())
+
+
+def kill(actor):
+    os.kill(inside(actor, lambda _: os.getpid()), signal.SIGKILL)
+
+
 def until(condition):
     end = time.monotonic() + 120
     while not condition():
@@ -101,10 +114,10 @@ def by_x(batch, name):
 
 
 def test_it_joins_the_cluster_and_uses_both_nodes(shards, cluster):
-    nodes = {inside(a, lambda _: ray.get_runtime_context().get_node_id()) for a in shards.actors}
+    nodes = {node_of(a) for a in shards.actors}
     assert nodes == {node["NodeID"] for node in ray.nodes()}
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
-    home = inside(shards._coordinator, lambda _: ray.get_runtime_context().get_node_id())
+    home = node_of(shards._coordinator)
     assert home == cluster.head_node.node_id
     connect(cluster.address)
     with pytest.raises(ValueError, match="is connected to"):
@@ -172,6 +185,12 @@ def test_refused_calls_change_nothing(shards):
         (lambda: shards.extend({"x": [1]}, mask=[1]), ValueError, "mask must be bool"),
         (lambda: shards.set_sampler(beta=-1), ValueError, "beta"),
         (lambda: shards.sample(0), ValueError, "batch_size"),
+        (lambda: shards.get(ids), NotImplementedError, "get: .* contents"),
+        (lambda: shards.remove(ids), NotImplementedError, "remove: .* update_items"),
+        (lambda: shards.sample(1, sampler=len), NotImplementedError, "sampler=: .* factory"),
+        (lambda: shards.sample(1, readers=[]), NotImplementedError, "readers=: .* factory"),
+        (lambda: shards.sample(1, batches=2), NotImplementedError, "batches=: call sample"),
+        (lambda: shards.update_items(ids, {"x": [5, 5]}, "add"), NotImplementedError, "combine"),
         (lambda: Shards(presets.fifo(1), 2), TypeError, "factory must be a function"),
         (lambda: Shards(presets.fifo, 0), ValueError, "count"),
         (lambda: Shards(presets.fifo, 1, samples_per_insert=0), ValueError, "above 0"),
@@ -265,7 +284,7 @@ def test_a_killed_shard_returns_from_its_checkpoint(shards, barrier, tmp_path):
     earlier = len(shards.failures())
     until(lambda: inside(shards._coordinator, lambda self: self._records[1].written) == 8)
     barrier.touch()
-    os.kill(inside(shards.actors[1], lambda _: os.getpid()), signal.SIGKILL)
+    kill(shards.actors[1])
 
     with pytest.warns(ShardWarning, match="shard 1 is down: 1 rows were lost"):
         assert shards.extend({"x": [20, 21]}, [0, 1]).ge(0).tolist() == [True, False]
@@ -287,6 +306,101 @@ def test_a_killed_shard_returns_from_its_checkpoint(shards, barrier, tmp_path):
     held = by_x(shards.contents(), "surprise")
     assert held == dict.fromkeys([*range(9), 20, 31, 32, 33, 34], 1) | {30: 4}
     assert inside(shards.actors[1], lambda self: self._buffer.sampler.beta) == 0.25
+
+
+def test_a_coordinator_that_dies_together_with_a_shard_forgets_nothing(shards, cluster, tmp_path):
+    # One on the head node, as the last test needs the other node's shards to stay there.
+    victim = [node_of(actor) for actor in shards.actors].index(cluster.head_node.node_id)
+    kept = shards.extend({"x": torch.arange(9)})
+    shards.save(tmp_path)
+    lost = shards.extend({"x": torch.arange(10, 15)}, victim)
+    shards.set_sampler(beta=0.25)
+    earlier = shards.failures()
+    until(
+        lambda: inside(
+            shards._coordinator,
+            lambda self: self._records[victim].written == 8 and not self._write_is_due,
+        )
+    )
+    kill(shards._coordinator)
+    kill(shards.actors[victim])
+    shards.timeout = 120
+    assert shards.failures()[: len(earlier)] == earlier  # waits for its return
+
+    with pytest.warns(ShardWarning):
+        until(lambda: shards.sizes() == [3, 3, 3])
+    checkpoint = str(*tmp_path.glob(f"shard-{victim}-*"))
+    assert shards.failures() == [*earlier, Failure(victim, 5, checkpoint)]
+    new = shards.extend({"x": torch.arange(30, 45)})
+    assert not torch.isin(new, torch.cat([kept, lost])).any()
+    assert inside(shards.actors[victim], lambda self: self._buffer.sampler.beta) == 0.25
+    shards.save(tmp_path)
+    shards.load(tmp_path)
+    assert not torch.isin(shards.contents().ids, torch.cat([kept, lost, new])).any()
+
+
+def test_a_repeated_call_counts_once_and_lost_records_stop_the_coordinator(tmp_path, monkeypatch):
+    context = types.SimpleNamespace(was_current_actor_reconstructed=False)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+
+    def after_a_restart(method, *arguments):
+        coordinator = Coordinator(tmp_path / "kept", 1, 1, None, 0)
+        context.was_current_actor_reconstructed = True
+        return asyncio.run(getattr(coordinator, method)(*arguments))
+
+    after_a_restart("begin", 0, False, "first")
+    after_a_restart("reserve", 0, 1, 500)
+    for _ in range(2):
+        record, _ = after_a_restart("begin", 0, False, "second")
+        assert (record.life, record.reserved) == (2, 500)
+    assert after_a_restart("failures") == [Failure(0, 0, None)]
+    shutil.rmtree(tmp_path / "kept")
+    with pytest.raises(RuntimeError, match="start new Shards"):
+        after_a_restart("begin", 0, False, "third")
+
+
+@pytest.mark.parametrize(
+    "death",
+    [
+        ray.exceptions.OutOfMemoryError("the node is low on memory"),
+        ray.exceptions.NodeDiedError("its node is gone"),
+        ray.exceptions.ObjectLostError("ab", b"", ""),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_each_of_rays_errors_for_a_death_counts_as_one(shards, death, monkeypatch):
+    shards.extend({"x": torch.arange(6)})
+    shards.sample(1)  # the first has a round of calls more
+    get, verdicts = ray.get, []
+
+    def dying_get(*arguments, **options):
+        answer = get(*arguments, **options)
+        if verdicts and verdicts.pop(0):
+            raise death
+        return answer
+
+    monkeypatch.setattr(ray, "get", dying_get)
+    verdicts += [True, True]
+    assert isinstance(shards.failures(), list) and not verdicts
+    verdicts += [False, True]
+    with pytest.warns(ShardWarning, match="shard 1 is down; going on"):
+        assert set(shards.sample(8).x.tolist()) == {0, 3, 2, 5}
+    verdicts += [True]
+    with pytest.warns(ShardWarning, match="shard 2 is down: 1 rows were lost"):
+        assert shards.extend({"x": [7]}, 2).tolist() == [-1]
+
+
+def test_shards_that_the_first_release_saved_load(shards):
+    """It was given `x` from 0 to 49 with `surprise=x + 1`, and gave out ids up to 169."""
+    shards.load(Path(__file__).with_name("saved_by_0_1_0"))
+    held = shards.contents()
+    assert held.x.tolist() == [x for shard in range(3) for x in range(shard, 50, 3)]
+    assert torch.equal(held.surprise, held.x + 1.0)
+    assert held.ids.min() > 169
+    batch = shards.sample(64)
+    torch.testing.assert_close(batch.weights, (batch.x + 1.0) ** -0.35)
+    assert copy.copy(shards).extend({"x": [50]}) not in held.ids
+    assert len(shards) == 51
 
 
 def steps(stream, start, stop):
@@ -386,12 +500,22 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
         with pytest.raises(TimeoutError, match="collectors to catch up"):
             shards.sample(1)
 
-        shards.timeout = 60
-        writes = (shards.extend({"x": [x]}) for x in range(13, 63))
+        # The balance outlives the coordinator, and a call that waits there is made again.
+        shards.timeout = 120
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(shards.sample, 1)
+            assert not wait([waiting], 0.2).done
+            kill(shards._coordinator)
+            assert shards.failures() == []
+            assert not wait([waiting], 0.2).done
+            shards.extend({"x": [13, 14]})
+            assert len(waiting.result()) == 1
+
+        writes = (shards.extend({"x": [x]}) for x in range(15, 63))
         collector = threading.Thread(target=list, args=[writes])
         collector.start()
-        sampled = 13
-        while sampled < 106:
+        sampled = 14
+        while sampled < 104:
             sampled += len(shards.sample(3))
             assert abs(2 * (len(shards) - 10) - sampled) <= 4 + 3 + 2  # the slack and a call each
         collector.join()
@@ -404,6 +528,8 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
         assert held == dict.fromkeys(range(63), 0) | {10**18: 7, 10**18 + 1: 8}
         with pytest.raises(OverflowError, match="used up its ids"):
             shards.extend({"x": [2**62]})
+        assert shards._folder.exists()
+    assert not shards._folder.exists()
 
 
 def test_a_factory_s_error_is_raised_as_it_is(cluster):
@@ -414,7 +540,7 @@ def test_a_factory_s_error_is_raised_as_it_is(cluster):
 def test_shards_of_a_lost_node_return_on_the_other(shards, cluster, tmp_path):
     """Last, as it takes the second node away. One of its shards has lost its checkpoint too."""
     (node,) = cluster.worker_nodes
-    nodes = [inside(a, lambda _: ray.get_runtime_context().get_node_id()) for a in shards.actors]
+    nodes = [node_of(a) for a in shards.actors]
     doomed = [i for i in range(3) if nodes[i] == node.node_id]
     shards.extend({"x": torch.arange(9)})
     shards.save(tmp_path)
