@@ -67,16 +67,23 @@ def rate(results):
     return sum(rows) / (max(ended) - min(begun))
 
 
-def in_children(case, calls, seconds):
-    """`calls` has a `write` and a `finish` for each collector."""
-    results, start = FORK.SimpleQueue(), FORK.Barrier(case.collectors)
+def in_children(case, calls, seconds, in_parent=lambda: None, in_child=lambda: None):
+    """`calls` has a `write` and a `finish` for each collector.
+
+    After a fork, the first write to each page of a buffer is slow. So the process that copies rows
+    into the buffer fills it once before the clock starts, by `in_parent` or `in_child`.
+    """
+    results, start = FORK.SimpleQueue(), FORK.Barrier(case.collectors + 1, timeout=300)
 
     def collect(write, finish):
+        in_child()
         results.put(timed(case, write, finish, seconds, start.wait))
 
     children = [FORK.Process(target=collect, args=each) for each in calls]
     for child in children:
         child.start()
+    in_parent()
+    start.wait()
     for child in children:
         child.join()
         if child.exitcode:
@@ -84,40 +91,34 @@ def in_children(case, calls, seconds):
     return rate([results.get() for _ in children])
 
 
+def filler(case, write):
+    blocks = case.workload.filling()
+    return lambda: [write(rows) for rows in blocks]
+
+
 @contextlib.contextmanager
 def writers(case):
     buffer = presets.prioritized(case.workload.capacity)
-    for rows in case.workload.filling():
-        buffer.extend(rows)
+    fill = filler(case, buffer.extend)
+    fill()
     handles = [buffer.writer(stream=i) for i in range(case.collectors)]
     calls = [(each.add if case.rows == 1 else each.extend, each.flush) for each in handles]
-    yield lambda seconds: in_children(case, calls, seconds)
+    yield lambda seconds: in_children(case, calls, seconds, in_parent=fill)
 
 
 @contextlib.contextmanager
 def cpprb(case):
     from cpprb import MPPrioritizedReplayBuffer
 
-    filling = case.workload.filling()
-    fields = {k: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for k, v in filling[0].items()}
+    rows = case.workload.episodes()
+    fields = {k: {"shape": v.shape[2:] or 1, "dtype": v.dtype} for k, v in rows.items()}
     buffer = MPPrioritizedReplayBuffer(case.workload.capacity, fields, ctx=FORK)
-    for rows in filling:
+
+    def write(rows):
         buffer.add(**rows)
 
-    def collector():
-        filled = False
-
-        def write(rows):
-            nonlocal filled
-            if not filled:  # a child's first touch of each shared page is slow
-                filled = True
-                for block in filling:
-                    buffer.add(**block)
-            buffer.add(**rows)
-
-        return write, lambda: None
-
-    yield lambda seconds: in_children(case, [collector() for _ in range(case.collectors)], seconds)
+    calls, fill = [(write, lambda: None)] * case.collectors, filler(case, write)
+    yield lambda seconds: in_children(case, calls, seconds, in_child=fill)
 
 
 @contextlib.contextmanager
@@ -127,8 +128,7 @@ def shard(case, method):
 
     capacity = case.workload.capacity
     with Shards(lambda _: presets.prioritized(capacity), 1, address="local") as shards:
-        for rows in case.workload.filling():
-            shards.extend(rows)
+        filler(case, shards.extend)()
         write = shards.add if case.rows == 1 else getattr(shards, method)
         yield lambda seconds: rate([timed(case, write, shards.flush, seconds)])
 

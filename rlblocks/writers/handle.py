@@ -39,12 +39,18 @@ class Writer:
             if not hasattr(buffer, method):
                 raise TypeError(f"expected a buffer with {method}, got {type(buffer).__name__}")
         self._stream = whole_number("stream", stream, 0)
+        self._declared_fields = dict(getattr(buffer, "declared_fields", {}))
         self._address = address_of(buffer, merges)
 
     @property
     def stream(self) -> int:
         """The buffer's number for this writer's stream 0."""
         return self._stream
+
+    @property
+    def declared_fields(self) -> dict[str, Any]:
+        """The buffer's `fields=`, which tells a collector what is stored as a whole object."""
+        return dict(self._declared_fields)
 
     def add(self, row: Mapping[str, Any], stream: int = 0) -> None:
         """Queues one row: a mapping, nested or not, of tensors, arrays or numbers."""

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import threading
 import warnings
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -191,6 +192,8 @@ def test_plain_rows_go_on_using_shared_memory_after_a_refusal(monkeypatch):
 
 def test_any_object_with_extend_and_end_episode_can_be_written_to():
     class Log:
+        declared_fields = MappingProxyType({"x": np.int8})
+
         def __init__(self):
             self.calls = []
 
@@ -201,6 +204,7 @@ def test_any_object_with_extend_and_end_episode_can_be_written_to():
             self.calls.append((None, streams))
 
     def write(writer):
+        assert pickle.loads(pickle.dumps(writer)).declared_fields == {"x": np.int8}
         writer.add({"x": 1})
         writer.extend({"x": np.array([2, 3])}, 1)
         writer.end_episode()
