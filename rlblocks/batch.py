@@ -66,6 +66,13 @@ class Batch:
         moved: Batch = _pytree.tree_map_only(Tensor, move, self)
         return moved
 
+    def pin_memory(self) -> "Batch":
+        """The host's tensors in pinned memory. `DataLoader(pin_memory=True)` calls this."""
+        pinned: Batch = _pytree.tree_map_only(
+            Tensor, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, self
+        )
+        return pinned
+
 
 def as_batch(result: Any, original: Batch) -> Batch:
     """What a transform made of `original`, with the ids and weights on its data's device."""

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 
 from rlblocks import Buffer, NStep
+from rlblocks.adapters.warm_up import WarmUp
+
+_CHUNK_BYTES = 1 << 24
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -30,6 +33,10 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def take(tree: Any, index: Any) -> Any:
+    return map_leaves(lambda leaf: leaf[index], tree)
 
 
 def differ(first: Any, second: Any) -> Any:
@@ -91,6 +98,32 @@ def steps_covered(discount: torch.Tensor, gamma: float) -> torch.Tensor:
     return torch.where(discount > 0, discount.log() / math.log(gamma), 1).round().long()
 
 
+def fill_in_lock_step(
+    buffer: Buffer, read: Callable[[np.ndarray], dict[str, Any]], positions: np.ndarray
+) -> int:
+    """Copies another library's steps at `positions` `[time, streams]`, and returns their number.
+
+    `read` gives the rows at flat positions. An episode is cut wherever an observation is not the
+    one that the step before led to, and at the end.
+    """
+    time, width = positions.shape
+    if not positions.size:
+        return 0
+    size = sum(np.asarray(leaf).nbytes for leaf in leaves(read(positions[0])))
+    chunk = max(1, _CHUNK_BYTES // size)
+    buffer.end_episode()
+    for start in range(0, time, chunk):
+        rows = read(positions[start : start + chunk + 1].reshape(-1))  # One more, to compare with.
+        count = min(chunk, time - start) * width
+        gap = np.ones(len(rows["terminated"]), dtype=bool)
+        gap[:-width] = differ(
+            take(rows["obs"], slice(width, None)), take(rows["next_obs"], slice(-width))
+        )
+        rows["truncated"] = rows["truncated"] | (gap & ~rows["terminated"])
+        buffer.extend(take(rows, slice(count)), np.arange(count) % width)
+    return positions.size
+
+
 class EpisodeWriter:
     """Writes one step of several streams, and cuts the episodes that a step does not continue.
 
@@ -99,9 +132,19 @@ class EpisodeWriter:
     """
 
     def __init__(self, buffer: Buffer, stream_count: int) -> None:
-        self.buffer = buffer
+        self.warm_up = WarmUp(buffer)
         self.stream_count = stream_count
         self._expected: Any = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "buffer" in state:  # Pickled by version 0.1.
+            state["warm_up"] = WarmUp(state.pop("buffer"))
+        vars(self).update(state)
+
+    def restart(self, stream_count: int) -> None:
+        """Cuts every open episode, for a new set of environments."""
+        self.warm_up.buffer.end_episode()
+        self.stream_count, self._expected = stream_count, None
 
     def write(self, rows: Mapping[str, Any], streams: np.ndarray) -> np.ndarray:
         """Takes arrays `[len(streams), ...]`, and returns the streams that start afresh."""
@@ -113,10 +156,8 @@ class EpisodeWriter:
                 rows["next_obs"],
             )
         else:
-            restarted = streams[differ(rows["obs"], map_leaves(lambda x: x[streams], expected))]
-        if len(restarted):
-            self.buffer.end_episode(restarted)
-        self.buffer.extend(rows, streams)
+            restarted = streams[differ(rows["obs"], take(expected, streams))]
+        self.warm_up.write(rows, streams, restarted)
         map_leaves(lambda kept, leaf: kept.__setitem__(streams, leaf), expected, rows["next_obs"])
         self._expected = expected
         return restarted

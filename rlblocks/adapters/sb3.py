@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-import warnings
+import inspect
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,16 @@ import numpy as np
 import torch
 
 from rlblocks import Batch, Buffer, presets
+from rlblocks.adapters.callers import Warner, calling_object
 from rlblocks.adapters.common import (
     EpisodeWriter,
     feedback_column,
+    fill_in_lock_step,
     info_columns,
     map_leaves,
     n_step_and_gamma,
+    per_row,
+    take,
     to_numpy,
     with_extra_fields,
 )
@@ -24,12 +29,16 @@ from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
     import stable_baselines3 as sb3
-    from stable_baselines3.common import buffers, type_aliases
+    from stable_baselines3.common import buffers, off_policy_algorithm, save_util, type_aliases
 else:
     sb3 = import_extra("stable_baselines3", "sb3")
     buffers, type_aliases = sb3.common.buffers, sb3.common.type_aliases
+    off_policy_algorithm, save_util = sb3.common.off_policy_algorithm, sb3.common.save_util
 
 __all__ = ["PrioritizedDQN", "ReplayBuffer"]
+
+_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_HER_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict"}
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -45,8 +54,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         info_fields: Entries of each step's `info` to store as fields, such as "task".
 
     Raises:
-        ValueError: For `optimize_memory_usage`, an unknown `column`, or (when sampling) a buffer
-            that returns slices or frame stacks.
+        ValueError: For `optimize_memory_usage`, options of `HerReplayBuffer`, an unknown `column`,
+            or (when sampling) a buffer that returns slices or frame stacks.
     """
 
     def __init__(
@@ -66,7 +75,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         **options: Any,
     ) -> None:
         if optimize_memory_usage:
-            raise ValueError("the rlblocks ReplayBuffer does not support optimize_memory_usage")
+            raise ValueError(
+                "the rlblocks ReplayBuffer stores next_obs itself: leave out optimize_memory_usage"
+            )
+        if given := sorted(
+            _HER_OPTIONS & options.keys() - inspect.signature(preset).parameters.keys()
+        ):
+            raise ValueError(
+                f"{given} belong to SB3's HerReplayBuffer. For hindsight goals, pass "
+                '"preset": presets.hindsight with "compute_reward", "strategy" and "share"'
+            )
         # SB3 insists on its own base class, whose constructor would allocate a second buffer.
         buffers.BaseBuffer.__init__(
             self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
@@ -76,11 +94,24 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if n_steps != 1:
             options["n_step"] = n_steps
         # SB3 saves the options with the model and builds from them again, so blocks stay unused.
-        self.buffer = preset(buffer_size, **copy.deepcopy(options))
+        # A method, such as an environment's compute_reward, would take its whole object along.
+        methods = {id(value): value for value in options.values() if inspect.ismethod(value)}
+        self.buffer = preset(buffer_size, **copy.deepcopy(options, methods))
         self.column = feedback_column(self.buffer, column)
         self.info_fields = info_fields
         self._writer = EpisodeWriter(self.buffer, n_envs)
-        self._warned = False
+        self._warn = Warner()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _warn=Warner())  # Version 0.1 pickled none.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ARRAYS:
+            raise AttributeError(
+                f"an rlblocks buffer has no array of {name} by position: "
+                ".buffer.contents() has the stored transitions"
+            )
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def add(
         self,
@@ -106,23 +137,83 @@ class ReplayBuffer(buffers.ReplayBuffer):
         }
         rows = with_extra_fields(rows, info_columns(infos, self.info_fields))
         if count != self._writer.stream_count:  # Loaded into a model with other environments.
-            self.buffer.end_episode()
-            self._writer = EpisodeWriter(self.buffer, count)
+            self._writer.restart(count)
         self._writer.write(rows, np.arange(count))
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
+        self._advance(1)
+
+    def fill_from(self, source: Any, /, **fields: Any) -> int:
+        """Adds the transitions of one of SB3's own buffers, oldest first, and returns their number.
+
+        Args:
+            source: The buffer, or the file that `save_replay_buffer` wrote. That is a pickle, so
+                open only a file that you trust.
+            fields: A value for each of `info_fields`, such as `task=0`.
+
+        Raises:
+            TypeError: If `source` is not one of SB3's own replay buffers.
+            ValueError: If its shapes are not this buffer's, or `fields` are not `info_fields`.
+        """
+        if isinstance(source, str | os.PathLike):
+            source = save_util.load_from_pkl(os.fspath(source))
+        if isinstance(source, ReplayBuffer) or not isinstance(source, buffers.ReplayBuffer):
+            raise TypeError(
+                f"fill_from takes one of SB3's own replay buffers, got {type(source)}; the model's "
+                "load_replay_buffer opens a saved rlblocks buffer"
+            )
+        ours, theirs = ((each.obs_shape, each.action_dim) for each in (self, source))
+        if ours != theirs:
+            raise ValueError(
+                f"the source's shape of observations and size of actions are {theirs}, "
+                f"but this buffer's are {ours}"
+            )
+        if fields.keys() != set(self.info_fields):
+            raise ValueError(
+                f"give one value for each of info_fields, {list(self.info_fields)}; "
+                f"got {list(fields)}"
+            )
+        size, width = source.buffer_size, source.n_envs
+        times = np.arange(source.pos)
+        if source.full:  # With optimize_memory_usage, the newest next_obs replaced the oldest obs.
+            times = np.arange(source.pos + source.optimize_memory_usage, source.pos + size) % size
+
+        def read(positions: np.ndarray) -> dict[str, Any]:
+            time, env = at = np.divmod(positions, width)
+            if source.optimize_memory_usage:
+                next_obs = take(source.observations, ((time + 1) % size, env))
+            else:
+                next_obs = take(source.next_observations, at)
+            done = source.dones[at] != 0
+            truncated = done & (source.timeouts[at] != 0 if hasattr(source, "timeouts") else False)
+            rows = {
+                "obs": self._conform(take(source.observations, at), len(time)),
+                "action": np.asarray(source.actions[at], self.action_space.dtype),
+                "reward": source.rewards[at],
+                "next_obs": self._conform(next_obs, len(time)),
+                "terminated": done & ~truncated,
+                "truncated": truncated,
+            }
+            return with_extra_fields(rows, {k: per_row(v, len(time)) for k, v in fields.items()})
+
+        count = fill_in_lock_step(self.buffer, read, times[:, None] * width + np.arange(width))
+        self._advance(count // self.n_envs)
+        return count
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """SB3's samples. Warns once if the buffer expects errors back, which this cannot give."""
-        if self.column is not None and not self._warned:
-            self._warned = True
-            warnings.warn(
+        """SB3's samples.
+
+        Warns once if the model has another `gamma` than the buffer, or if the buffer expects errors
+        back, which this cannot give.
+        """
+        _, gamma = n_step_and_gamma(self.buffer)
+        if gamma is not None and (model := calling_object(off_policy_algorithm.OffPolicyAlgorithm)):
+            self._warn.compare_gammas(gamma, model.gamma, model)
+        if self.column is not None:
+            self._warn(
                 f"this buffer ranks rows by {self.column!r}, but the learner neither writes it nor "
                 "applies importance weights: use rlblocks.adapters.sb3.PrioritizedDQN, or a "
-                "preset that needs no feedback, such as fifo or reservoir",
-                stacklevel=2,
+                "preset that needs no feedback, such as fifo or reservoir"
             )
-        return self.to_samples(self.buffer.sample(batch_size), env)
+        return self.to_samples(self._draw(batch_size), env)
 
     def to_samples(self, batch: Batch, env: Any = None) -> Any:
         """A batch of `self.buffer` as SB3's samples, normalized by the `VecNormalize` `env`."""
@@ -152,8 +243,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def reset(self) -> None:
+        """Empties the buffer."""
         super().reset()
-        self.buffer.clear()
+        self._writer.warm_up.clear()
+
+    def _draw(self, batch_size: int) -> Batch:
+        return self._writer.warm_up.sample(batch_size)
+
+    def _advance(self, steps: int) -> None:
+        """Keeps `pos` and `full`, from which SB3 reports the size."""
+        laps, self.pos = divmod(self.pos + steps, self.buffer_size)
+        self.full = self.full or laps > 0
 
     def _for_each_key(self, function: Callable[..., Any], *values: Any) -> Any:
         """Calls `function(space, shape, *values)` for the observation, or each entry of a Dict."""
@@ -206,6 +306,7 @@ class PrioritizedDQN(sb3.DQN):
         self._first_beta = getattr(self.replay_buffer.buffer.sampler, "beta", None)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Takes `gradient_steps` steps, and writes each batch's errors back."""
         _require_our_class(type(self.replay_buffer))  # load_replay_buffer takes any kind.
         _, gamma = n_step_and_gamma(self.replay_buffer.buffer)
         if gamma not in (None, self.gamma):
@@ -228,7 +329,7 @@ class PrioritizedDQN(sb3.DQN):
 
     def _gradient_step(self, batch_size: int) -> torch.Tensor:
         replay = self.replay_buffer
-        batch = replay.buffer.sample(batch_size)
+        batch = replay._draw(batch_size)
         data = replay.to_samples(batch, self._vec_normalize_env)
         discounts = self.gamma if data.discounts is None else data.discounts
         with torch.no_grad():
@@ -250,5 +351,6 @@ class PrioritizedDQN(sb3.DQN):
 def _require_our_class(kind: type) -> None:
     if not issubclass(kind, ReplayBuffer):
         raise TypeError(
-            f"PrioritizedDQN needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, got {kind}"
+            f"PrioritizedDQN needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, got {kind}. "
+            "To take over SB3's own saved buffer, call model.replay_buffer.fill_from(path)"
         )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 
+from rlblocks.adapters.callers import Warner, calling_module, calling_object
 from rlblocks.adapters.common import (
     EpisodeWriter,
     feedback_column,
+    fill_in_lock_step,
     info_columns,
     leaves,
     map_leaves,
@@ -23,11 +24,13 @@ from rlblocks.adapters.common import (
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
+    from tianshou import algorithm as algorithms
     from tianshou import data
 
     from rlblocks import Buffer
 else:
     data = import_extra("tianshou.data", "tianshou")
+    algorithms = import_extra("tianshou.algorithm", "tianshou")
 
 __all__ = ["ReplayBuffer"]
 
@@ -39,6 +42,10 @@ _OUR_NAMES = {
     "terminated": "terminated",
     "truncated": "truncated",
 }
+_NO_POSITIONS = (
+    "an rlblocks buffer has no positions to read or write: use sample(), or contents(), "
+    "update_items() and save() of .buffer"
+)
 
 
 class ReplayBuffer(data.ReplayBufferManager):
@@ -84,6 +91,18 @@ class ReplayBuffer(data.ReplayBufferManager):
         self._fields_with_nan: set[str] = set()
         self._latest: np.ndarray | None = None
         self._horizon = 1  # How many steps the algorithm has walked from the latest sample.
+        self._walked = False
+        self._warn = Warner()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _warn=Warner(), _walked=True)  # Version 0.1 pickled neither.
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*self._reserved_keys, "weight", "last_index"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if not (_within_update() and name in self._meta):
+            raise AttributeError(f"{name} is an array by position, and {_NO_POSITIONS}")
+        return self._meta[name]
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -92,10 +111,21 @@ class ReplayBuffer(data.ReplayBufferManager):
         return f"ReplayBuffer({self.buffer!r}, buffer_num={self.buffer_num})"
 
     def reset(self, keep_statistics: bool = False) -> None:
-        self.buffer.clear()
+        """Empties the buffer, and forgets the open episodes' returns unless told to keep them."""
+        self._writer.warm_up.clear()
         self._fields_with_nan.clear()
         if not keep_statistics:
             self._returns[:], self._lengths[:] = 0, 0
+
+    def set_beta(self, beta: float) -> None:
+        """Sets the exponent of the importance weights.
+
+        Raises:
+            TypeError: If the buffer's sampler has none.
+        """
+        if not hasattr(self.buffer.sampler, "beta"):
+            raise TypeError(f"{self.buffer.sampler} has no beta to set: use presets.prioritized")
+        self.buffer.sampler.beta = beta
 
     def hasnull(self) -> bool:
         """Whether a NaN was added since the last reset."""
@@ -112,40 +142,63 @@ class ReplayBuffer(data.ReplayBufferManager):
         ended), and 0 for its start.
         """
         streams = np.arange(self.buffer_num) if buffer_ids is None else np.asarray(buffer_ids)
-        rows = {ours: _to_arrays(batch[theirs]) for theirs, ours in _OUR_NAMES.items()}
-        for flag in ("terminated", "truncated"):
-            rows[flag] = rows[flag].astype(bool)
-        if rows["reward"].shape != streams.shape:
+        if np.ndim(batch.terminated) == 0:  # As Tianshou's buffer for one environment takes it.
+            batch = data.Batch.stack([batch])
+        rows = self._to_rows(batch)
+        if rows["reward"].shape[:1] != streams.shape:
             raise ValueError(
                 f"expected one reward for each of {len(streams)} environments, "
                 f"got shape {list(rows['reward'].shape)}"
             )
-        if self.save_only_last_obs:
-            for name in ("obs", "next_obs"):
-                rows[name] = map_leaves(lambda frames: frames[:, -1], rows[name])
-        infos = [batch.info[i] for i in range(len(streams))] if self.info_fields else []
-        info = info_columns(infos, self.info_fields)
-        restarted = self._writer.write(with_extra_fields(rows, info), streams)
+        restarted = self._writer.write(rows, streams)
+        if self._returns.shape[1:] != rows["reward"].shape[1:]:  # One reward for each agent.
+            self._returns = np.zeros((self.buffer_num, *rows["reward"].shape[1:]))
         self._returns[restarted], self._lengths[restarted] = 0, 0
         self._fields_with_nan.update(name for name, value in rows.items() if _has_nan(value))
 
         done = rows["terminated"] | rows["truncated"]
         returns, lengths = self._returns[streams] + rows["reward"], self._lengths[streams] + 1
-        self._returns[streams] = np.where(done, 0, returns)
-        self._lengths[streams] = np.where(done, 0, lengths)
-        return lengths - 1, np.where(done, returns, 0), lengths * done, np.zeros_like(lengths)
+        self._returns[streams], self._lengths[streams] = returns, lengths
+        self._returns[streams[done]], self._lengths[streams[done]] = 0, 0
+        returns[~done] = 0
+        return lengths - 1, returns, lengths * done, np.zeros_like(lengths)
+
+    def update(self, buffer: Any) -> np.ndarray:
+        """Adds the transitions of one of Tianshou's own buffers, and returns their indices there.
+
+        Raises:
+            TypeError: If `buffer` is an rlblocks buffer.
+        """
+        indices = buffer.sample_indices(0)
+        fill_in_lock_step(self.buffer, lambda at: self._to_rows(buffer[at]), indices[:, None])
+        return indices
+
+    def _to_rows(self, batch: Any) -> dict[str, Any]:
+        rows = {ours: _to_arrays(batch[theirs]) for theirs, ours in _OUR_NAMES.items()}
+        for flag in ("terminated", "truncated"):
+            rows[flag] = rows[flag].astype(bool)
+        if self.save_only_last_obs:
+            for name in ("obs", "next_obs"):
+                rows[name] = map_leaves(lambda frames: frames[:, -1], rows[name])
+        infos = [batch.info[i] for i in range(len(rows["reward"]))] if self.info_fields else []
+        return with_extra_fields(rows, info_columns(infos, self.info_fields))
 
     def sample(self, batch_size: int | None) -> tuple[Any, np.ndarray]:
         """A Tianshou `Batch` of arrays, with `weight`, and indices that hold until the next call.
+
+        Warns once if the algorithm has another `gamma` than the buffer.
 
         Raises:
             ValueError: For a `batch_size` of 0 or None, or a buffer that returns slices.
         """
         if not batch_size:
             raise ValueError(
-                f"batch_size must be positive, got {batch_size}: this buffer is for off-policy use"
+                f"batch_size must be positive, got {batch_size}: this buffer is off-policy. "
+                ".buffer.contents() has every stored transition; an on-policy algorithm needs "
+                "Tianshou's own buffer, and CQL needs calibrated=False"
             )
-        batch = self.buffer.sample(batch_size).to("cpu")
+        self._check_algorithm()
+        batch = self._writer.warm_up.sample(batch_size).to("cpu")
         if batch.ids.ndim != 1:
             raise ValueError("Tianshou's algorithms take transitions, but the buffer gives slices")
         fields = map_leaves(to_numpy, {k: batch[v] for k, v in _OUR_NAMES.items()})
@@ -159,37 +212,57 @@ class ReplayBuffer(data.ReplayBufferManager):
         if self._gamma is not None:
             steps = steps_covered(batch["discount"], self._gamma).numpy()
         links = np.arange(steps.max())[:, None]
+        rewards = np.zeros((len(links) * batch_size, *fields["rew"].shape[1:]))
+        rewards[:batch_size] = fields["rew"]
         self._meta = data.Batch(
-            rew=np.where(links == 0, fields["rew"], 0.0).astype(np.float64).reshape(-1),
+            rew=rewards,
             done=(links >= steps - 1).reshape(-1),
             terminated=np.tile(fields["terminated"], len(links)),
         )
-        self._latest, self._horizon = np.arange(batch_size), 1
+        self._latest, self._horizon, self._walked = np.arange(batch_size), 1, False
         return self._drawn[self._latest], self._latest
 
+    def _check_algorithm(self) -> None:
+        if self._gamma is None or (algorithm := calling_object(algorithms.Algorithm)) is None:
+            return
+        if self._n_step > 1 and isinstance(algorithm, algorithms.ICMOffPolicyWrapper):
+            self._warn(
+                f"with n_step={self._n_step}, the curiosity model gets an obs_next that many steps "
+                "ahead; for one step, use n_step=1 and n_step_return_horizon=1"
+            )
+        algorithm = getattr(algorithm, "wrapped_algorithm", algorithm)
+        self._warn.compare_gammas(self._gamma, getattr(algorithm, "gamma", None), algorithm)
+
     def next(self, index: Any) -> np.ndarray:
+        """For Tianshou's algorithms: the next link of each chain that `sample` laid out."""
+        if not _within_update():
+            self._refuse()
         self._horizon += 1
         return index + len(self._ids) * ~self._meta.done[index]
 
     def unfinished_index(self) -> np.ndarray:
-        # Asked once a return, when the walk is over.
+        """For Tianshou's algorithms, which ask once a return, when their walk is over."""
+        if not _within_update():
+            self._refuse()
         if self._latest is not None and self._horizon != self._n_step:
             raise self._wrong_horizon()
-        self._horizon = 1
+        self._horizon, self._walked = 1, True
         return np.empty(0, dtype=np.int64)  # Every chain ends in `done`.
 
     def get_buffer_indices(self, start: int, stop: int) -> Any:
+        """For collectors, which want the length of an episode."""
         return range(start, stop)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, range):  # A collector wants an episode's length. Its rows may be gone.
             return data.Batch(step=np.array(index))
-        if self._latest is None or not isinstance(index, np.ndarray):
+        by_algorithm = isinstance(index, np.ndarray) and _within_update()
+        if self._latest is None or not (by_algorithm or index is self._latest):
             raise TypeError(
                 "only the indices of the latest sample can be looked up; "
                 "buffer.contents() has the stored rows"
             )
-        if not self._meta.done[index].all():
+        if by_algorithm and not self._meta.done[index].all():
             raise self._wrong_horizon()
         return self._drawn[index % len(self._ids)]
 
@@ -201,15 +274,19 @@ class ReplayBuffer(data.ReplayBufferManager):
         """
         if index is not self._latest:
             raise ValueError("update_weight takes the indices of the latest sample, unchanged")
+        if self._n_step > 1 and not self._walked and _within_update():
+            self._warn(
+                f"the buffer has n_step={self._n_step}, but the algorithm computed no n-step "
+                "return: if its targets are of one step, give the buffer no n_step"
+            )
         if self.column is None:
             return
         error = torch.as_tensor(new_weight).detach().cpu()
         # An algorithm that knows no priorities hands back the importance weights it was given.
         if np.array_equal(error, self._drawn.weight):
-            warnings.warn(
+            self._warn(
                 f"this buffer ranks rows by {self.column!r}, but the algorithm sent no errors "
-                "back: use a preset that needs no feedback, such as fifo or reservoir",
-                stacklevel=2,
+                "back: use a preset that needs no feedback, such as fifo or reservoir"
             )
             return
         self.buffer.update_items(self._ids, {self.column: error.abs()})
@@ -221,14 +298,16 @@ class ReplayBuffer(data.ReplayBufferManager):
         )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "an rlblocks buffer has no positions to read or write: use sample(), or contents(), "
-            "update_items() and save() of .buffer"
-        )
+        raise TypeError(_NO_POSITIONS)
 
     # Inherited, these would act on the latest sample as if it were the stored rows.
-    sample_indices = prev = get = update = set_batch = set_array_at_key = _refuse
+    sample_indices = prev = get = set_batch = set_array_at_key = _refuse
     dropnull = save_hdf5 = _refuse
+
+
+def _within_update() -> bool:
+    """Whether an algorithm is asking. Its trainer's hooks, like a user's loop, mean stored rows."""
+    return calling_module("tianshou").startswith("tianshou.algorithm.")
 
 
 def _has_nan(value: Any) -> bool:

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-import warnings
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch
 
+from rlblocks import Batch
+from rlblocks.adapters.callers import Warner, calling_object
 from rlblocks.adapters.common import (
-    differ,
     feedback_column,
-    map_leaves,
     n_step_and_gamma,
     steps_covered,
     to_numpy,
-    with_extra_fields,
 )
+from rlblocks.adapters.torchrl_layout import (
+    ENVIRONMENT,
+    MASK,
+    TRAJECTORY,
+    from_rows,
+    pack,
+    to_rows,
+)
+from rlblocks.adapters.trajectories import TrajectoryWriter
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
-    from tensordict import TensorDict, TensorDictBase
+    from tensordict import TensorDictBase
 
-    from rlblocks import Batch, Buffer
-else:
-    TensorDict = import_extra("tensordict", "torchrl").TensorDict
+    from rlblocks import Buffer
 
 __all__ = ["ReplayBuffer", "to_tensordict"]
 
-_FLAGS = ("done", "terminated", "truncated")
-_MASK, _TRAJECTORY = ("collector", "mask"), ("collector", "traj_ids")
 _PATIENCE = 100  # batches without an error coming back, before a warning
+_TRANSFORMS = ("append_transform", "insert_transform", "transform")
 
 
 def to_tensordict(batch: Batch) -> TensorDictBase:
@@ -40,7 +50,7 @@ def to_tensordict(batch: Batch) -> TensorDictBase:
     Raises:
         ValueError: If a field has one of those two names.
     """
-    return _pack(batch.fields, batch)
+    return pack(batch.fields, batch)
 
 
 class ReplayBuffer:
@@ -75,10 +85,79 @@ class ReplayBuffer:
         self.column = feedback_column(buffer, column)
         self.write_count = 0
         self._unanswered = 0
-        self._expected: dict[str, Any] | None = None  # What continues each environment.
+        self._writer = TrajectoryWriter(buffer)
+        self._warn = Warner()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_expected" in state:  # Pickled by version 0.1.
+            state.update(_writer=TrajectoryWriter(state["buffer"]), _warn=Warner())
+            state["_writer"].load_state_dict({"expected": state.pop("_expected")})
+        vars(self).update(state)
+
+    def __getattr__(self, name: str) -> Any:
+        advice = "its rlblocks buffer, .buffer, has the settings and the other calls"
+        if name in _TRANSFORMS:
+            advice = "transform each sample yourself, or give the buffer n_step= or frame_stack="
+        raise AttributeError(f"the rlblocks ReplayBuffer has no {name!r}: {advice}")
 
     def __len__(self) -> int:
         return len(self.buffer)
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """Samples of `batch_size` without end, or one epoch if the sampler has epochs."""
+        size = self._size(None)
+        if hasattr(self.buffer.sampler, "remaining"):
+            yield from map(self._to_steps, self.buffer.epoch(size))
+        else:
+            yield from map(self.sample, itertools.repeat(None))
+
+    def __getitem__(self, index: Any) -> Any:
+        """Stored steps, as in `buffer.contents()`, which this calls: it copies them all.
+
+        An int or a slice counts from the oldest step. A tensor holds ids, as `extend` and
+        `sample()["index"]` give them. A key gives that entry of every step.
+
+        Raises:
+            IndexError: For a position that is out of range, or the id of a step that is not held.
+        """
+        held = self.buffer.contents()
+        fields = {k: v for k, v in held.fields.items() if k not in self.buffer.columns}
+        steps = self._to_steps(Batch(fields, held.ids, held.weights)) if fields else pack({}, held)
+        if isinstance(index, torch.Tensor | np.ndarray | list):
+            ids = torch.as_tensor(index, device=held.ids.device)
+            if ids.dtype == torch.bool:
+                return steps[ids]
+            if not torch.isin(ids, held.ids).all():
+                raise IndexError(
+                    "not all of these are ids of held steps; for positions, use replay[:][index]"
+                )
+            ordered, positions = held.ids.sort()
+            index = positions[torch.searchsorted(ordered, ids.contiguous())]
+        return steps[index]
+
+    @property
+    def storage(self) -> Any:
+        """What TorchRL's trainers ask of a storage: its `device` and `max_size`."""
+        return SimpleNamespace(device=self.buffer.device, max_size=self.buffer.capacity)
+
+    @property
+    def sampler(self) -> Any:
+        """The buffer's sampler, so that `replay.sampler.beta = ...` works.
+
+        For whole slices drawn uniformly, it is the TorchRL `SliceSampler` that would draw the same,
+        as `TdMpc2Trainer` inspects that.
+        """
+        sampler = self.buffer.sampler
+        if (
+            not hasattr(sampler, "length")
+            or hasattr(sampler, "beta")
+            or sampler.pad
+            or sampler.burn_in
+        ):
+            return sampler
+        return import_extra("torchrl.data", "torchrl").SliceSampler(
+            slice_len=sampler.length, traj_key=TRAJECTORY, output_layout="batch_time"
+        )
 
     def add(self, step: TensorDictBase) -> torch.Tensor:
         """Stores one step, of batch size `[]` or `[*envs]`, and returns ids of that shape."""
@@ -87,9 +166,10 @@ class ReplayBuffer:
     def extend(self, steps: TensorDictBase) -> torch.Tensor:
         """Stores steps of batch size `[time]` or `[*envs, time]`, and returns ids of that shape.
 
-        Each environment is a stream, and the padding that `("collector", "mask")` marks is left
-        out. A buffer that joins steps cuts an episode wherever `("collector", "traj_ids")` changes
-        or an observation is not the one that the step before led to, so flattened batches are safe.
+        The padding that `("collector", "mask")` marks is left out. A buffer that joins steps
+        follows each trajectory from batch to batch by `"env_index"` or `("collector", "traj_ids")`,
+        else by its row. It cuts an episode where an observation is not the one that the step before
+        led to, and warns once if that happens within a batch.
 
         Raises:
             ValueError: If `steps` has no batch axis, or lacks `("next", "reward")` or
@@ -99,46 +179,97 @@ class ReplayBuffer:
             raise ValueError("steps need a time axis: pass step.unsqueeze(-1)")
         if 0 in steps.shape:
             return torch.empty(steps.shape, dtype=torch.int64, device=self.buffer.device)
-        time = steps.shape[-1]
-        flat = steps.reshape(-1)
-        rows = _to_rows(flat)
-        mask = flat.get(_MASK, None)
-        mask = None if mask is None else mask.reshape(-1)
-        expected = None
-        if self.buffer.tracks_episodes:
-            expected = self._cut_at_gaps(rows, flat.get(_TRAJECTORY, None), mask, time)
-        ids = self.buffer.extend(rows, torch.arange(len(flat)) // time, mask=mask)
-        self._expected = expected  # Only now: refused steps leave a gap.
-        self.write_count += len(flat) if mask is None else int(mask.sum())
-        return ids.reshape(steps.shape)
+        flat, device = steps.reshape(-1), self.buffer.device
+        places = torch.arange(len(flat))
+        if (mask := flat.get(MASK, None)) is not None:
+            places = places[mask.reshape(-1).cpu()]
+            flat = flat[places]
+        rows = to_rows(flat)
+        if self.buffer.tracks_episodes and len(flat):
+            written = self._join(rows, to_numpy(places // steps.shape[-1]))
+        else:
+            written = self.buffer.extend(rows)
+        self.write_count += len(flat)
+        ids = torch.full((steps.numel(),), -1, device=device)
+        return ids.index_copy_(0, places.to(device), written).reshape(steps.shape)
 
-    def sample(self, batch_size: int | None = None) -> TensorDictBase:
+    def _join(self, rows: dict[str, Any], batch_rows: np.ndarray) -> torch.Tensor:
+        if n_step_and_gamma(self.buffer)[0] > 1 and _has_reward(rows["next_obs"]):
+            raise ValueError("n-step returns would not sum each group's reward: use n_step=1")
+        ids = rows.get("collector", {}).get("traj_ids")
+        labels = rows.get(ENVIRONMENT, ids)
+        keys = batch_rows if labels is None else to_numpy(labels).reshape(-1)
+        if len(np.unique(np.stack([keys, batch_rows]), axis=1).T) > len(np.unique(keys)):
+            keys = batch_rows  # Each environment numbers its own trajectories.
+
+        def warn() -> None:
+            self._warn(
+                "some steps do not start at the observation that the step before led to, so their "
+                "episodes were cut there. If the batch holds several environments, keep its axis "
+                f"of environments or its {TRAJECTORY}"
+            )
+
+        if ids is None:
+            ids = torch.zeros_like(rows["terminated"], dtype=torch.int64)
+        return self._writer.write(rows, keys, ids.reshape(-1), warn)
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether `sample` has anything to draw. It may draw a step twice, so any size will do."""
+        return self._writer.warm_up.can_sample()
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """Steps in TorchRL's layout, with "index" and "priority_weight" as in `to_tensordict`.
 
-        A buffer with a `gamma` adds "steps_to_next_obs", from which TorchRL's losses discount.
-        Slices with padding or burn-in have `("collector", "mask")`, by which they skip those steps.
-        Warns if the buffer wants errors back and a hundred batches have brought none.
+        A buffer with a `gamma` adds "steps_to_next_obs", shaped like the flags, from which the
+        losses discount. Slices with padding or burn-in have `("collector", "mask")`, by which they
+        skip those steps. With `return_info`, a dict of the ids and weights comes second.
+
+        Warns if the loss of the calling trainer has another `gamma`, and if the buffer wants errors
+        back and a hundred batches have brought none.
         """
+        size = self._size(batch_size)
+        trainers = import_extra("torchrl.trainers.algorithms", "torchrl")
+        if (
+            trainer := calling_object(import_extra("torchrl.trainers", "torchrl").Trainer)
+        ) is not None:
+            self._check_gamma(trainer.loss_module)
+            if batch_size is not None and isinstance(trainer, trainers.TdMpc2Trainer):
+                size //= trainer.loss_module.horizon  # It counts steps, and the buffer slices.
+        sample = self._to_steps(self._writer.warm_up.sample(size))
+        self._unanswered += self.column is not None
+        if self._unanswered == _PATIENCE:
+            self._warn(
+                f"this buffer ranks rows by {self.column!r}, but no errors have come back: call "
+                "update_tensordict_priority after the loss, or use a preset that needs no feedback"
+            )
+        if return_info:
+            return sample, {name: sample[name] for name in ("index", "priority_weight")}
+        return sample
+
+    def _size(self, batch_size: int | None) -> int:
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass a batch_size to sample() or to the ReplayBuffer")
-        batch = self.buffer.sample(batch_size)
-        self._unanswered += self.column is not None
-        if self._unanswered == _PATIENCE:
-            warnings.warn(
-                f"this buffer ranks rows by {self.column!r}, but no errors have come back: call "
-                "update_tensordict_priority after the loss, or use a preset that needs no feedback",
-                stacklevel=2,
-            )
-        fields = dict(batch.fields)
+        return batch_size
+
+    def _check_gamma(self, loss: Any) -> None:
         _, gamma = n_step_and_gamma(self.buffer)
         if gamma is not None:
+            theirs = getattr(loss, "gamma", None)
+            if theirs is None and getattr(loss, "default_value_estimator", None) is not None:
+                theirs = getattr(loss.value_estimator, "gamma", None)
+            self._warn.compare_gammas(gamma, theirs, loss)
+
+    def _to_steps(self, batch: Batch) -> TensorDictBase:
+        fields = dict(batch.fields)
+        _, gamma = n_step_and_gamma(self.buffer)
+        if gamma is not None and "discount" in fields:
             if "steps_to_next_obs" in fields:
                 raise ValueError("the steps went through MultiStep: give the buffer no gamma")
-            fields["steps_to_next_obs"] = steps_covered(fields.pop("discount"), gamma)
+            fields["steps_to_next_obs"] = steps_covered(fields.pop("discount"), gamma)[..., None]
         if batch.ids.ndim == 2 and "mask" in fields:
             fields["collector"] = {**fields.get("collector", {}), "mask": batch.ids != -1}
-        return _pack(_from_rows(fields), batch)
+        return pack(from_rows(fields), batch)
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
         """Writes the size of the error that a loss left in `sample`, if the buffer wants it.
@@ -162,104 +293,49 @@ class ReplayBuffer:
             self.buffer.update_items(index, {self.column: largest})
             self._unanswered = 0
 
-    def empty(self) -> None:
-        self.buffer.clear()
-        self.write_count = 0
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Drops every step, and sets `write_count` to 0 unless told to keep it."""
+        self._writer.clear()
+        self.write_count *= not empty_write_count
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "buffer": self.buffer.state_dict(),
-            "write_count": self.write_count,
-            "expected": self._expected,
-        }
+        """The buffer's state and the open trajectories, so that a run resumes in mid-episode."""
+        return {"buffer": self.buffer.state_dict(), **self._own_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores a `state_dict`; see `Buffer.load_state_dict`."""
         self.buffer.load_state_dict(state["buffer"])
-        self.write_count, self._expected = state["write_count"], state["expected"]
+        self._load_own_state(state)
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Saves the same as `state_dict` in the directory `path`, without a copy in memory."""
+        Path(path).mkdir(parents=True, exist_ok=True)
+        self.buffer.save(Path(path, "buffer.ckpt"))
+        torch.save(self._own_state(), Path(path, "trajectories.partial"))
+        Path(path, "trajectories.partial").replace(Path(path, "trajectories.pt"))
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Restores what `dumps` saved; see `Buffer.load`."""
+        state = torch.load(Path(path, "trajectories.pt"), "cpu", weights_only=True)
+        self.buffer.load(Path(path, "buffer.ckpt"))
+        self._load_own_state(state)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"write_count": self.write_count, **self._writer.state_dict()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self.write_count = state["write_count"]
+        self._writer.load_state_dict(state)
 
     def share(self, shared: bool = True) -> NoReturn:
+        """Raises `TypeError`: a collector calls this before it writes from other processes."""
         raise TypeError(
             "other processes cannot write to this buffer: leave out the collector's "
             "replay_buffer=, and pass the batches that it yields to extend()"
         )
 
-    def _cut_at_gaps(self, rows: dict[str, Any], trajectory: Any, mask: Any, time: int) -> Any:
-        """Marks the steps that their successors do not continue, in `rows` and in the buffer.
 
-        Returns the observation and trajectory that would continue each environment.
-        """
-        count = len(rows["reward"])
-        if trajectory is None:
-            trajectory = torch.zeros_like(rows["terminated"], dtype=torch.int64)
-        if mask is not None:
-            trajectory = trajectory.where(mask, -1)
-
-        def at(name: str, index: slice) -> dict[str, Any]:
-            return map_leaves(lambda x: x[index], {"obs": rows[name], "trajectory": trajectory})
-
-        gap = torch.zeros_like(rows["terminated"])
-        gap[:-1] = differ(at("obs", slice(1, None)), at("next_obs", slice(-1)))
-        gap[time - 1 :: time] = False
-        rows["truncated"] = rows["truncated"] | (gap & ~rows["terminated"])
-
-        if self._expected is None or len(self._expected["trajectory"]) != count // time:
-            self.buffer.end_episode()
-        else:
-            interrupted = differ(at("obs", slice(0, None, time)), self._expected)
-            self.buffer.end_episode(to_numpy(interrupted).nonzero()[0])
-        return map_leaves(torch.clone, at("next_obs", slice(time - 1, None, time)))
-
-
-def _pack(fields: dict[str, Any], batch: Batch) -> TensorDictBase:
-    ids = batch.ids
-    weights = batch.weights.reshape(-1, *[1] * (ids.ndim - 1)).expand(ids.shape)
-    entries = with_extra_fields({"index": ids, "priority_weight": weights}, fields)
-    return TensorDict(entries, batch_size=ids.shape, device=ids.device)
-
-
-def _to_rows(steps: TensorDictBase) -> dict[str, Any]:
-    for key in (("next", "reward"), ("next", "done")):
-        if steps.get(key, None) is None:
-            raise ValueError(
-                f"the steps lack {key}; to store a TensorDict of another layout, "
-                "pass it to the buffer's own extend"
-            )
-    # At the root, the reward and flags belong to the step before.
-    root = steps.exclude("reward", "index", "priority_weight", _MASK, *_FLAGS).to_dict()
-    if not root.get("collector", True):
-        del root["collector"]
-    after = root.pop("next")
-    done = after.pop("done").squeeze(1)
-    terminated = after.pop("terminated").squeeze(1) if "terminated" in after else done
-    truncated = done & ~terminated
-    if "truncated" in after:
-        truncated = truncated | after.pop("truncated").squeeze(1)
-    reward = after.pop("reward").squeeze(1)
-    before = {key: root.pop(key) for key in after if key in root}
-    if list(before) == list(after) == ["observation"] and torch.is_tensor(after["observation"]):
-        before, after = before["observation"], after["observation"]
-    rows = {
-        "obs": before,
-        "reward": reward,
-        "next_obs": after,
-        "terminated": terminated,
-        "truncated": truncated,
-    }
-    return with_extra_fields(rows, root)
-
-
-def _from_rows(fields: dict[str, Any]) -> dict[str, Any]:
-    before, after = (
-        dict(obs) if isinstance(obs, dict) else {"observation": obs}
-        for obs in (fields.pop("obs"), fields.pop("next_obs"))
+def _has_reward(entries: Any) -> bool:
+    return isinstance(entries, dict) and (
+        "reward" in entries or any(map(_has_reward, entries.values()))
     )
-    terminated, truncated = fields.pop("terminated")[..., None], fields.pop("truncated")[..., None]
-    reward = fields.pop("reward")
-    after.update(
-        reward=reward[..., None] if reward.ndim < terminated.ndim else reward,
-        done=terminated | truncated,
-        terminated=terminated,
-        truncated=truncated,
-    )
-    root_flags = {name: torch.zeros_like(terminated) for name in _FLAGS}
-    return {**fields, **before, **root_flags, "next": after}
