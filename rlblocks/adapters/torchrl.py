@@ -33,12 +33,20 @@ from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
+    from torchrl import data, objectives, trainers
+    from torchrl.trainers import algorithms
 
     from rlblocks import Buffer
+else:
+    data, objectives, trainers, algorithms = (
+        import_extra(f"torchrl.{name}", "torchrl")
+        for name in ("data", "objectives", "trainers", "trainers.algorithms")
+    )
 
 __all__ = ["ReplayBuffer", "to_tensordict"]
 
 _PATIENCE = 100  # batches without an error coming back, before a warning
+_STEPS = "steps_to_next_obs"
 _TRANSFORMS = ("append_transform", "insert_transform", "transform")
 
 
@@ -155,7 +163,7 @@ class ReplayBuffer:
             or sampler.burn_in
         ):
             return sampler
-        return import_extra("torchrl.data", "torchrl").SliceSampler(
+        return data.SliceSampler(
             slice_len=sampler.length, traj_key=TRAJECTORY, output_layout="batch_time"
         )
 
@@ -220,20 +228,18 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """Steps in TorchRL's layout, with "index" and "priority_weight" as in `to_tensordict`.
 
-        A buffer with a `gamma` adds "steps_to_next_obs", shaped like the flags, from which the
-        losses discount. Slices with padding or burn-in have `("collector", "mask")`, by which they
-        skip those steps. With `return_info`, a dict of the ids and weights comes second.
+        A buffer with a `gamma` adds "steps_to_next_obs", shaped like the flags, at the root and
+        under "next"; the losses discount by it. Slices with padding or burn-in have
+        `("collector", "mask")`, by which the losses skip those steps. With `return_info`, a dict
+        of the ids and weights comes second.
 
-        Warns if the loss of the calling trainer has another `gamma`, and if the buffer wants errors
-        back and a hundred batches have brought none.
+        Warns if the loss of the calling trainer would discount otherwise than the buffer, and if
+        the buffer wants errors back and a hundred batches have brought none.
         """
         size = self._size(batch_size)
-        trainers = import_extra("torchrl.trainers.algorithms", "torchrl")
-        if (
-            trainer := calling_object(import_extra("torchrl.trainers", "torchrl").Trainer)
-        ) is not None:
-            self._check_gamma(trainer.loss_module)
-            if batch_size is not None and isinstance(trainer, trainers.TdMpc2Trainer):
+        if (trainer := calling_object(trainers.Trainer)) is not None:
+            self._check_loss(trainer.loss_module)
+            if batch_size is not None and isinstance(trainer, algorithms.TdMpc2Trainer):
                 size //= trainer.loss_module.horizon  # It counts steps, and the buffer slices.
         sample = self._to_steps(self._writer.warm_up.sample(size))
         self._unanswered += self.column is not None
@@ -252,24 +258,35 @@ class ReplayBuffer:
             raise ValueError("pass a batch_size to sample() or to the ReplayBuffer")
         return batch_size
 
-    def _check_gamma(self, loss: Any) -> None:
-        _, gamma = n_step_and_gamma(self.buffer)
-        if gamma is not None:
-            theirs = getattr(loss, "gamma", None)
-            if theirs is None and getattr(loss, "default_value_estimator", None) is not None:
-                theirs = getattr(loss.value_estimator, "gamma", None)
-            self._warn.compare_gammas(gamma, theirs, loss)
+    def _check_loss(self, loss: Any) -> None:
+        n_step, gamma = n_step_and_gamma(self.buffer)
+        if gamma is None:
+            return
+        theirs = getattr(loss, "gamma", None)
+        if theirs is None and getattr(loss, "default_value_estimator", None) is not None:
+            theirs = getattr(loss.value_estimator, "gamma", None)
+        self._warn.compare_gammas(gamma, theirs, loss)
+        # These hand their value estimator only the observation, the action and "next".
+        selects = isinstance(loss, objectives.IQLLoss | objectives.REDQLoss)
+        if n_step > 1 and selects and loss.value_estimator.tensor_keys.steps_to_next_obs == _STEPS:
+            self._warn(
+                f"{type(loss).__name__} would discount n-step rows as if they covered one step: "
+                f'call loss.value_estimator.set_keys({_STEPS}=("next", "{_STEPS}"))'
+            )
 
     def _to_steps(self, batch: Batch) -> TensorDictBase:
-        fields = dict(batch.fields)
+        fields, covered = dict(batch.fields), None
         _, gamma = n_step_and_gamma(self.buffer)
         if gamma is not None and "discount" in fields:
-            if "steps_to_next_obs" in fields:
+            if _STEPS in fields:
                 raise ValueError("the steps went through MultiStep: give the buffer no gamma")
-            fields["steps_to_next_obs"] = steps_covered(fields.pop("discount"), gamma)[..., None]
+            covered = steps_covered(fields.pop("discount"), gamma)[..., None]
         if batch.ids.ndim == 2 and "mask" in fields:
             fields["collector"] = {**fields.get("collector", {}), "mask": batch.ids != -1}
-        return pack(from_rows(fields), batch)
+        entries = from_rows(fields)
+        if covered is not None:
+            entries[_STEPS] = entries["next"][_STEPS] = covered
+        return pack(entries, batch)
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
         """Writes the size of the error that a loss left in `sample`, if the buffer wants it.

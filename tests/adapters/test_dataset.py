@@ -4,8 +4,9 @@ import sys
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from rlblocks import Batch, presets
 from rlblocks.adapters.dataset import ReplayDataset
@@ -86,3 +87,14 @@ def test_a_missing_library_names_its_extra():
     extras = ["sb3", "torchrl", "tianshou", "minari"]
     for line, extra in zip(output.splitlines(), extras, strict=True):
         assert f'".[{extra}]"' in line
+
+
+def test_a_loader_pins_every_tensor(monkeypatch):
+    """Pinning needs an accelerator, so a copy stands in for it."""
+    pinned = []
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda x: pinned.append(x.clone()) or pinned[-1]
+    )
+    batch = pin_memory(filled().sample(4))  # What a DataLoader calls.
+    assert isinstance(batch, Batch) and len(pinned) == 4
+    assert {id(leaf) for leaf in tree_leaves(batch)} == set(map(id, pinned))

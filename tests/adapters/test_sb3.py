@@ -1,15 +1,19 @@
 import copy
 import functools
+import threading
 
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3 import DDPG, DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import buffers
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, presets
+from rlblocks.adapters import common
 from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
+from tests.adapters.every_trainer.run_sb3 import train_and_resume
 from tests.adapters.walk import Walk, assert_true_to_walk, outcomes, places
 
 
@@ -18,7 +22,7 @@ def walks(count=2, kind="box", continuous=False):
 
 
 def make(algorithm=DQN, env=None, options=None, **arguments):
-    env = env or walks(continuous=algorithm in (SAC, TD3))
+    env = env or walks(continuous=algorithm in (DDPG, SAC, TD3))
     defaults = {
         "buffer_size": 200,
         "learning_starts": 30,
@@ -242,3 +246,134 @@ def test_what_cannot_work_is_refused(tmp_path):
     model.load_replay_buffer(tmp_path / "theirs")
     with pytest.raises(TypeError, match="PrioritizedDQN needs"):
         model.learn(48)
+
+
+@pytest.mark.parametrize(
+    "algorithm, buffer", [(SAC, "fifo n=3"), (PrioritizedDQN, "reservoir n=3")]
+)
+def test_default_settings_with_many_environments(algorithm, buffer, tmp_path):
+    train_and_resume(algorithm, 64, buffer, tmp_path)
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_first_samples_equal_those_of_sb3s_n_step_buffer(preset, steps):
+    options = {"learning_starts": 999, "train_freq": 1}
+    ours = make(options={"preset": preset, "n_steps": 5, "gamma": 0.99}, **options).learn(2 * steps)
+    theirs = make(replay_buffer_class=None, n_steps=5, **options).learn(2 * steps)
+    assert not ours.replay_buffer.buffer.can_sample(1)
+    ours, theirs = ours.replay_buffer, theirs.replay_buffer
+    torch.testing.assert_close(distinct_rows(ours, None)[0], distinct_rows(theirs, None)[0])
+    torch.testing.assert_close(*(each.sample(300).discounts.unique() for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3, DDPG])
+def test_another_gamma_warns_once(algorithm):
+    name = algorithm.__name__
+    with pytest.warns(UserWarning, match=rf"gamma=0\.99, but {name} has gamma=0\.9:") as caught:
+        make(algorithm, options={"n_steps": 2, "gamma": 0.99}, gamma=0.9).learn(48)
+    assert sum("gamma" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(
+    "kind, arguments",
+    [
+        ("box", {"buffer_size": 200}),
+        ("dict", {"buffer_size": 200}),
+        ("box", {"n_steps": 3}),
+        ("box", {"buffer_size": 26}),
+    ],
+)
+def test_sb3s_own_saved_buffer_is_taken_over(kind, arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "_CHUNK_BYTES", 300)  # A few steps at a time.
+    stock = make(env=walks(2, kind), replay_buffer_class=None, train_freq=1, **arguments)
+    stock.learn(4).learn(28).save_replay_buffer(tmp_path / "stock")  # A reset in mid-episode.
+    count = min(32, arguments.get("buffer_size", 32))
+    options = {"n_steps": 3, "gamma": 0.99, "info_fields": ["task"]}
+    model = make(env=walks(3, kind), options=options)
+    assert model.replay_buffer.fill_from(tmp_path / "stock", task=7) == count
+    assert model.replay_buffer.buffer.contents()["task"].tolist() == [7] * count
+    samples = model.replay_buffer.sample(1000)
+    assert len(np.unique(places(samples.observations), axis=0)) == count
+    cuts = {(0, 0): 2, (1, 0): 2, (0, 3): 3, (1, 3): 1}
+    assert_samples_are_true(samples, 3, 0.99, cuts)
+    model.learn(48)
+
+
+def test_a_buffer_with_optimized_memory_is_taken_over():
+    stock = make(
+        options={"handle_timeout_termination": False},
+        replay_buffer_class=None,
+        optimize_memory_usage=True,
+        buffer_size=12,
+        learning_starts=999,
+    )
+    theirs, ours = stock.learn(32).replay_buffer, make().replay_buffer
+    assert ours.fill_from(theirs) == 10
+    torch.testing.assert_close(distinct_rows(ours, None)[0], distinct_rows(theirs, None)[0])
+
+
+def test_a_source_that_does_not_fit_is_refused():
+    ours = make(options={"info_fields": ["task"]}).replay_buffer
+    with pytest.raises(TypeError, match="load_replay_buffer"):
+        ours.fill_from(make().replay_buffer)
+    with pytest.raises(ValueError, match=r"source's .* are \(\(3,\), 2\)"):
+        ours.fill_from(make(SAC, replay_buffer_class=None).replay_buffer, task=0)
+    with pytest.raises(ValueError, match="each of info_fields"):
+        ours.fill_from(make(replay_buffer_class=None).replay_buffer)
+    assert ours.fill_from(make(replay_buffer_class=None).replay_buffer, task=0) == 0
+    with pytest.raises(AttributeError, match=r"contents\(\)"):
+        _ = ours.rewards
+
+
+def bit_flipping():
+    return DummyVecEnv([functools.partial(BitFlippingEnv, 4)] * 2)
+
+
+def test_goal_environments():
+    her = make(env=bit_flipping(), replay_buffer_class=HerReplayBuffer).learn(48).replay_buffer
+    model = make(env=bit_flipping())
+    assert model.replay_buffer.fill_from(her) == 48
+    ours, theirs = model.learn(48).replay_buffer.sample(64), her.sample(64)
+    for key, value in theirs.observations.items():
+        assert (ours.observations[key].shape, ours.observations[key].dtype) == (
+            value.shape,
+            value.dtype,
+        )
+    reached = ours.next_observations["achieved_goal"] == ours.observations["desired_goal"]
+    assert torch.equal(ours.rewards[:, 0], reached.all(1).float() - 1)
+    with pytest.raises(ValueError, match=r"n_sampled_goal.*presets\.hindsight"):
+        make(env=bit_flipping(), options={"n_sampled_goal": 4})
+
+
+def goal_reward(achieved, desired):
+    return (achieved == desired).all(1).float() - 1
+
+
+@pytest.mark.skipif(not hasattr(presets, "hindsight"), reason="needs presets.hindsight")
+def test_hindsight_goals(tmp_path):
+    options = {"preset": presets.hindsight, "compute_reward": goal_reward}
+    model = make(env=bit_flipping(), options=options, learning_starts=0, train_freq=1).learn(64)
+    model.save_replay_buffer(tmp_path / "replay")
+    model.load_replay_buffer(tmp_path / "replay")
+    samples = model.replay_buffer.sample(1000)
+    after = samples.next_observations
+    assert torch.equal(samples.observations["desired_goal"], after["desired_goal"])
+    assert torch.equal(
+        samples.rewards[:, 0], goal_reward(after["achieved_goal"], after["desired_goal"])
+    )
+    assert (samples.rewards == 0).float().mean() > 0.3
+
+
+def test_a_method_among_the_options_keeps_its_object():
+    class Simulator:
+        def __init__(self):
+            self.lock, self.calls = threading.Lock(), 0  # A lock cannot be copied.
+
+        def transform(self, batch):
+            self.calls += 1
+            return batch
+
+    simulator = Simulator()
+    make(options={"transform": simulator.transform}).learn(48)
+    assert simulator.calls > 0

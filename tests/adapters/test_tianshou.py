@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,7 @@ from tianshou.algorithm.modelfree.c51 import C51Policy
 from tianshou.algorithm.modelfree.discrete_sac import DiscreteSACPolicy
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory, TorchOptimizerFactory
-from tianshou.data import Collector
+from tianshou.data import Batch, Collector, VectorReplayBuffer
 from tianshou.data.buffer.buffer_base import MalformedBufferError
 from tianshou.env import DummyVectorEnv
 from tianshou.trainer import OffPolicyTrainerParams
@@ -22,6 +23,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from rlblocks import presets
 from rlblocks.adapters.tianshou import ReplayBuffer
+from tests.adapters.every_trainer import run_tianshou
 from tests.adapters.walk import Walk, assert_true_to_walk, length, outcomes, pay, places
 
 ACTIONS = gym.spaces.Discrete(2)
@@ -229,3 +231,110 @@ def test_what_cannot_work_is_refused():
         replay.update_weight(earlier, np.ones(4))
     with pytest.raises(ValueError, match="gives slices"):
         filled(presets.slices(100, 2)).sample(4)
+
+
+@pytest.mark.filterwarnings("error:the buffer has")
+@pytest.mark.parametrize(
+    "name, buffer", [("DDPG", "fifo n=3"), ("TD3", "reservoir n=3"), ("SAC", "fifo n=3")]
+)
+def test_updates_from_the_first_step_on(name, buffer):
+    run_tianshou.train_and_resume(name, 2, buffer)
+
+
+@pytest.mark.parametrize("preset", [presets.prioritized, presets.reservoir])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_first_returns_equal_those_of_tianshous_own_buffer(preset, steps):
+    def value(buffer, ends):
+        return torch.as_tensor(buffer[ends].obs_next).sum(1)
+
+    found = []
+    for replay in ReplayBuffer(preset(40, n_step=5, gamma=0.9), 2), VectorReplayBuffer(40, 2):
+        collector_for(replay).collect(n_step=2 * steps, random=True)
+        batch, indices = replay.sample(300)
+        returns = Algorithm.compute_nstep_return(batch, replay, indices, value, 0.9, 5).returns
+        found.append(np.unique(np.c_[batch.obs, returns], axis=0))
+    np.testing.assert_allclose(*found, 1e-5)
+
+
+def test_another_gamma_warns():
+    replay = filled(presets.fifo(100, n_step=2, gamma=0.5))
+    with pytest.warns(UserWarning, match=r"gamma=0\.5, but DQN has gamma=0\.9:"):
+        update(dqn(2), replay)
+    with (
+        pytest.warns(UserWarning, match=r"gamma=0\.5, but DQN has gamma=0\.99:"),
+        pytest.warns(UserWarning, match="curiosity model"),
+    ):
+        update(run_tianshou.make("ICMOffPolicyWrapper", 2), replay)
+
+
+def test_an_algorithm_of_one_step_is_told_of_n_step_rows():
+    replay = ReplayBuffer(presets.fifo(99, n_step=2, gamma=0.99), 2)
+    with pytest.warns(UserWarning, match="computed no n-step return"):
+        run_tianshou.train(run_tianshou.make("BCQ", 1), replay, run_tianshou.walks("BCQ", 2))
+
+
+def test_set_beta():
+    replay = filled(presets.prioritized(100, seed=0))
+    update(dqn(), replay)
+    assert replay.sample(64)[0].weight.min() < 0.9
+    replay.set_beta(0.0)
+    assert replay.sample(64)[0].weight.min() == 1
+    with pytest.raises(TypeError, match="no beta"):
+        filled(presets.fifo(100)).set_beta(0.5)
+
+
+def test_the_latest_sample_is_never_taken_for_the_stored_rows():
+    def look(*_):
+        for name in ("rew", "done", "terminated", "obs", "act"):
+            with pytest.raises(AttributeError, match=rf"{name} is an array by position.*contents"):
+                getattr(replay, name)
+        for call in (replay.next, replay.__getitem__, lambda _: replay.unfinished_index()):
+            with pytest.raises(TypeError, match=r"contents\(\)"):
+                call(np.arange(4))
+        looks.append(len(replay))
+
+    replay, algorithm, looks = ReplayBuffer(presets.fifo(100, n_step=2, gamma=0.9), 2), dqn(2), []
+    parameters = OffPolicyTrainerParams(
+        training_collector=collector_for(replay, algorithm),
+        training_fn=look,
+        max_epochs=1,
+        epoch_num_steps=8,
+        collection_step_num_env_steps=4,
+        show_progress=False,
+        verbose=False,
+    )
+    algorithm.run_training(parameters)
+    batch, indices = replay.sample(8)
+    look()
+    assert looks == [0, 4, 8]
+    np.testing.assert_array_equal(replay[indices].rew, batch.rew)
+
+
+def test_tianshous_own_buffer_is_taken_over():
+    theirs, ours = VectorReplayBuffer(12, 2), ReplayBuffer(presets.fifo(99, n_step=3, gamma=0.9))
+    collector_for(theirs).collect(n_step=16)
+    assert len(ours.update(theirs)) == len(ours) == 12
+    assert_true_to_walk(ours.buffer.sample(300), 3, 0.9, cuts={(0, 1): 4, (1, 1): 3})
+
+
+def test_a_step_without_a_batch_axis():
+    replay = ReplayBuffer(presets.fifo(10))
+    step = Batch(
+        obs=np.zeros(3), act=1, rew=2.0, obs_next=np.ones(3), terminated=True, truncated=False
+    )
+    _, episode_return, episode_length, _ = replay.add(step)
+    assert (episode_return, episode_length) == ([2], [1])
+    assert replay.sample(2)[0].obs_next.tolist() == [[1, 1, 1]] * 2
+
+
+def test_several_agents():
+    run_tianshou.play_tic_tac_toe(2, "fifo n=3")
+
+
+def test_a_pickle_of_the_release():
+    replay = pickle.loads((Path(__file__).parent / "released/tianshou.pkl").read_bytes())
+    assert len(replay) == 14
+    update(dqn(3), replay)
+    assert_true_to_walk(replay.buffer.sample(100), 3, 0.9)
+    collector_for(replay).collect(n_step=2)
+    update(dqn(3), replay)

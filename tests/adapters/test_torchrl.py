@@ -1,5 +1,8 @@
 import copy
 import functools
+import itertools
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +15,10 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 
-from rlblocks import presets
+from rlblocks import Buffer, SamplerWithoutReplacement, presets
+from rlblocks.adapters import trajectories
 from rlblocks.adapters.torchrl import ReplayBuffer, to_tensordict
+from tests.adapters.every_trainer import run_torchrl
 from tests.adapters.walk import Walk, length, outcomes, places
 
 
@@ -149,6 +154,7 @@ def test_a_collector_writes_by_itself(preset, extend_buffer):
     assert_steps_are_true(replay.sample(300), 3, 0.9)
 
 
+@pytest.mark.filterwarnings("ignore:some steps do not start")
 @pytest.mark.parametrize("layout", ["flat", "flat without ids", "padded"])
 def test_other_layouts_never_join_environments(layout):
     batches = collected(split_trajs=layout == "padded")
@@ -251,3 +257,164 @@ def test_a_loop_that_sends_no_errors_back_is_told(recwarn):
     with pytest.warns(UserWarning, match="no errors have come back"):
         for _ in range(100):
             told.sample(2)
+
+
+def all_steps():
+    """Batch size `[2, 30]`."""
+    return torch.cat(collected(), dim=1)
+
+
+def interleaved(seed):
+    """Flat batches of any size, in which the environments come in any order."""
+    random, steps = np.random.default_rng(seed), all_steps()
+    envs = random.permutation([0, 1] * 30)
+    times = np.where(envs, envs.cumsum(), (1 - envs).cumsum()) - 1
+    stops = sorted(random.choice(np.arange(1, 60), 15, replace=False))
+    return [steps[envs[part], times[part]] for part in np.split(np.arange(60), stops)]
+
+
+def by_environment(steps):
+    return steps.exclude("collector").set("env_index", steps["observation"][..., 0].long())
+
+
+def numbered_alike(steps):
+    return steps.set(("collector", "traj_ids"), steps["observation"][..., 1].long())
+
+
+LAYOUTS = {
+    "one step each, flat": lambda: all_steps().unbind(1),
+    "flat": lambda: [steps.reshape(-1) for steps in collected()],
+    "time first": lambda: [steps.transpose(0, 1).reshape(-1) for steps in collected()],
+    "padded": lambda: collected(split_trajs=True),
+    "one worker at a time": lambda: [row[None] for steps in collected() for row in steps],
+    "interleaved": lambda: interleaved(0),
+    "by environment": lambda: map(by_environment, interleaved(1)),
+    "ids that repeat": lambda: map(numbered_alike, collected()),
+    "no ids": lambda: [steps.exclude("collector") for steps in collected()],
+}
+
+
+@pytest.mark.filterwarnings("error:some steps")
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_whole_n_step_rows(preset, layout):
+    replay = filled(preset(100, n_step=3, gamma=0.9, seed=0, max_streams=4), LAYOUTS[layout]())
+    sample = replay.sample(2000)
+    assert_steps_are_true(sample, 3, 0.9)
+    assert len(sample["observation"].unique(dim=0)) >= 60 - 2 * 2  # Two of each may wait.
+
+
+def test_a_flat_batch_that_does_not_tell_its_environments_apart_warns():
+    batches = [steps.exclude("collector") for steps in all_steps().unbind(1)]
+    with pytest.warns(UserWarning, match="keep its axis of environments") as caught:
+        filled(presets.fifo(100, n_step=3, gamma=0.9), batches)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+def test_a_trajectory_that_never_goes_on_is_cut_and_its_stream_used_again(preset, monkeypatch):
+    monkeypatch.setattr(trajectories, "_PATIENCE", 2)
+    replay = ReplayBuffer(preset(100, n_step=3, gamma=0.9, seed=0, max_streams=4))
+    for number in range(20):
+        replay.extend(all_steps()[0, :2].set(("collector", "traj_ids"), torch.full((2,), number)))
+    sample = replay.sample(1000)
+    assert len(sample["index"].unique()) == 2 * 17
+    first = places(sample["observation"])[0, 1]
+    assert_steps_are_true(sample, 3, 0.9, cuts={(0, first): 2})
+
+
+@pytest.mark.filterwarnings("error:the buffer has")
+@pytest.mark.parametrize(
+    "name, loss, buffer",
+    [("DQN", "DistributionalDQN", "fifo n=3"), ("SAC", "SAC", "reservoir n=3")],
+)
+def test_ready_made_trainers(name, loss, buffer, tmp_path):
+    run_torchrl.train_and_resume(name, 2, buffer, tmp_path, loss)
+
+
+def test_a_trainer_that_would_discount_otherwise_is_told():
+    replay = ReplayBuffer(presets.fifo(100, n_step=2, gamma=0.5), batch_size=4)
+    trainer = run_torchrl.trainer_for("IQL", 1, replay, 1)
+    trainer.loss_module.value_estimator.set_keys(steps_to_next_obs="steps_to_next_obs")
+    with (
+        pytest.warns(UserWarning, match=r"gamma=0\.5, but IQLLoss has gamma=0\.99"),
+        pytest.warns(UserWarning, match="IQLLoss would discount.*set_keys"),
+    ):
+        trainer.train()
+
+
+def test_iterating():
+    replay = filled(presets.fifo(100, seed=0))
+    with pytest.raises(ValueError, match="pass a batch_size"):
+        next(iter(replay))
+    replay.batch_size = 25
+    assert [len(sample) for sample in itertools.islice(replay, 4)] == [25] * 4
+    replay = filled(Buffer(100, sampler=SamplerWithoutReplacement()))
+    replay.batch_size = 25
+    for _ in range(2):
+        ids = torch.cat([sample["index"] for sample in replay])
+        assert len(ids) == len(ids.unique()) == 60
+
+
+def test_indexing():
+    steps, replay = all_steps()[0], ReplayBuffer(presets.prioritized(20, seed=0))
+    assert len(replay[:]) == 0
+    ids = replay.extend(steps)
+    assert (replay[:].exclude("index", "priority_weight") == steps[10:]).all()
+    assert (replay[-1] == replay[:][19]).all() and len(replay[2:5]) == 3
+    assert torch.equal(replay["next", "reward"], steps["next", "reward"][10:])
+    assert torch.equal(replay[ids[[25, 12]]]["observation"], steps["observation"][[25, 12]])
+    with pytest.raises(IndexError, match="held steps"):
+        replay[ids[:1]]
+    with pytest.raises(AttributeError, match="transform each sample"):
+        replay.append_transform(print)
+
+
+def test_indexing_gives_rows_that_were_joined_on_write_with_their_horizon():
+    rows = filled(presets.reservoir(100, n_step=3, gamma=0.9))[:]
+    assert_steps_are_true(rows, 3, 0.9)
+    rows = rows[~rows["next", "terminated"][:, 0]]  # After a termination, any number will do.
+    travelled = rows["next", "observation"] - rows["observation"]
+    assert torch.equal(rows["steps_to_next_obs"], travelled[:, 2:].long())
+
+
+@pytest.mark.parametrize("stop", [1, 10])
+def test_dumps_and_loads(stop, tmp_path):
+    batches = all_steps().unbind(1)
+    replay = filled(presets.reservoir(100, n_step=3, gamma=0.9, seed=0), batches[:stop])
+    twin = ReplayBuffer(presets.reservoir(100, n_step=3, gamma=0.9, seed=1))
+    assert not twin.can_sample()
+    replay.dumps(tmp_path / "replay")
+    twin.loads(tmp_path / "replay")
+    assert twin.can_sample() and (twin.sample(50) == replay.sample(50)).all()
+    for steps in batches[stop:]:
+        twin.extend(steps)
+    assert_steps_are_true(twin.sample(500), 3, 0.9)
+    twin.empty(empty_write_count=False)
+    assert (len(twin), twin.write_count) == (0, 60)
+
+
+def test_groups_of_agents():
+    steps = all_steps()
+    for part in steps, steps["next"]:
+        part["agents"] = {"view": part.pop("observation")}
+    steps["agents", "action"] = steps.pop("action")
+    steps["next", "agents", "reward"] = steps["next", "reward"]
+    sample = filled(presets.slices(100, 2), [steps]).sample(100)
+    assert sample["agents", "view"].diff(dim=1).unique(dim=0).tolist() == [[[0, 0, 1]]]
+    with pytest.raises(ValueError, match="each group's reward"):
+        filled(presets.fifo(100, n_step=2, gamma=0.9), [steps])
+
+
+@pytest.mark.parametrize("name", ["torchrl.pkl", "torchrl.pt"])
+def test_what_the_release_saved_resumes_in_mid_episode(name):
+    path = Path(__file__).parent / "released" / name
+    if name.endswith("pkl"):
+        replay = pickle.loads(path.read_bytes())
+    else:
+        replay = ReplayBuffer(presets.reservoir(100, n_step=3, gamma=0.9))
+        replay.load_state_dict(torch.load(path))
+    for steps in collected()[1:]:
+        replay.extend(steps)
+    assert replay.write_count == 60 and len(replay) >= 56
+    assert_steps_are_true(replay.sample(1000), 3, 0.9)
