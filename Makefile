@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench test-versions test-lowest test-newest
+.PHONY: demo test bench test-versions test-lowest test-newest test-trainers
 
 demo: .venv/demo.installed
 	$(BIN)/python -m rlblocks.experiments --buffers fifo reservoir --seeds 0 1 --out results/demo
@@ -11,6 +11,10 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# Every off-policy algorithm and collector of the libraries that we adapt.
+test-trainers: .venv/test.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --disable-warnings tests/adapters/every_trainer/run_*.py
 
 bench: .venv/demo.installed
 	$(BIN)/python -m benchmarks

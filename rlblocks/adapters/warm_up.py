@@ -27,7 +27,8 @@ class WarmUp:
 
     def _rearm(self) -> None:
         # A cut brings a slice no nearer, and the libraries' slice samplers wait too.
-        waits = self.buffer.tracks_episodes and not hasattr(self.buffer.sampler, "length")
+        joins = getattr(self.buffer, "tracks_episodes", False)  # A user's own class may not say.
+        waits = joins and not hasattr(self.buffer.sampler, "length")
         self.writes: list[dict[str, Any]] | None = [] if waits else None
         self._stand_in: tuple[int, Buffer] | None = None
 

@@ -1,4 +1,4 @@
-"""Each off-policy algorithm of Stable-Baselines3, with its default settings. `make trainers`."""
+"""Each off-policy algorithm of Stable-Baselines3, with its defaults: `make test-trainers`."""
 
 import functools
 

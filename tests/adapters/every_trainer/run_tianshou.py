@@ -1,4 +1,4 @@
-"""Each off-policy and offline algorithm of Tianshou, with its default settings. `make trainers`."""
+"""Each off-policy and offline algorithm of Tianshou, with its defaults: `make test-trainers`."""
 
 import functools
 import inspect

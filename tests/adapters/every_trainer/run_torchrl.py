@@ -1,4 +1,4 @@
-"""Each off-policy trainer, loss and one-machine collector of TorchRL. `make trainers`."""
+"""Each off-policy trainer, loss and one-machine collector of TorchRL: `make test-trainers`."""
 
 import functools
 
