@@ -207,7 +207,8 @@ class ReplayBuffer:
         ids = rows.get("collector", {}).get("traj_ids")
         labels = rows.get(ENVIRONMENT, ids)
         keys = batch_rows if labels is None else to_numpy(labels).reshape(-1)
-        if len(np.unique(np.stack([keys, batch_rows]), axis=1).T) > len(np.unique(keys)):
+        _, first, same_key = np.unique(keys, return_index=True, return_inverse=True)
+        if (batch_rows != batch_rows[first[same_key]]).any():
             keys = batch_rows  # Each environment numbers its own trajectories.
 
         def warn() -> None:

@@ -44,7 +44,11 @@ class TrajectoryWriter:
 
         done = rows["terminated"] | rows["truncated"]
         gap = torch.zeros_like(done)
-        gap[earlier] = differ(take(starts, later), take(ends, earlier)) & ~done[earlier]
+        if len(earlier) and (later == earlier + 1).all():  # Then no frame need be copied.
+            breaks = differ(take(starts, slice(1, None)), take(ends, slice(-1)))[earlier]
+        else:
+            breaks = differ(take(starts, later), take(ends, earlier))
+        gap[earlier] = breaks & ~done[earlier]
         if (gap[earlier] & (ids[earlier] == ids[later])).any():
             on_gap()
         rows = rows | {"truncated": rows["truncated"] | gap}
@@ -83,14 +87,14 @@ class TrajectoryWriter:
         taken = {stream for stream, _ in self._open.values()}.difference(abandoned)
         free = sorted(set(range(len(taken) + len(keys))) - taken, reverse=True)
         ending: list[tuple[int, int]] = []  # Where a finished trajectory gives up its stream.
-        streams = np.empty(len(keys), dtype=np.int64)
-        for place in np.argsort(first).tolist():
-            key = int(keys[place])
-            while ending and ending[0][0] < first[place]:
+        order, streams = np.argsort(first), np.empty(len(keys), dtype=np.int64)
+        columns = (column.tolist() for column in np.stack([keys, first, last, finished])[:, order])
+        for place, key, start, stop, ended in zip(order.tolist(), *columns, strict=True):
+            while ending and ending[0][0] < start:
                 free.append(heapq.heappop(ending)[1])
             streams[place] = stream = self._open[key][0] if key in self._open else free.pop()
-            if finished[place]:
-                heapq.heappush(ending, (int(last[place]), stream))
+            if ended:
+                heapq.heappush(ending, (stop, stream))
             else:
                 still_open[key] = stream, self._batches
         return streams, abandoned, still_open

@@ -276,11 +276,11 @@ def test_an_algorithm_of_one_step_does_not_take_n_step_rows_silently(name):
 @pytest.mark.parametrize("buffer", BUFFERS)
 def test_the_asynchronous_collector(buffer, monkeypatch):
     class Policy(modelfree.dqn.DiscreteQLearningPolicy):
-        """With any buffer, this collector fails on a policy that returns no `policy` entry."""
+        """With any buffer, this collector needs a policy that returns `policy` and `state`."""
 
         def forward(self, batch, *args, **kwargs):
             result = super().forward(batch, *args, **kwargs)
-            result.policy = Batch(act=result.act)
+            result.policy, result.state = Batch(act=result.act), result.act
             return result
 
     monkeypatch.setattr(modelfree.dqn, "DiscreteQLearningPolicy", Policy)
