@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlblocks.learning.checks import check_fraction
+from rlblocks.learning.checks import check_fraction, full_precision, one_a_row
+from rlblocks.learning.returns import td_targets
 
 QFunction = Callable[[Any], Tensor]
 
@@ -34,6 +35,7 @@ class _Settings:
         default=0.99, validator=lambda _, field, value: check_fraction(field.name, value)
     )
     criterion: Callable[[Tensor, Tensor], Tensor] = _huber
+    floor: str | None = attrs.field(default=None, kw_only=True)
 
 
 class QLoss(_Settings):
@@ -43,7 +45,8 @@ class QLoss(_Settings):
     `action`, `reward`, `next_obs`, and either `discount`, which then replaces `gamma`, or
     `terminated`. It may have `weights`. Fields are tensors or arrays, and all but the
     observations are `[batch]` or `[batch, 1]`. `criterion(prediction, target)` returns `[batch]`;
-    the default is the Huber loss. A missing or misshapen field raises ValueError.
+    the default is the Huber loss. `floor` names a field, such as a stored return, that the target
+    is raised to. A missing or misshapen field raises ValueError.
     """
 
     def __call__(self, batch: Any) -> LossResult:
@@ -66,8 +69,7 @@ def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult
     q_values = loss.model(_as_input(_field(batch, "obs"), parameter))
     if q_values.ndim != 2:
         raise ValueError(f"the model must return [batch, actions], got {list(q_values.shape)}")
-    # Targets in half precision would round small rewards away.
-    q_values = q_values.to(torch.promote_types(q_values.dtype, torch.float32))
+    q_values = full_precision(q_values)
     prediction = q_values.gather(1, _actions(batch, q_values)[:, None]).squeeze(1)
 
     with torch.no_grad():
@@ -78,9 +80,10 @@ def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult
         future = next_values(_as_input(_field(batch, "next_obs"), parameter))
         if future.shape != prediction.shape:
             raise ValueError(f"next_obs must have {len(prediction)} rows, got {len(future)}")
-        future = discount * future
-        # A terminal observation's value may be anything, NaN included.
-        target = _vector(batch, "reward", prediction) + future.masked_fill_(discount == 0, 0)
+        if loss.floor is not None and not _has(batch, loss.floor):
+            raise ValueError(f"the batch has no field {loss.floor!r} to floor the target at")
+        floor = None if loss.floor is None else _vector(batch, loss.floor, prediction)
+        target = td_targets(_field(batch, "reward"), discount, future.to(prediction), floor)
 
     unreduced = loss.criterion(prediction, target)
     if unreduced.shape != prediction.shape:
@@ -114,13 +117,7 @@ def _field(batch: Any, name: str) -> Any:
 
 def _vector(batch: Any, name: str, like: Tensor) -> Tensor:
     """The field as `[batch]`, with the dtype and device of `like`."""
-    value = _field(batch, name)
-    value = value.copy() if isinstance(value, np.ndarray) else value  # it may be reversed
-    value = torch.as_tensor(value, dtype=like.dtype, device=like.device)
-    rows = like.shape[0]
-    if value.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"{name} must have shape [{rows}] or [{rows}, 1], got {list(value.shape)}")
-    return value if value.ndim == 1 else value.squeeze(1)
+    return one_a_row(name, _field(batch, name), like)
 
 
 def _actions(batch: Any, q_values: Tensor) -> Tensor:

@@ -1,9 +1,27 @@
 """Pure functions over consecutive steps."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from rlblocks.learning.checks import check_fraction
+from rlblocks.learning.checks import check_fraction, full_precision, one_a_row
+
+
+def td_targets(reward: Any, discount: Any, next_values: Tensor, floor: Any = None) -> Tensor:
+    """`reward + discount * next_values` as `[batch]`, without gradient, and at least `floor`.
+
+    Each argument is `[batch]` or `[batch, 1]`, in any mix; another shape raises ValueError. A
+    return that the agent once got from a transition is a sound `floor` where the environment is
+    deterministic, and an optimistic one elsewhere.
+    """
+    if next_values.ndim == 0:
+        raise ValueError("next_values must have shape [batch] or [batch, 1], got a scalar")
+    like = full_precision(next_values.detach())
+    future, discount = one_a_row("next_values", like, like), one_a_row("discount", discount, like)
+    # A terminal observation's value may be anything, NaN included.
+    targets = one_a_row("reward", reward, like) + (discount * future).masked_fill_(discount == 0, 0)
+    return (targets if floor is None else targets.maximum(one_a_row("floor", floor, like))).detach()
 
 
 def lambda_returns(
