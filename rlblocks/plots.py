@@ -48,7 +48,8 @@ def plot_contents(buffer: Any, by: str | None = None) -> "Figure":
         axes = next(panels)
         parts = [values[members] for members in groups.values()]
         axes.hist(parts, _edges(values), stacked=True, color=colors)
-        axes.set(title=title, ylabel="rows")
+        axes.set_title(title, parse_math=False)
+        axes.set_ylabel("rows")
         axes.locator_params(axis="x", nbins=5)
     sizes = {name: value.nbytes for name, value in fields.items() if isinstance(value, Tensor)}
     _bars(next(panels), "bytes of contents()", sizes, "{:,.0f}", "0.5")
@@ -101,8 +102,10 @@ def _edges(values: np.ndarray, bins: int = _BINS) -> np.ndarray:
 
 
 def _bars(axes: Any, title: str, lengths: Mapping[str, float], form: str, colors: Any) -> None:
-    bars = axes.barh(list(lengths), list(lengths.values()), color=colors)
+    bars = axes.barh(range(len(lengths)), list(lengths.values()), color=colors)
+    axes.set_yticks(range(len(lengths)), list(lengths), parse_math=False)  # A $ stays a $.
     axes.bar_label(bars, fmt=form, padding=3)
-    axes.set(title=title, xticks=[])
+    axes.set_title(title, parse_math=False)
+    axes.set_xticks([])
     axes.margins(x=0.3)
     axes.invert_yaxis()

@@ -3,14 +3,16 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
 
-from rlblocks.experiments.buffers import built_in_buffers
 from rlblocks.experiments.curricula import CURRICULA
-from rlblocks.experiments.figure import plot_results
+from rlblocks.experiments.experiment import compared
+from rlblocks.experiments.figure import plot_capacities, plot_results
+from rlblocks.experiments.methods import built_in_methods
 from rlblocks.experiments.names import unknown
 from rlblocks.experiments.reading import load_experiment
 from rlblocks.experiments.results import FILE_NAME
@@ -24,7 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:  # As `python -m` does, for "module:function".
         sys.path.insert(0, os.getcwd())
     try:
-        _run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _run(options)
     except KeyboardInterrupt:
         print("rlblocks: interrupted; the same command goes on from here", file=sys.stderr)
         return 130
@@ -33,36 +37,46 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise  # It came from a run, so the traceback is the useful part.
         print(f"rlblocks: {error}", file=sys.stderr)
         return 1 if isinstance(error, RuntimeError) else 2
-    return 0
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace) -> int:
     import_extra("matplotlib", "experiments")
-    keys = ("seeds", "capacity", "forward_transfer")
+    keys = ("seeds", "capacity", "forward_transfer", "score", "boundaries", "device")
     changes = {key: value for key in keys if (value := getattr(options, key)) is not None}
+    if len(changes.get("capacity", ())) == 1:
+        changes["capacity"] = changes["capacity"][0]
     experiment = load_experiment(options.experiment)
-    named = {recipe.name: recipe for recipe in experiment.buffers}
-    for name in options.buffers or ():
-        if ":" not in name and name not in (known := [*named, *built_in_buffers()]):
-            raise unknown("buffer", name, known)
-    buffers = [named.get(name, name) for name in dict.fromkeys(options.buffers or named)]
-    experiment = attrs.evolve(experiment, buffers=buffers, **changes)
-    names = [recipe.name for recipe in experiment.buffers]
+    named = {method.name: method for method in compared(experiment)}
+    for name in options.methods or ():
+        if ":" not in name and name not in (known := [*named, *built_in_methods()]):
+            raise unknown("method", name, known)
+    methods = [named.get(name, name) for name in dict.fromkeys(options.methods or named)]
+    experiment = attrs.evolve(experiment, buffers=(), methods=methods, **changes)
+    names = [method.name for method in experiment.methods]
     if options.baseline not in (None, *names):
         raise unknown("baseline", options.baseline, names)
     out = (options.out or Path("results", Path(options.experiment).stem)).expanduser()
 
     results = run(experiment, out, workers=options.workers, progress=not options.quiet)
     print(results.table(options.baseline))
-    plot_results(results).savefig(out / "figure.png")
     print(f"\nMeans over seeds, with 95% bootstrap intervals.\nResults: {out / FILE_NAME}")
-    print(f"Figure:  {out / 'figure.png'}")
+    figures = {"figure.png": plot_results}
+    if isinstance(experiment.capacity, tuple):
+        figures["capacities.png"] = plot_capacities
+    for name, plot in figures.items() if results.runs else ():
+        plot(results).savefig(out / name)
+        print(f"Figure:  {out / name}")
+    return 1 if results.failures else 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"rlblocks: warning: {message}", file=sys.stderr)
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="rlblocks",
-        description="Trains an agent through a curriculum with each buffer, and compares them.",
+        description="Trains agents with their buffers through a curriculum, and compares them.",
         epilog="Options replace the settings of the file. A rerun skips the finished runs.",
     )
     add = parser.add_argument
@@ -72,12 +86,21 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default="minigrid-small",
         help=f"a TOML file, or one of {', '.join(CURRICULA)} (default: %(default)s)",
     )
-    add("--buffers", nargs="+", metavar="NAME", help="presets, unlimited, or module:function")
-    add("--seeds", nargs="+", type=int, metavar="SEED", help="one run for each buffer and seed")
-    add("--capacity", type=float, metavar="ROWS", help="the size of each buffer")
+    add(
+        "--methods",
+        "--buffers",
+        nargs="+",
+        metavar="NAME",
+        help="lifelong, ewc, agem, unlimited, a preset, or module:function",
+    )
+    add("--seeds", nargs="+", type=int, metavar="SEED", help="one run for each method and seed")
+    add("--capacity", nargs="+", type=float, metavar="ROWS", help="one size of buffer, or several")
+    add("--score", help="success, return, or info:KEY")
+    add("--boundaries", help="known, or hidden from agents and buffers")
+    add("--device", help="for agents and buffers, such as cuda")
     add("--out", type=Path, metavar="DIR", help="for results and figure (default: results/NAME)")
     add("--workers", type=int, metavar="N", help="processes (default: one for each core)")
-    add("--baseline", metavar="NAME", help="also show paired differences from this buffer")
+    add("--baseline", metavar="NAME", help="also show paired differences from this method")
     add(
         "--forward-transfer",
         action=argparse.BooleanOptionalAction,
@@ -87,5 +110,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options, extra = parser.parse_known_args(arguments)
     if extra:
         flags = [f"--{key.replace('_', '-')}" for key in vars(options) if key != "experiment"]
+        flags.append("--buffers")
         parser.error(str(unknown("argument", extra[0], flags)))
     return options

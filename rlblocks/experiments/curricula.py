@@ -2,12 +2,24 @@
 
 from typing import Any
 
+from rlblocks.experiments.pendulums import WiredPendulum
+
 
 def _minigrid(*stages: tuple[str, int]) -> list[dict[str, Any]]:
     return [
         {"env": f"MiniGrid-{name}-v0", "name": name, "steps": steps, "max_steps": 50}
         for name, steps in stages
     ]
+
+
+def _pendulum(name: str, steps: int, **options: Any) -> dict[str, Any]:
+    return {
+        "env": WiredPendulum,
+        "name": name,
+        "steps": steps,
+        "max_steps": 100,
+        "options": options,
+    }
 
 
 # For short stages: each update carries values further, and exploration ends sooner.
@@ -33,5 +45,18 @@ CURRICULA: dict[str, dict[str, Any]] = {
         "tasks": _minigrid(("LavaGapS5", 2000), ("Dynamic-Obstacles-Random-5x5", 25_000)),
         "capacity": 2700,
         "agent": _QUICK_AGENT,
+    },
+    "control": {
+        "tasks": [
+            _pendulum("Pendulum", 2000),
+            _pendulum("reversed motor", 3000, reverse=True),
+            _pendulum("reversed motor, g=7", 2000, reverse=True, g=7.0),
+        ],
+        "capacity": 700,
+        "agent": {"use": "sac", "reward_scale": 0.1},
+        "score": "return",
+        "batch_size": 128,
+        "update_every": 1,
+        "evaluation_episodes": 50,
     },
 }

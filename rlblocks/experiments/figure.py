@@ -1,10 +1,11 @@
-"""The figure of an experiment."""
+"""The figures of an experiment."""
 
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlblocks.experiments.records import method_of, score_key
 from rlblocks.experiments.results import Results
 from rlblocks.experiments.statistics import bootstrap
 from rlblocks.extras import import_extra
@@ -16,46 +17,90 @@ _MOST_COLUMNS = 4
 
 
 def plot_results(results: Results) -> "Figure":
-    """For each buffer, each task's success over training, above its share of the memory.
+    """For each method, each task's score over training, above its share of the memory.
 
     Lines are means over seeds, bands are 95% intervals, and dashes mark the task changes. The
     strip on top has the colour of the task in training. Raises ValueError if there are no runs.
     """
-    names = results.buffers
+    names, key = results.buffers, score_key(results.settings)
     if not names:
         raise ValueError("there are no runs to plot")
     columns = min(len(names), _MOST_COLUMNS)
     rows = math.ceil(len(names) / columns)
-    size = (max(3.2 * columns, 8), 3.5 * rows + 0.4)
-    figure = import_extra("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
+    figure = _new_figure(max(3.2 * columns, 8), 3.5 * rows + 0.4)
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[2, 1] * rows)
     for index, name in enumerate(names):
         row, column = divmod(index, columns)
-        top = figure.add_subplot(grid[2 * row, column])
+        top = figure.add_subplot(grid[2 * row, column], sharey=figure.axes[0] if index else None)
         bottom = figure.add_subplot(grid[2 * row + 1, column], sharex=top)
         curves = results.curves(name)
-        _plot_success(top, curves, results.tasks)
+        _plot_scores(top, curves, key)
         _plot_memory(bottom, curves)
         _mark_stages(top, bottom, results.settings["stages"])
         final = results.metric("final", name)
         title = f"{name}: final {final.mean():.2f} (n={len(final)})"
         top.set_title(title, fontsize="medium", parse_math=False)
         if column == 0:
-            top.set_ylabel("success")
+            top.set_ylabel(key.replace("returns", "return"))
             bottom.set_ylabel("memory share")
-    lines = figure.axes[0].lines[: len(results.tasks)]
-    figure.legend(
-        lines, results.tasks, loc="outside upper center", ncols=columns + 2, frameon=False
-    )
+    _legend(figure, figure.axes[0].lines[: len(results.tasks)], results.tasks, columns + 2)
     return figure
 
 
-def _plot_success(axes: Any, curves: dict[str, np.ndarray], tasks: list[str]) -> None:
-    for task in range(len(tasks)):
-        mean, low, high = np.transpose([bootstrap(seeds) for seeds in curves["success"].T[task]])
+def plot_capacities(results: Results) -> "Figure":
+    """Each method's final score against the capacity, with 95% intervals.
+
+    Unlimited memory is a dashed line. Raises ValueError unless `capacity` was a list.
+    """
+    methods: dict[Any, dict[int, str]] = {}
+    for run in results.runs:
+        if "capacity" in run:
+            methods.setdefault(method_of(run), {})[run["capacity"]] = run["buffer"]
+    if not methods:
+        raise ValueError("there are no runs to plot by capacity: give capacity as a list")
+    figure, lines = _new_figure(6.4, 4), []
+    axes = figure.add_subplot(xscale="log", xlabel="capacity, in transitions")
+    for index, (method, names) in enumerate(methods.items()):
+        sizes, color = sorted(names), f"C{index}"
+        mean, low, high = np.transpose(
+            [bootstrap(results.metric("final", names[s])) for s in sizes]
+        )
+        if names[sizes[0]] == method:  # It ran once, for all capacities.
+            lines.append(axes.axhline(mean[0], color=color, linestyle="--"))
+            axes.axhspan(*np.nan_to_num([low[0], high[0]], nan=mean[0]), color=color, alpha=0.15)
+        else:
+            lines += axes.plot(sizes, mean, "o-", color=color)
+            axes.vlines(sizes, low, high, color=color)
+    sizes = sorted({size for names in methods.values() for size in names})
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.minorticks_off()
+    axes.set_ylabel(f"final {score_key(results.settings).replace('returns', 'return')}")
+    _legend(figure, lines, list(methods), _MOST_COLUMNS)
+    return figure
+
+
+def _new_figure(width: float, height: float) -> "Figure":
+    module = import_extra("matplotlib.figure", "plot")
+    return module.Figure((width, height), dpi=110, layout="constrained")
+
+
+def _legend(figure: "Figure", lines: Any, labels: list[str], columns: int) -> None:
+    # Set afterwards, as matplotlib drops a label that starts with _ and reads $ as mathematics.
+    blanks = ["-"] * len(labels)
+    legend = figure.legend(lines, blanks, loc="outside upper center", ncols=columns, frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _plot_scores(axes: Any, curves: dict[str, np.ndarray], key: str) -> None:
+    for task, points in enumerate(curves[key].T):
+        mean, low, high = np.transpose([bootstrap(seeds) for seeds in points])
         axes.plot(curves["steps"], mean, color=f"C{task}")
         axes.fill_between(curves["steps"], low, high, color=f"C{task}", alpha=0.2, linewidth=0)
-    axes.set(xlim=(0, curves["steps"][-1]), ylim=(-0.03, 1.1))
+    axes.set_xlim(0, curves["steps"][-1])
+    axes.margins(y=0.08)
+    if key == "success":
+        axes.set_ylim(-0.03, 1.1)
     axes.tick_params(labelbottom=False)
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,21 @@ import attrs
 
 from rlblocks.experiments.curricula import CURRICULA
 from rlblocks.experiments.experiment import Experiment, from_table
+from rlblocks.experiments.methods import parse_agent
 from rlblocks.experiments.names import unknown
+
+_DEEPEST = 32
 
 
 def load_experiment(source: str | os.PathLike[str], **changes: Any) -> Experiment:
     """The built-in curriculum or TOML file `source`, with `changes` to its settings.
 
-    A file's folder joins `sys.path`, so that "module:function" finds a module beside it.
-    Raises ValueError or TypeError for a missing or bad file, or a bad setting.
+    Options of the same agent merge with those already there. A file's folder joins `sys.path`, so
+    that "module:function" finds a module beside it. Raises ValueError or TypeError for a missing
+    or bad file, or a bad setting.
     """
     if source in CURRICULA:
-        return from_table(Experiment, {**CURRICULA[str(source)], **changes})
+        return from_table(Experiment, _merged(CURRICULA[str(source)], changes))
     path = Path(source).expanduser()
     if not path.exists() or path.is_dir():
         nearby = map(str, path.parent.glob("*.toml"))
@@ -30,7 +35,7 @@ def load_experiment(source: str | os.PathLike[str], **changes: Any) -> Experimen
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
     try:
-        return from_table(Experiment, {**_extend(_parse(path.read_bytes())), **changes})
+        return from_table(Experiment, _merged(_extend(_parse(path.read_bytes())), changes))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except TypeError as error:
@@ -46,27 +51,47 @@ def _extend(table: dict[str, Any]) -> dict[str, Any]:
     name = table.pop("curriculum", None)
     if name is not None and str(name) not in CURRICULA:
         raise unknown("curriculum", name, CURRICULA)
-    base, agent = CURRICULA.get(name, {}), table.get("agent")
-    if isinstance(agent, dict) and not agent.keys() & {
-        "use",
-        "name",
-    }:  # the default agent's options
-        if strays := [key for key in agent if key in known]:
-            raise ValueError(
-                f"{strays[0]!r} is not an agent key: move it above the first [section]"
-            )
-        table["agent"] = {**base.get("agent", {}), **agent}
-    return {**base, **table}
+    base, agent = CURRICULA.get(name, {}), table.get("agent", {})
+    is_default = isinstance(agent, dict) and not agent.keys() & {"use", "name"}
+    if strays := [key for key in known if is_default and key in agent and key != "device"]:
+        raise ValueError(f"{strays[0]!r} is not an agent key: move it above the first [section]")
+    return _merged(base, table)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes` over `base`. An agent's options merge, unless the change names another agent."""
+    if changes.keys() & {"buffers", "methods"}:
+        base = {key: value for key, value in base.items() if key not in ("buffers", "methods")}
+    merged = {**base, **changes}
+    if "agent" in base and "agent" in changes:
+        was, now = parse_agent(base["agent"]), changes["agent"]
+        if isinstance(now, Mapping) and not now.keys() & {"use", "name"}:
+            merged["agent"] = attrs.evolve(was, options={**was.options, **now})
+        elif (now := parse_agent(now)).factory is was.factory:
+            merged["agent"] = attrs.evolve(now, options={**was.options, **now.options})
+    return merged
 
 
 def _parse(data: bytes) -> dict[str, Any]:
     text = _decode(data)
     try:
-        return tomllib.loads(text, parse_float=_number)
+        table = tomllib.loads(text, parse_float=_number)
     except tomllib.TOMLDecodeError as error:
         found = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else text.rstrip().split("\n")[-1]
-        raise ValueError(f"not valid TOML: {error}: {line.strip()!r}{_hint(line)}") from None
+        raise ValueError(f"not valid TOML: {error}: {line.strip()[:200]!r}{_hint(line)}") from None
+    except RecursionError:
+        table = None
+    if table is None or _nests_deeper(table, _DEEPEST):
+        raise ValueError(f"lists and tables may be nested at most {_DEEPEST} deep")
+    return table
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(part, levels - 1) for part in parts)
 
 
 def _decode(data: bytes) -> str:

@@ -18,6 +18,7 @@ class Recipe:
     name: str
     factory: Callable[..., Any]
     options: dict[str, Any]
+    key: str = attrs.field(default="", repr=False)  # the text that named the factory, if any
 
     @classmethod
     def parse(cls, spec: Any, kind: str, built_in: Mapping[str, Callable[..., Any]]) -> "Recipe":
@@ -35,14 +36,15 @@ class Recipe:
             raise TypeError(f"a {kind} must be a name, 'module:function' or callable, got {use!r}")
         if ":" not in use and use not in built_in:
             raise unknown(kind, use, built_in)
-        return cls(str(name or use), built_in.get(use) or import_callable(use), options)
+        return cls(str(name or use), built_in.get(use) or import_callable(use), options, use)
 
     def build(self, *args: Any, **offers: Any) -> Any:
         """Calls the factory with `args`, the options, and those `offers` that it takes."""
         parameters = inspect.signature(self.factory).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        # A factory's **options usually end at a Buffer, which takes a seed and no other offer.
-        taken = {k: v for k, v in offers.items() if k in parameters or (takes_any and k == "seed")}
+        # A factory's **options usually end at a Buffer, which takes these offers and no other.
+        names = {*parameters, *(("seed", "device", "readers") if takes_any else ())}
+        taken = {name: value for name, value in offers.items() if name in names}
         try:
             return self.factory(*args, **{**taken, **self.options})
         except (TypeError, ValueError) as error:

@@ -3,18 +3,21 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import attrs
 
 from rlblocks.experiments.experiment import Experiment
+from rlblocks.experiments.learner import is_divergence
 from rlblocks.experiments.names import count
+from rlblocks.experiments.plan import Entry, entries
+from rlblocks.experiments.records import Record, method_of
 from rlblocks.experiments.results import FILE_NAME, Results
-from rlblocks.experiments.training import check, train
+from rlblocks.experiments.resuming import resume
+from rlblocks.experiments.training import train
+from rlblocks.experiments.trial import check
 from rlblocks.experiments.workers import Progress, run_jobs
 from rlblocks.extras import import_extra
 
@@ -29,86 +32,78 @@ def run(
     workers: int | None = None,
     progress: bool = True,
 ) -> Results:
-    """Trains every buffer on every seed, in `workers` processes (default: one for each core).
+    """Trains every method on every seed, in `workers` processes (default: one for each core).
 
     `out`/results.json is written as each run ends, and runs already in it are skipped. Returns
-    the runs that `experiment` asks for. Raises ValueError or TypeError, before any training, for
-    a bad setting or if `out` holds runs with other settings; and RuntimeError if a worker fails.
+    the runs that `experiment` asks for. One that diverges goes to `Results.failures`, with a
+    warning. Raises ValueError or TypeError, before any training, for a bad setting or if `out`
+    holds runs with other settings; and RuntimeError if a worker fails.
     """
     workers = _cores() if workers is None else count(workers, "workers")
     tqdm = import_extra("tqdm.auto", "experiments").tqdm
     # Through JSON, so that they compare equal to saved ones.
     results = Results(json.loads(json.dumps(experiment.settings())))
-    check(
-        experiment,
-        [*experiment.buffers, *[experiment.scratch_buffer] * experiment.forward_transfer],
-    )
+    planned = entries(experiment)
+    check(planned)
     with ExitStack() as stack:
         path = None if out is None else Path(out).expanduser() / FILE_NAME
         if path:
             stack.enter_context(_claim(path.parent))
-            results = _resume(path, results.settings) if path.exists() else results
+            results = resume(path, results.settings) if path.exists() else results
             results.save(path)  # An unwritable folder shows now, not after the first run.
-        jobs = list(_missing(experiment, results))
-        steps = sum(job.args[0].total_steps for job in jobs)
+        jobs = list(_missing(planned, experiment.seeds, results))
+        steps = sum(job.args[0].experiment.total_steps for job in jobs)
         hidden = not (progress and jobs)
         bar = stack.enter_context(tqdm(total=steps, unit="step", unit_scale=True, disable=hidden))
-        names = list(results.settings["buffers"])
         for record in stack.enter_context(closing(run_jobs(jobs, workers, bar.update))):
-            (results.runs if "buffer" in record else results.scratch).append(record)
-            results.runs.sort(key=lambda run: (names.index(run["buffer"]), run["seed"]))
-            results.scratch.sort(key=lambda run: (run["task"], run["seed"]))
+            _file(results, record)
             if path:
                 results.save(path)
-    return results.select([recipe.name for recipe in experiment.buffers], experiment.seeds)
+    names = [entry.label["buffer"] for entry in planned if "buffer" in entry.label]
+    results = results.select(names, experiment.seeds)
+    for failure in results.failures:
+        name = failure.get("buffer") or f"{results.tasks[failure['task']]} from scratch"
+        message = f"the run of {name} with seed {failure['seed']} diverged: {failure['error']}"
+        warnings.warn(message, stacklevel=2)
+    return results
 
 
-def _missing(experiment: Experiment, results: Results) -> Iterator[partial[dict[str, Any]]]:
-    """Seed by seed, so that an interrupted experiment still compares all its buffers."""
-    finished = {(run["buffer"], run["seed"]) for run in results.runs}
-    references = {(run["task"], run["seed"]) for run in results.scratch}
-    for seed in experiment.seeds:
-        for recipe in experiment.buffers:
-            if (recipe.name, seed) not in finished:
-                one = attrs.evolve(experiment, buffers=[recipe])
-                yield partial(_job, one, {"buffer": recipe.name, "seed": seed})
-        for task in range(1, len(results.tasks)):
-            if experiment.forward_transfer and (task, seed) not in references:
-                yield partial(_job, experiment.from_scratch(task), {"task": task, "seed": seed})
+def _missing(
+    planned: list[Entry], seeds: tuple[int, ...], results: Results
+) -> Iterator[partial[Record]]:
+    """Seed by seed, so that an interrupted experiment still compares all its methods."""
+    records = [*results.runs, *results.scratch, *results.failures]
+    done = [{run["seed"] for run in records if entry.is_done_by(run)} for entry in planned]
+    for seed in seeds:
+        for entry, finished in zip(planned, done, strict=True):
+            if seed not in finished:
+                yield partial(_job, entry, seed)
 
 
-def _job(experiment: Experiment, label: dict[str, Any], progress: Progress) -> dict[str, Any]:
+def _job(entry: Entry, seed: int, progress: Progress) -> Record:
+    label = {**entry.label, "seed": seed}
     try:
-        return {**label, **train(experiment, experiment.buffers[0], label["seed"], progress)}
+        return {**label, **train(entry.experiment, seed, progress)}
     except Exception as error:
-        error.add_note(f"in the run of {experiment.buffers[0].name} with seed {label['seed']}")
+        if is_divergence(error):  # The same seed would diverge again, so a rerun skips it.
+            return {**label, "error": str(error)[:500]}
+        error.add_note(f"in the run of {entry.method.name} with seed {seed}")
         raise
 
 
-def _resume(path: Path, settings: dict[str, Any]) -> Results:
-    saved = Results.load(path)
-    if not saved.runs and not saved.scratch:
-        return Results(settings)
-    # Buffers may be added; one that has runs may not change.
-    ran = {name: saved.settings["buffers"][name] for name in saved.buffers}
-    before = {**saved.settings, "buffers": {**settings["buffers"], **ran}}
-    after = {**settings, "buffers": {**ran, **settings["buffers"]}}
-    if changes := list(_changes(before, after, "")):
-        raise ValueError(
-            f"{path} holds runs with other settings ({'; '.join(changes[:3])}): "
-            "choose another output folder, or delete that file"
-        )
-    return attrs.evolve(saved, settings=after)
+def _file(results: Results, record: Record) -> None:
+    """Adds `record` in an order that does not depend on which run ended first."""
+    names = [None, *results.settings["buffers"]]
 
+    def place(run: Record) -> tuple[int, ...]:
+        name = method_of(run) or run.get("reference")
+        position = names.index(name) if name in names else len(names)
+        return position, run.get("capacity", 0), run.get("task", -1), run["seed"]
 
-def _changes(before: Any, after: Any, where: str) -> Iterator[str]:
-    if isinstance(before, list) and isinstance(after, list):
-        before, after = dict(enumerate(before)), dict(enumerate(after))
-    if isinstance(before, dict) and isinstance(after, dict):
-        for key in {**before, **after}:
-            yield from _changes(before.get(key, "unset"), after.get(key, "unset"), f"{where}.{key}")
-    elif before != after:
-        yield f"{where[1:]} was {str(before)[:60]}, is now {str(after)[:60]}"
+    finished = results.runs if "buffer" in record else results.scratch
+    records = results.failures if "error" in record else finished
+    records.append(record)
+    records.sort(key=place)
 
 
 @contextmanager

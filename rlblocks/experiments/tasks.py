@@ -2,15 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rlblocks.experiments.grid_view import GridView
-from rlblocks.experiments.names import count_field, import_callable, import_module, unknown
+from rlblocks.experiments.grid_view import VIEWS, GridView
+from rlblocks.experiments.names import count_field, import_callable, import_module, number, unknown
 from rlblocks.experiments.recipes import explain, name_of
 from rlblocks.extras import import_extra
 
@@ -22,18 +23,29 @@ _FALLBACK_MAX_STEPS = 1000
 class Task:
     """`steps` steps of training on `env`: a Gymnasium id, "module:function" or a callable.
 
-    `options` go to the environment. Episodes are truncated after `max_steps` (default: the
-    environment's registered limit, or 1,000). An episode is a success if its return reaches
-    `solved_at` (default: the registered reward threshold, or else any return above 0).
     Raises ValueError for an unknown environment, with the nearest match.
+
+    Args:
+        options: Go to the environment's constructor. One that it does not take sets the
+            attribute of that name, such as Pendulum's mass `m`.
+        max_steps: Truncates episodes. Default: the registered limit, or 1,000.
+        solved_at: The return that is a success. Default: the registered threshold, or else any
+            return above 0.
+        drift: Options as `[first, last]`, which move linearly through each stage, episode by
+            episode. Evaluation uses the last values.
+        train: If false, the task is only evaluated, and needs no `steps`.
+        view: For MiniGrid, "navigation" or "objects". Default: the first that shows the grid.
     """
 
     env: str | Callable[..., gym.Env]
-    steps: int = count_field()
+    steps: int = count_field(default=None)
     name: str | None = attrs.field(default=None, kw_only=True)
     options: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     max_steps: int | None = count_field(default=None, kw_only=True)
     solved_at: float | None = attrs.field(default=None, kw_only=True)
+    drift: Mapping[str, Sequence[float]] = attrs.field(factory=dict, kw_only=True)
+    train: bool = attrs.field(default=True, kw_only=True)
+    view: str | None = attrs.field(default=None, kw_only=True)
     # Resolved here, because a worker process does not see what this one has registered.
     source: EnvSpec | Callable[..., gym.Env] = attrs.field(init=False, repr=False, eq=False)
 
@@ -42,43 +54,94 @@ class Task:
             ("name", str | None, "text"),
             ("options", Mapping, "a table"),
             ("solved_at", int | float | None, "a number"),
+            ("drift", Mapping, "a table"),
+            ("train", bool, "true or false"),
         ):
             if not isinstance(getattr(self, key), kind):
                 raise TypeError(f"{key} must be {expected}, got {getattr(self, key)!r}")
+        if self.train and self.steps is None:
+            raise ValueError("the task key 'steps' is missing")
+        if self.solved_at is not None:
+            number(self.solved_at, "solved_at")
+        if self.view not in (None, *VIEWS):
+            raise unknown("view", str(self.view), VIEWS)
+        for key, ends in self.drift.items():
+            if not (isinstance(ends, list | tuple) and len(ends) == 2):
+                raise ValueError(f"the drift of {key} must be [first, last], got {ends!r}")
+            for end in ends:
+                number(end, f"each end of the drift of {key}")
+            if key in self.options or not self.train:
+                raise ValueError(f"{key} cannot drift: it is among the options, or train is false")
         object.__setattr__(self, "source", _resolve(self.env))
 
     @property
     def label(self) -> str:
-        """The name that tables and figures show."""
-        return self.name or (self.env if isinstance(self.env, str) else name_of(self.env))
+        """The name that tables and figures show: `name`, or the environment with its options."""
+        if self.name:
+            return self.name
+        plain = str | int | float | tuple | list
+        shown = [f"{k}={v}" if isinstance(v, plain) else k for k, v in sorted(self.options.items())]
+        shown += [f"{key}={first} to {last}" for key, (first, last) in sorted(self.drift.items())]
+        base = self.env if isinstance(self.env, str) else name_of(self.env)
+        return f"{base} ({textwrap.shorten(', '.join(shown), 60)})" if shown else base
 
-    def make(self) -> gym.Env:
-        """A new environment with a time limit, whose observations are single arrays."""
-        env = self._make_raw()
+    def make(self, progress: float = 1.0) -> gym.Env:
+        """A new environment with a time limit, whose observations are single arrays.
+
+        Drifting options are the share `progress` of their way along.
+        """
+        drifted = {k: (1 - progress) * a + progress * b for k, (a, b) in self.drift.items()}
+        env = self._make_raw({**self.options, **drifted})
         max_steps = self.max_steps or (env.spec and env.spec.max_episode_steps)
         if _is_raw_minigrid(env):
             world: Any = env.unwrapped
             world.max_steps = max_steps or world.max_steps
-            return GridView(env)
+            return GridView(env, self.view)
+        if self.view is not None:
+            raise ValueError(f"{self.label}: view is for MiniGrid without wrappers of your own")
         if not isinstance(env.observation_space, gym.spaces.Box):
             env = gym.wrappers.FlattenObservation(env)
         return gym.wrappers.TimeLimit(env, max_steps or _FALLBACK_MAX_STEPS)
 
-    def _make_raw(self) -> gym.Env:
+    def _make_raw(self, options: dict[str, Any]) -> gym.Env:
         creator: Any = self.source
+        if isinstance(self.source, EnvSpec):
+            entry: Any = self.source.entry_point
+            creator = entry if callable(entry) else load_env_creator(entry)
+        parameters = inspect.signature(creator).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        taken = {key: value for key, value in options.items() if takes_any or key in parameters}
         try:
             if isinstance(self.source, EnvSpec):
-                entry: Any = self.source.entry_point
-                creator = entry if callable(entry) else load_env_creator(entry)
-                return gym.make(
-                    self.source, self.max_steps, disable_env_checker=True, **self.options
-                )
-            env = creator(**self.options)
+                env = gym.make(self.source, self.max_steps, disable_env_checker=True, **taken)
+            else:
+                env = creator(**taken)
         except (TypeError, gym.error.Error) as error:
-            raise explain(error, self.label, [*inspect.signature(creator).parameters]) from error
+            raise explain(error, self.label, [*parameters]) from error
         if not isinstance(env, gym.Env):
             raise TypeError(f"{self.label} must return a gymnasium.Env, got {type(env).__name__}")
+        attributes = [key for key in vars(env.unwrapped) if not key.startswith("_")]
+        for key in (key for key in options if key not in taken):
+            if key not in attributes:
+                raise ValueError(
+                    f"{self.label}: {unknown('option', key, [*parameters, *attributes])}"
+                )
+            setattr(env.unwrapped, key, options[key])
         return env
+
+
+def with_common_view(tasks: Sequence[Task]) -> list[Task]:
+    """If one MiniGrid task needs the view of objects, all get it, as one agent plays them."""
+    views = []
+    for task in tasks:
+        with task.make() as env:
+            views.append(env.view if isinstance(env, GridView) else None)
+    return [
+        attrs.evolve(task, view="objects")
+        if "objects" in views and view and not task.view
+        else task
+        for task, view in zip(tasks, views, strict=True)
+    ]
 
 
 def _resolve(env: Any) -> EnvSpec | Callable[..., gym.Env]:

@@ -2,12 +2,14 @@ import copy
 from types import SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from rlblocks.experiments import DoubleDQN
-from rlblocks.learning import DoubleQLoss, hard_update
+from rlblocks import presets
+from rlblocks.experiments import SAC, DoubleDQN, SB3Agent
+from rlblocks.learning import DoubleQLoss, hard_update, value_distillation
 
 SPACES = gym.spaces.Box(0, 1, (2, 3)), gym.spaces.Discrete(3)
 
@@ -21,12 +23,21 @@ def as_module(network):
     return nn.Sequential(*modules[:-1])
 
 
-@pytest.mark.parametrize("extras", [(), ("weights",), ("weights", "discount")])
+@pytest.mark.parametrize(
+    "extras", [(), ("weights",), ("weights", "discount"), ("weights", "anchor", "return")]
+)
 def test_learns_as_autograd_and_torchs_adam_do(extras):
-    agent = DoubleDQN(*SPACES, hidden=[7, 5], learning_rate=0.01, gamma=0.8, target_every=10)
+    def extra(model, batch):
+        return model(batch.next_obs).exp().mean()
+
+    retains, floor = "anchor" in extras, "return" if "return" in extras else None
+    options = {"anchor": 0.7, "floor": True, "extra_loss": lambda me, b: extra(me.model, b)}
+    options = {"learning_rate": 0.01, "gamma": 0.8, **(options if retains else {})}
+    agent = copy.deepcopy(DoubleDQN(*SPACES, hidden=[7, 5], target_every=10, **options))
     model = as_module(agent.model)
-    target, first = copy.deepcopy(model), agent.model.parameters.clone()
-    loss, optimizer = DoubleQLoss(model, target, 0.8), torch.optim.Adam(model.parameters(), 0.01)
+    target, first = copy.deepcopy(model), agent.model.weights.clone()
+    loss = DoubleQLoss(model, target, 0.8, floor=floor)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
     random = {"generator": torch.Generator().manual_seed(0)}
     for update in range(1, 26):
         batch = SimpleNamespace(
@@ -40,13 +51,23 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
         expected = loss(batch)
         optimizer.zero_grad()
         expected.loss.backward()
+        if retains:
+            batch.anchor, values = torch.randn(16, 3, **random), model(batch.obs)
+            batch.anchor_from = torch.arange(16) % 2  # The agent is at step 0, so half still wait.
+            holds = 1 - batch.anchor_from
+            distance = value_distillation(values, batch.anchor, batch.weights * holds)
+            (0.7 * distance + extra(model, batch)).backward()
         optimizer.step()
         if update % 10 == 0:
             hard_update(model, target_model=target)
         torch.testing.assert_close(agent.td_error(batch), expected.td_error)
-        torch.testing.assert_close(agent.learn(batch), expected.td_error)
+        feedback = expected.td_error
+        if retains:
+            moved = torch.where(holds[:, None] > 0, 0.98 * batch.anchor + 0.02 * values, values)
+            feedback = {"surprise": feedback.abs(), "anchor": moved}
+        torch.testing.assert_close(agent.learn(batch), feedback)
     torch.testing.assert_close(as_module(agent.model).state_dict(), model.state_dict())
-    assert (agent.model.parameters - first).abs().max() > 0.05
+    assert (agent.model.weights - first).abs().max() > 0.05
     assert agent.act(batch.obs.numpy()).tolist() == model(batch.obs).argmax(1).tolist()
 
 
@@ -60,3 +81,112 @@ def test_explores_less_as_a_stage_goes_on():
 def test_refuses_continuous_actions():
     with pytest.raises(ValueError, match="discrete actions"):
         DoubleDQN(SPACES[0], SPACES[0])
+
+
+def test_sac_refuses_unbounded_and_discrete_actions():
+    for actions in (SPACES[1], gym.spaces.Box(-np.inf, np.inf, (1,))):
+        with pytest.raises(ValueError, match="bounded Box"):
+            SAC(SPACES[0], actions)
+
+
+CUE, DIAL = gym.spaces.Box(0, 1, (2,)), gym.spaces.Box(2, 6, (1,))
+
+
+def lesson(cue, best, actions=DIAL, rows=200):
+    """One-step episodes that show `cue`, and pay most for the action `best`."""
+    actions.seed(0)
+    taken = torch.tensor(np.array([actions.sample() for _ in range(rows)]))
+    obs, buffer = torch.tensor(cue).repeat(rows, 1), presets.fifo(rows, seed=0)
+    reward, ended = -(taken.reshape(rows) - best).abs().float(), torch.ones(rows, dtype=bool)
+    buffer.extend(
+        {"obs": obs, "action": taken, "reward": reward, "next_obs": obs, "terminated": ended}
+    )
+    return buffer
+
+
+def study(agent, buffer, updates):
+    for _ in range(updates):
+        agent.learn(buffer.sample(32))
+
+
+def test_sacs_densities_are_those_of_a_squashed_gaussian():
+    agent = SAC(CUE, gym.spaces.Box(-1, 1, (2,)))
+    mean, log_std = torch.tensor([[0.3, -1.0]] * 50), torch.tensor([[-1.0, -0.5]] * 50)
+    actions, log_density = agent._sample(torch.cat([mean, log_std], 1))
+    squashed = torch.distributions.TransformedDistribution(
+        torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
+    )
+    torch.testing.assert_close(log_density, squashed.log_prob(actions).sum(1), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", [None, "SAC", "DQN"])
+def test_an_agent_finds_the_best_action_in_its_own_units(algorithm):
+    actions, best = (gym.spaces.Discrete(4), 2) if algorithm == "DQN" else (DIAL, 5)
+    with torch.random.fork_rng():
+        if algorithm is None:
+            agent = SAC(CUE, actions, hidden=[16], learning_rate=0.02)
+        else:
+            options = {"learning_rate": 0.01, "policy_kwargs": {"net_arch": [16]}}
+            agent = SB3Agent(CUE, actions, algorithm=algorithm, **options)
+        study(agent, lesson([1.0, 0.0], best, actions), 250)
+        obs = np.array([[1, 0]], "f")
+        assert agent.act(obs).item() == pytest.approx(best, abs=0.5)
+        assert all(actions.contains(agent.explore(obs[0], step)) for step in (0, 1000))
+
+
+def test_sb3s_critic_gets_actions_from_minus_one_to_one():
+    agent, seen = SB3Agent(CUE, DIAL, algorithm="TD3", policy_kwargs={"net_arch": [4]}), []
+    agent.model.critic.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    batch = lesson([1.0, 0.0], 5).sample(8)
+    agent.learn(batch)
+    torch.testing.assert_close(seen[0], (batch.action - 4) / 2)
+
+
+def test_sb3s_dqn_follows_its_own_schedules():
+    agent = SB3Agent(CUE, SPACES[1], total_steps=100, target_update_interval=5)
+    study(agent, lesson([1.0, 0.0], 2, SPACES[1]), 1)
+    for step in range(5):
+        agent.explore(np.ones(2, "f"), step)
+    assert agent.model.exploration_rate == pytest.approx((1 + 0.05) / 2)
+    torch.testing.assert_close(
+        agent.model.q_net.state_dict(), agent.model.q_net_target.state_dict()
+    )
+    for options, message in ({"algorithm": "PPO"}, "off-policy"), ({"buffer_size": 5}, "to set"):
+        with pytest.raises(ValueError, match=message):
+            SB3Agent(CUE, DIAL, **options)
+
+
+@pytest.mark.parametrize("consolidate", ["ewc", "agem"])
+def test_consolidation_keeps_an_earlier_lesson(consolidate):
+    first, errors = lesson([1.0, 0.5], 0, SPACES[1]), []
+    for kind in (None, consolidate):
+        agent = DoubleDQN(CUE, SPACES[1], hidden=[8], learning_rate=0.02, consolidate=kind)
+        study(agent, first, 100)
+        agent.end_stage(0, first)
+        study(agent, lesson([0.5, 1.0], 2, SPACES[1]), 100)
+        errors.append(agent.td_error(first.contents()).abs().mean())
+    assert errors[1] < 0.7 * errors[0]
+
+
+@pytest.mark.parametrize("make", [DoubleDQN, SAC])
+def test_a_stages_end_freezes_its_anchors_once(make):
+    actions = DIAL if make is SAC else SPACES[1]
+    agent = make(CUE, actions, anchor=0.1, frozen_anchor=1.0, hidden=[4], learning_rate=0.1)
+    obs, buffer = np.ones(2, "f"), presets.fifo(4)
+    row = {
+        "obs": obs,
+        "action": agent.explore(obs, 0),
+        "reward": 1.0,
+        "next_obs": obs,
+        "terminated": True,
+    }
+    expected = []
+    for task in range(2):
+        buffer.add(row | agent.annotate(row))
+        for _ in range(3):
+            batch = buffer.contents()
+            buffer.update_items(batch.ids, {"anchor": agent.learn(batch)["anchor"]})
+        agent.end_stage(task, buffer)
+        expected.append(agent.annotate(row)["anchor"])
+    np.testing.assert_allclose(buffer.contents().anchor, expected, atol=1e-6)
+    assert not np.allclose(*expected)

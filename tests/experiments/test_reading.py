@@ -79,6 +79,20 @@ def test_a_file_can_extend_a_curriculum_and_name_a_module_beside_it(tmp_path):
         ("[3, 4]", "5", "seeds must be a list"),
         ("[3, 4]", "[]", "seeds must not be empty"),
         ('"fifo"', "\u201cfifo\u201d", "straight quotes"),
+        ("# Café", "repeats = 1e8", "a.toml: repeats must be at most 100,000"),
+        ("[3, 4]", "[1e30]", "a.toml: each seed must be at most 18,446"),
+        ("1e4", "1e4\nsolved_at = nan", "a.toml: solved_at must be a finite number"),
+        ("1e4", "9" * 400, "steps must be at most"),
+        pytest.param("[3, 4]", "[" * 5000 + "]" * 5000, "a.toml: lists and tables may", id="deep"),
+        ("learning_rate", "a." * 40 + "b", "at most 32 deep"),
+        ("1e4", "1e4\ndrift = { size = 3 }", "must be [first, last]"),
+        ("1e4", "1e4\ntrain = false", "at least one must be trained"),
+        ("# Café", 'score = "returns"', "did you mean 'return'"),
+        ("# Café", 'boundaries = "hiden"', "did you mean 'hidden'"),
+        ("# Café", 'device = "gpu"', "the device 'gpu' cannot be used"),
+        ("# Café", 'methods = [{ name = "x", agent = "sac" }]', "bounded Box"),
+        ("# Café", 'methods = [{ agent = {}, bufer = "fifo" }]', "did you mean 'buffer'"),
+        ("# Café", 'methods = ["fifo"]', "two methods are called 'fifo'"),
         ("steps = 1e4", "", "'steps' is missing"),
         ("1e4", '1e4\n[[tasks]]\nenv = "CartPole-v1"\nsteps = 5', "one agent plays every task"),
     ],
@@ -93,3 +107,16 @@ def test_a_mistake_is_named_before_any_training(tmp_path, capsys, right, wrong, 
 def test_a_misspelt_curriculum_gets_the_nearest_match(capsys):
     assert main(["minigrid-smal"]) == 2
     assert "did you mean 'minigrid-small'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("naming", ["", 'use = "double_dqn"', 'name = "double_dqn"'])
+def test_a_files_agent_options_merge_with_its_curriculums(tmp_path, naming):
+    (tmp_path / "a.toml").write_text(
+        f'curriculum = "minigrid-hard"\n[agent]\ngamma = 0.5\n{naming}'
+    )
+    expected = {"target_every": 20, "epsilon_steps": 1000, "gamma": 0.5}
+    assert load_experiment("a.toml").agent.options == expected
+    assert load_experiment("a.toml", agent={"gamma": 0.1}).agent.options == expected | {
+        "gamma": 0.1
+    }
+    assert load_experiment("a.toml", agent="sac").agent.options == {}

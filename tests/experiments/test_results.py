@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -75,9 +76,58 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         path.write_text(bad)
         with pytest.raises(ValueError, match="damaged or not a results file"):
             Results.load(path)
-    path.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    path.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(ValueError, match="has format version 3"):
         Results.load(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data["runs"][0]["success"][0].__setitem__(0, 70), "not 0 to 1"),
+        (lambda data: data["runs"][0]["success"][0].__setitem__(0, np.nan), "not 0 to 1"),
+        (lambda data: data["runs"][0]["success"][0].__setitem__(0, "1"), "2 lists of 2 numbers"),
+        (lambda data: data["scratch"][0]["curve"]["success"][0].__setitem__(0, -1), "not 0 to 1"),
+        (lambda data: data["runs"].append(data["runs"][1]), "'a' with seed 1 is there twice"),
+        (lambda data: data["scratch"].append(data["scratch"][0]), "twice"),
+        (lambda data: data["runs"][3].pop("curve"), "lacks 'curve'"),
+        (lambda data: data["runs"][3]["curve"]["memory"].pop(), "memory must be 5 lists"),
+        (lambda data: data["runs"][3]["curve"]["steps"].__setitem__(2, 11), "a stage's end"),
+        (lambda data: data["runs"][3]["success"].pop(), "2 lists"),
+        (lambda data: data["settings"]["stages"][0].update(task=5), "no such task"),
+        (lambda data: data["settings"].update(deep="NEST"), "recursion"),
+    ],
+)
+def test_impossible_results_are_refused_at_load(tmp_path, damage, message):
+    path = tmp_path / "results.json"
+    on_paper().save(path)
+    damage(data := json.loads(path.read_text()))
+    path.write_text(json.dumps(data).replace('"NEST"', "[" * 50_000 + "]" * 50_000))
+    with pytest.raises(ValueError, match=f"results.json is damaged.*{message}"):
+        Results.load(path)
+
+
+def test_zero_shot_is_the_gain_before_any_training_on_a_task():
+    results = on_paper()
+    assert results.metric("zero_shot", "a").tolist() == [0.2, 0.2]
+    results.settings["stages"][1]["task"] = 0  # Now the second task is only evaluated.
+    results.scratch.clear()
+    names = ["final", "zero_shot", "held_out"]
+    assert [results.records(names)[0][name] for name in names] == [0.5, 1.0, 1.0]
+
+
+def test_users_text_stays_text():
+    results = on_paper()
+    results.settings["tasks"] = [{"name": "_cost_$_a_$"}] * 2
+    for run in results.runs[:2]:
+        run["buffer"] = "|td| > 1\n*$x_$"
+    lines = results.table("|td| > 1\n*$x_$").splitlines()
+    assert lines[2].startswith(r"| \|td\| > 1 \*\$x\_\$ |")
+    assert len({line.replace("\\|", "").count("|") for line in lines}) == 1
+    figure = plot_results(results)
+    figure.savefig(io.BytesIO())
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert labels == ["_cost_$_a_$ #1", "_cost_$_a_$ #2"]
 
 
 def test_the_figure_shows_success_shares_and_task_changes():

@@ -35,9 +35,39 @@ def test_the_grid_view_follows_the_unwrapped_environment(name):
     assert {(True, False), (False, True)} <= endings
 
 
-def test_a_grid_with_a_door_is_refused():
-    with pytest.raises(ValueError, match="only navigates"):
-        Task("MiniGrid-DoorKey-5x5-v0", 1).make().reset(seed=0)
+def test_the_view_of_objects_follows_a_key_through_a_door():
+    ours = Task("MiniGrid-DoorKey-5x5-v0", 1, max_steps=400).make()
+    theirs = gym.make("MiniGrid-DoorKey-5x5-v0", max_steps=400).unwrapped
+    random, seen = np.random.default_rng(0), set()
+    for seed in range(3):
+        obs, done = ours.reset(seed=seed)[0], False
+        theirs.reset(seed=seed)
+        while not done:
+            for place, cell in ((2, theirs.grid.get(*theirs.front_pos)), (3, theirs.carrying)):
+                kind = getattr(cell, "type", "empty")
+                if kind == "door":
+                    kind = "locked" if cell.is_locked else "open" if cell.is_open else "closed"
+                planes = {"wall": [0], "goal": [1], "empty": [4], "key": [5, 14]}  # 14 is yellow
+                planes |= {"open": [7, 14], "closed": [8, 14], "locked": [9, 14]}
+                assert np.flatnonzero(obs[place, 3]).tolist() == planes[kind]
+                seen.add((place, kind))
+            action = int(random.choice([0, 1, 2, 3, 5]))
+            obs, _, *flags, _ = ours.step(action)
+            assert flags == list(theirs.step(action)[2:4])
+            done = any(flags)
+    assert {(3, "key"), (2, "locked"), (2, "open"), (2, "closed")} <= seen
+
+
+def test_the_view_for_navigation_refuses_a_door():
+    with pytest.raises(ValueError, match='view = "objects"'):
+        Task("MiniGrid-DoorKey-5x5-v0", 1, view="navigation").make().reset(seed=0)
+
+
+def test_an_option_that_the_constructor_lacks_sets_an_attribute():
+    world = Task("Pendulum-v1", 1, options={"g": 4, "m": 2.5}).make().unwrapped
+    assert (world.g, world.m) == (4, 2.5)
+    with pytest.raises(ValueError, match="did you mean 'max_speed'"):
+        Task("Pendulum-v1", 1, options={"max_sped": 2}).make()
 
 
 def test_discrete_observations_become_one_hot():
@@ -59,5 +89,5 @@ def test_success_is_the_registered_threshold_unless_given():
 
 @pytest.mark.parametrize("name", CURRICULA)
 def test_built_in_curricula_share_one_observation_space(name):
-    for task in load_experiment(name).tasks:
-        assert task.make().reset(seed=0)[0].shape == (7, 7, 5)
+    shapes = {task.make().reset(seed=0)[0].shape for task in load_experiment(name).tasks}
+    assert shapes == {(5,) if name == "control" else (7, 7, 5)}

@@ -1,35 +1,54 @@
-"""A small network and Adam, without autograd.
+"""A small network and Adam, with a backward pass that needs no autograd.
 
-At this size autograd and torch.optim take more than twice as long as the arithmetic itself.
+At this size autograd and torch.optim make an update take about half as long again.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
-class Perceptron:
+class Perceptron(nn.Module):
     """Linear layers of the given `sizes` with ReLU between them, initialized as torch's are.
 
-    `parameters` and `gradient` are flat; `layers` holds (weight `[in, out]`, bias) views of them.
+    Calling it is differentiable, as for any module. `features` and `backward` are the fast way.
+    `weights` is its one, flat parameter; `layers` holds (weight `[in, out]`, bias) views of it.
     """
 
-    def __init__(self, sizes: Sequence[int], seed: int) -> None:
-        shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(sizes)]
-        self.parameters, self.gradient = torch.zeros(2, sum(map(math.prod, shapes)))
-        self.layers = _split(self.parameters, shapes)
-        self._gradients = _split(self.gradient, shapes)
+    def __init__(self, sizes: Sequence[int], seed: int, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self._shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(sizes)]
+        weights = torch.zeros(sum(map(math.prod, self._shapes)))
         generator = torch.Generator().manual_seed(seed)
-        for weight, bias in self.layers:
+        for weight, bias in _split(weights, self._shapes):
             bound = len(weight) ** -0.5
             weight.uniform_(-bound, bound, generator=generator)
             bias.uniform_(-bound, bound, generator=generator)
+        self.weights = nn.Parameter(weights.to(device))
+        self._make_views()
 
-    def forward(self, inputs: Tensor) -> list[Tensor]:
-        """The input `[n, size]` of every layer, and last the output."""
+    def _make_views(self) -> None:
+        self.gradient = self.weights.grad = torch.zeros_like(self.weights)
+        self.layers = _split(self.weights.detach(), self._shapes)
+        self._gradients = _split(self.gradient, self._shapes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_views()  # A copied parameter shares no memory with the copied views.
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The outputs `[n, size]` for `obs` `[n, ...]` of any dtype."""
+        values = obs.to(self.weights).reshape(len(obs), -1)
+        for index, (weight, bias) in enumerate(_split(self.weights, self._shapes)):
+            values = torch.addmm(bias, values.relu() if index else values, weight)
+        return values
+
+    def features(self, inputs: Tensor) -> list[Tensor]:
+        """The input `[n, size]` of every layer, and last the output, without gradient."""
         features = [inputs]
         for weight, bias in self.layers:
             if len(features) > 1:
@@ -39,6 +58,7 @@ class Perceptron:
 
     def backward(self, features: list[Tensor], slope: Tensor) -> None:
         """Sets `gradient`, given the loss's `slope` `[m, size]` at the first m outputs."""
+        self.weights.grad = self.gradient  # so that other losses add to it
         for index in reversed(range(len(self.layers))):
             inputs = features[index][: len(slope)]
             weight_gradient, bias_gradient = self._gradients[index]
@@ -53,7 +73,7 @@ class Adam:
 
     def __init__(self, network: Perceptron, learning_rate: float) -> None:
         self._network, self._learning_rate, self._steps = network, learning_rate, 0
-        self._mean, self._square, self._scale = torch.zeros(3, len(network.parameters))
+        self._mean, self._square, self._scale = network.gradient.new_zeros(3, len(network.weights))
 
     def step(self) -> None:
         self._steps += 1
@@ -64,7 +84,7 @@ class Adam:
         correction = math.sqrt(1 - 0.999**self._steps)
         torch.sqrt(self._square, out=self._scale).add_(1e-8 * correction)
         size = self._learning_rate * correction / (1 - 0.9**self._steps)
-        self._network.parameters.addcdiv_(self._mean, self._scale, value=-size)
+        self._network.weights.detach().addcdiv_(self._mean, self._scale, value=-size)
 
 
 def _split(flat: Tensor, shapes: list[tuple[int, int]]) -> list[tuple[Tensor, Tensor]]:
