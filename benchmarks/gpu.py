@@ -26,7 +26,7 @@ from benchmarks.timing import race
 from benchmarks.workloads import ALPHA, BETA, WORKLOADS, Rows, Step, Workload
 from rlblocks import Buffer, presets
 from rlblocks.extras import import_extra
-from rlblocks.memory import usable_device
+from rlblocks.storage.devices import usable_device
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMED = {"rainbow": AGENTS["Rainbow"], "fasttd3": AGENTS["FastTD3"]} | {

@@ -1,12 +1,14 @@
 """Replay buffers for reinforcement learning, composed from small blocks."""
 
-from rlblocks import presets
+from rlblocks import old_pickles, presets  # noqa: F401
 from rlblocks.bare_table import Table
 from rlblocks.batch import Batch
 from rlblocks.blocks.coverage import CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
+from rlblocks.blocks.hindsight import Hindsight
+from rlblocks.blocks.mixed import MixedSampler
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
-from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
+from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
 from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
 from rlblocks.blocks.samplers import (
     DualSampler,
@@ -15,7 +17,7 @@ from rlblocks.blocks.samplers import (
     TaskSampler,
     UniformSampler,
 )
-from rlblocks.blocks.slices import PrioritizedSliceSampler, SliceSampler
+from rlblocks.blocks.slices import PrioritizedSliceSampler, Slice, SliceSampler
 from rlblocks.buffer import Buffer
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.learning import (
@@ -33,8 +35,9 @@ from rlblocks.learning import (
 from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView
 from rlblocks.time.fields import TimeFields
+from rlblocks.time.window import Window
+from rlblocks.view import TableView
 
 __all__ = [
     "FIFO",
@@ -49,20 +52,24 @@ __all__ = [
     "DualSampler",
     "EvictionPolicy",
     "FrameStack",
+    "Hindsight",
     "LinearSchedule",
     "LossResult",
     "Mix",
+    "MixedSampler",
     "NStep",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
     "PriorityAssigner",
     "QLoss",
     "RandomPriority",
+    "Reader",
     "Reservoir",
     "RewardPriority",
     "Rows",
     "Sampler",
     "SamplerWithoutReplacement",
+    "Slice",
     "SliceSampler",
     "SurprisePriority",
     "Table",
@@ -71,6 +78,7 @@ __all__ = [
     "TaskSampler",
     "TimeFields",
     "UniformSampler",
+    "Window",
     "blend_errors",
     "epsilon_greedy",
     "generalized_advantages",

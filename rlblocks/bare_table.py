@@ -1,25 +1,29 @@
 """The table on its own, for those who write a whole buffer."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
-from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
+from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
+from rlblocks.checkpoint import pickling
 from rlblocks.checkpoint import state as checkpoint
 from rlblocks.composition import Composition
-from rlblocks.table import slots, updates
-from rlblocks.table.view import TableView
+from rlblocks.engine.engine import Engine
+from rlblocks.time.fields import TimeFields
+from rlblocks.view import TableView
 
 
 class Table:
     """Rows, their ids and priority columns, with the policy and sampler chosen on each call.
 
-    The arguments, the checks and the errors are `Buffer`'s. A table knows nothing of time or
-    threads, and sets up and saves only its assigners: the other blocks are the caller's.
+    The arguments, the checks and the errors are `Buffer`'s, and steps are joined on write unless
+    `join` says otherwise. A table knows nothing of threads, and sets up and saves only its
+    assigners and readers: the other blocks are the caller's.
     """
 
     def __init__(
@@ -32,62 +36,109 @@ class Table:
         backend: str = "auto",
         fields: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        readers: Iterable[Reader] = (),
+        join: str | None = None,
+        compress: Sequence[str] = (),
+        time_fields: TimeFields | None = None,
+        max_streams: int = 4096,
     ) -> None:
         self._composition = Composition(
             capacity=capacity,
             priorities=priorities,
             eviction=_given_on_each_call,
             sampler=_given_on_each_call,
+            readers=readers,
+            join=join,
             backend=backend,
             fields=fields,
             directory=directory,
+            compress=compress,
+            time_fields=TimeFields() if time_fields is None else time_fields,
+            max_streams=max_streams,
         )
-        self._timeline = self._composition.build(device, seed)
-        self._store = self._timeline.store
-        self._composition.claim(self._store)
+        self._engine = self._composition.build(device, seed)
+        self._composition.claim(self._engine)
+
+    def _ready(self, block: Any = None) -> Engine:
+        engine = self._engine
+        engine.store.finish()
+        if hasattr(block, "on_change"):
+            engine.listeners.add(engine.store, block)
+        return engine
 
     @property
     def view(self) -> TableView:
         """What blocks see."""
-        return TableView(self._store)
+        return self._ready().view
 
     def __len__(self) -> int:
-        return len(self.view)
+        return self._ready().store.step_count()
 
-    def write(self, rows: Mapping[str, Any], eviction: EvictionPolicy) -> Tensor:
-        """Writes rows `[n, ...]` where `eviction` says. Returns ids `[n]`, -1 if not held."""
-        store = self._store
-        store.finish()
-        parsed = store.parse(rows)
-        if not parsed.count:
-            return store.ledger.ids.new_empty(0)
-        store.screen_carried(parsed)
-        # Wrapped, as the order that FIFO promises holds only if no other policy ever wrote.
-        return store.write(parsed, lambda rows, table: eviction(rows, table))
+    def write(
+        self,
+        rows: Mapping[str, Any],
+        eviction: EvictionPolicy,
+        streams: Any = None,
+        *,
+        mask: Any = None,
+    ) -> Tensor:
+        """Writes rows `[n, ...]` where `eviction` says. Returns ids `[n]`, -1 if not held.
 
-    def sample(self, batch_size: int, sampler: Sampler) -> Batch:
-        self._store.finish()
-        return slots.sample(self._store, sampler, batch_size, self._store.read)
+        `streams` and `mask` are as for `Buffer.extend`.
+        """
+        return self._ready(eviction).extend(rows, streams, mask, eviction)
 
-    def update(self, ids: Any, values: Mapping[str, Any]) -> None:
+    def end_episode(
+        self, eviction: EvictionPolicy, streams: Any = None, *, discard: bool = False
+    ) -> None:
+        """As `Buffer.end_episode`. `eviction` places the rows whose windows close."""
+        self._ready(eviction).cut(streams, discard, eviction)
+
+    def sample(
+        self,
+        batch_size: int,
+        sampler: Sampler,
+        readers: Iterable[Reader] | None = None,
+        *,
+        batches: int | None = None,
+    ) -> Batch:
+        """As `Buffer.sample`."""
+        engine = self._ready(sampler)
+        return engine.sample(batch_size, sampler, engine.readers_for(sampler, readers), batches)
+
+    def get(self, ids: Any) -> Batch:
+        """As `Buffer.get`."""
+        return self._ready().get(ids)
+
+    def update(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """As `Buffer.update_items`."""
-        self._store.finish()
-        updates.update(self._store, ids, values)
+        self._ready().update(ids, values, reduce)
+
+    def remove(self, ids: Any) -> None:
+        """As `Buffer.remove`."""
+        self._ready().remove(ids)
 
     def contents(self) -> Batch:
         """As `Buffer.contents`."""
-        self._store.finish()
-        return self._timeline.contents()
+        return self._ready().contents()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows, priorities and random state."""
-        self._store.finish()
-        return checkpoint.copied(checkpoint.snapshot(self._composition, self._timeline))
+        return checkpoint.copied(checkpoint.snapshot(self._composition, self._ready()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises `ValueError`, and changes nothing, unless `state` is of a table like this one."""
-        self._store.finish()
-        checkpoint.restore(self._composition, self._timeline, state)
+        checkpoint.restore(self._composition, self._ready(), state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts = self._composition, self._engine, Table.state_dict(self)
+        return pickling.pickled(self, *parts, ("_composition", "_engine"))
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._composition, self._engine = pickling.unpickled(self, saved)
+
+    def __copy__(self) -> "Table":
+        return copy.deepcopy(self)
 
 
 def _given_on_each_call(*arguments: Any) -> Any:

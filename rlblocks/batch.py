@@ -1,8 +1,9 @@
 """What a buffer hands out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree
@@ -26,7 +27,10 @@ class Batch:
         self.ids = ids
         self.weights = weights
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: Any) -> Any:
+        """A field for a string; else a `Batch` of the rows that a tensor's index would give."""
+        if not isinstance(name, str):
+            return mapped(self, lambda values: values[_index_for(values, name)])
         if name not in self.fields:
             raise KeyError(not_among("field", name, self.fields))
         return self.fields[name]
@@ -42,6 +46,8 @@ class Batch:
         return name in self.fields
 
     def __len__(self) -> int:
+        if not self.weights.ndim:
+            raise TypeError("this is a single row, which has no length; batch[i : i + 1] has")
         return self.weights.shape[0]
 
     __iter__ = None  # over rows or over fields? Say which: `batch.fields` is a dict.
@@ -74,6 +80,29 @@ class Batch:
         return pinned
 
 
+class Episode(Batch):
+    """Consecutive steps of one episode. `Buffer.extend` joins them with no others."""
+
+    __slots__ = ()
+
+
+def mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    """Applies `function` to every field, to the ids and to the weights."""
+    fields = _pytree.tree_map(function, batch.fields)
+    return Batch(fields, function(batch.ids), function(batch.weights))
+
+
+def reshaped(batch: Batch, shape: tuple[int, ...]) -> Batch:
+    """With the axis of rows split into `shape`."""
+    return mapped(batch, lambda values: values.reshape((*shape, *values.shape[1:])))
+
+
+def _index_for(values: Any, index: Any) -> Any:
+    if isinstance(values, np.ndarray) and isinstance(index, Tensor):
+        return index.cpu().numpy()
+    return index
+
+
 def as_batch(result: Any, original: Batch) -> Batch:
     """What a transform made of `original`, with the ids and weights on its data's device."""
     if isinstance(result, Mapping):
@@ -87,13 +116,18 @@ def as_batch(result: Any, original: Batch) -> Batch:
     return Batch(result.fields, result.ids.to(device), result.weights.to(device))
 
 
-_pytree.register_pytree_node(
-    Batch,
-    lambda batch: ([batch.fields, batch.ids, batch.weights], None),
-    lambda parts, _: Batch(*parts),
-    serialized_type_name="rlblocks.Batch",
-    flatten_with_keys_fn=lambda batch: (
-        [(_pytree.GetAttrKey(name), getattr(batch, name)) for name in Batch.__slots__],
-        None,
-    ),
-)
+def _register(kind: type[Batch]) -> None:
+    _pytree.register_pytree_node(
+        kind,
+        lambda batch: ([batch.fields, batch.ids, batch.weights], None),
+        lambda parts, _: kind(*parts),
+        serialized_type_name=f"rlblocks.{kind.__name__}",
+        flatten_with_keys_fn=lambda batch: (
+            [(_pytree.GetAttrKey(name), getattr(batch, name)) for name in Batch.__slots__],
+            None,
+        ),
+    )
+
+
+_register(Batch)
+_register(Episode)

@@ -1,38 +1,42 @@
 """The replay buffer: blocks composed around one table."""
 
 import os
-import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
 from rlblocks.batch import Batch, as_batch
 from rlblocks.blocks.evictions import FIFO
-from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
-from rlblocks.blocks.readers import Reader
+from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
 from rlblocks.blocks.samplers import UniformSampler
+from rlblocks.checkpoint import pickling
 from rlblocks.checkpoint import state as checkpoint
-from rlblocks.checkpoint.file import open_state, write_state
+from rlblocks.checkpoint.atomic import replace_atomically
+from rlblocks.checkpoint.file import open_state, write_tree
 from rlblocks.checks import optional, whole_number
 from rlblocks.composition import Composition
+from rlblocks.engine.engine import Engine
+from rlblocks.engine.epochs import Epoch
 from rlblocks.kernels import torch_kernels
-from rlblocks.kernels.indexing import as_bits
-from rlblocks.memory import usable_device
-from rlblocks.summary import summarize
-from rlblocks.table import slots, updates
-from rlblocks.table.view import TableView
+from rlblocks.storage.devices import usable_device
+from rlblocks.summary import count_bytes, summarize
 from rlblocks.time.fields import TimeFields
-from rlblocks.time.timeline import Timeline
+from rlblocks.view import TableView
 from rlblocks.writers import Writer
 
 T = TypeVar("T")
+_OWN = ("_lock", "_composition", "_engine", "_store", "_cuda_stream")
+_READERS = "sample(n, readers=[NStep(n_step, gamma), ...]), or build the buffer with it"
+_WAYS_TO_SET = {name: f"set buffer.sampler.{name}" for name in ("alpha", "beta", "eps")}
+_WAYS_TO_SET |= dict.fromkeys(("gamma", "n_step", "n_steps", "frame_stack"), f"call {_READERS}")
+_WAYS_TO_SET |= {name: f"build the buffer with {name}=" for name in ("seed", "join", "deliver_to")}
 
 
 class Buffer:
@@ -47,6 +51,9 @@ class Buffer:
         eviction: Which row leaves; `FIFO()` by default.
         sampler: Which rows are replayed; `UniformSampler()` by default.
         readers: What a replayed row looks like, such as `[NStep(3, 0.99), FrameStack(4)]`.
+        join: When readers join steps. `"read"` stores each step once, and draws a row while its
+            whole window is held. `"write"` makes a self-contained row when its window closes. By
+            default on read for `FIFO` with a built-in uniform, prioritized or slice sampler.
         refresh: For a column, how many rows its assigner scores again after each write.
         device: Where the rows, priorities and random state live.
         seed: By default, taken from torch's global generator.
@@ -56,6 +63,7 @@ class Buffer:
         copy_objects: Whether objects are copied on the way in and out. Without, they are far
             faster, and whoever changes one changes the buffer's too.
         directory: Keeps the rows in memory-mapped scratch files there.
+        compress: Fields to store compressed, without loss, on the CPU. Needs the extra `compress`.
         deliver_to: A device to move each sampled batch to.
         transform: Maps each sampled batch, once delivered, to a `Batch` or to new fields.
         time_fields: What the rows call `obs`, `reward`, `next_obs` and the flags.
@@ -70,6 +78,7 @@ class Buffer:
         eviction: EvictionPolicy | None = None,
         sampler: Sampler | None = None,
         readers: Iterable[Reader] = (),
+        join: str | None = None,
         refresh: Mapping[str, int] | None = None,
         device: torch.device | str = "cpu",
         seed: int | None = None,
@@ -77,6 +86,7 @@ class Buffer:
         fields: Mapping[str, Any] | None = None,
         copy_objects: bool = True,
         directory: str | os.PathLike[str] | None = None,
+        compress: Sequence[str] = (),
         deliver_to: torch.device | str | None = None,
         transform: Callable[[Batch], Any] | None = None,
         time_fields: TimeFields | None = None,
@@ -88,31 +98,39 @@ class Buffer:
             eviction=FIFO() if eviction is None else eviction,
             sampler=UniformSampler() if sampler is None else sampler,
             readers=readers,
+            join=join,
             refresh=refresh,
             backend=backend,
             fields=fields,
             copy_objects=copy_objects,
             directory=directory,
+            compress=compress,
             deliver_to=None if deliver_to is None else usable_device(deliver_to),
             transform=transform,
             time_fields=TimeFields() if time_fields is None else time_fields,
             max_streams=max_streams,
         )
-        timeline = composition.build(device, seed)
-        composition.claim(timeline.store)
+        engine = composition.build(device, seed)
+        composition.claim(engine)
         self._lock = threading.RLock()
-        self._adopt(composition, timeline)
+        self._adopt(composition, engine)
 
-    def _adopt(self, composition: Composition, timeline: Timeline) -> None:
-        device = timeline.store.device
-        self._composition, self._timeline, self._store = composition, timeline, timeline.store
-        self._cuda_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    def _adopt(self, composition: Composition, engine: Engine) -> None:
+        device = engine.store.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._composition, self._engine, self._store = composition, engine, engine.store
+        self._cuda_stream = stream
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _WAYS_TO_SET and type(self) is Buffer:  # a subclass may have a use for it
+            warnings.warn(f"buffer.{name} has no effect: {_WAYS_TO_SET[name]}", stacklevel=2)
+        super().__setattr__(name, value)
 
     # The loop
 
     def add(self, row: Mapping[str, Any], stream: int = 0) -> None:
         """Adds one row: a mapping, nested or not, of tensors, arrays or numbers."""
-        self._alone(self._write, row, True, stream, None)
+        self._alone(self._add, row, stream)
 
     def extend(
         self, rows: Mapping[str, Any] | Batch, streams: Any = None, *, mask: Any = None
@@ -120,35 +138,66 @@ class Buffer:
         """Adds rows `[n, ...]` in time order. Returns int64 ids `[n]`, -1 for a row not held now.
 
         `streams` is an int or one a row: the environment that it came from, 0 by default. Rows
-        where the bool `mask` `[n]` is false are ignored.
+        where the bool `mask` `[n]` is false are ignored. One of `episodes()` is joined with no
+        other rows.
         """
-        return self._alone(self._write, rows, False, 0 if streams is None else streams, mask)
+        return self._alone(self._extend, rows, streams, mask)
 
-    def sample(self, batch_size: int) -> Batch:
-        """Draws a batch that shares no memory. Raises `ValueError` if nothing is drawable."""
-        return self._deliver(self._alone(self._sample, batch_size))
+    def sample(
+        self,
+        batch_size: int,
+        sampler: Sampler | None = None,
+        readers: Iterable[Reader] | None = None,
+        *,
+        batches: int | None = None,
+    ) -> Batch:
+        """Draws a batch that shares no memory. Raises `ValueError` if nothing is drawable.
 
-    def update_items(self, ids: Any, values: Mapping[str, Any]) -> None:
+        Args:
+            sampler, readers: Blocks for this call, in place of the buffer's own. Raises
+                `ValueError` unless steps are joined on read, and the readers reach no further.
+            batches: How many batches to draw, each by itself: fields `[batches, batch_size, ...]`.
+        """
+        return self._deliver(self._alone(self._sample, batch_size, sampler, readers, batches))
+
+    def get(self, ids: Any) -> Batch:
+        """The rows `ids`, as `sample` would read them, with weights of 1.
+
+        A row that has left or is not drawable is zeros, with the id -1 and the weight 0. A slice is
+        named by its first step. Raises `ValueError` for an id that no row ever had.
+        """
+        return self._deliver(self._alone(lambda: self._engine.get(ids)))
+
+    def remove(self, ids: Any) -> None:
+        """Removes rows, whose slots the eviction policy can use again. Skips -1 and stale ids.
+
+        Raises `ValueError` for an id that no row ever had.
+        """
+        self._alone(lambda: self._engine.remove(ids))
+
+    def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """Writes priority columns or fields by name.
 
         An id of -1 or of a row that has left is skipped, and of duplicates the last wins. Values
         are shaped like the ids, or with a last axis of 1. Ids `[batch, length]` also take one value
-        a slice, which goes to all its steps. Raises `ValueError` for an id that no row ever had,
-        an unknown name, a wrong shape, or a priority that is not finite, or negative if sampled.
+        a slice, which goes to all its steps. With `reduce`, `"add"` or `"max"`, the held value and
+        all that are given for a row are combined. Raises `ValueError` for an id that no row ever
+        had, an unknown name, a wrong shape, or a priority that is not finite, or negative if
+        sampled.
         """
-        self._alone(self._update, ids, values)
+        self._alone(self._update, ids, values, reduce)
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether that many different rows, or slices, are drawable."""
         needed = whole_number("batch_size", batch_size)
-        return self._alone(lambda: self._store.drawable_count().item() >= needed)
+        return self._alone(lambda: self._store.count_drawable() >= needed)
 
     def end_episode(self, streams: Any = None, *, discard: bool = False) -> None:
         """Cuts the open episode of these streams, all by default, as a truncation would.
 
         With `discard`, steps that still wait outside the capacity are dropped instead of added.
         """
-        self._alone(lambda: self._timeline.cut(streams, discard))
+        self._alone(lambda: self._engine.cut(streams, discard, self.eviction))
 
     def writer(self, stream: int = 0) -> Writer:
         """A handle through which another process of this machine writes to `stream` and above."""
@@ -159,26 +208,21 @@ class Buffer:
         """Yields every row once, in a new order; the last batch may be smaller.
 
         With `resume`, yields what the current epoch has left, if anything. Raises `TypeError`
-        unless the sampler has epochs, as `SamplerWithoutReplacement` does.
+        unless the sampler has epochs, as `SamplerWithoutReplacement` does, and `ValueError` if
+        another epoch or a call to `sample` comes between two batches.
         """
-        sampler: Any = self.sampler
-        size = whole_number("batch_size", batch_size)
-        if not hasattr(sampler, "remaining"):
-            raise TypeError(f"epoch needs sampler=SamplerWithoutReplacement(), got {sampler}")
+        epoch = Epoch(self.sampler, whole_number("batch_size", batch_size), resume)
+        batches = iter(lambda: self._alone(epoch.next_batch, self._engine), None)
+        return (self._deliver(batch) for batch in batches)
 
-        def first() -> tuple[Batch, int]:
-            if not resume:
-                sampler.clear()
-            left = sampler.remaining() or len(self)
-            return self._sample(max(min(size, left), 1)), left - size
+    def episodes(self) -> Iterator[Batch]:
+        """Yields each held episode, oldest first, as a batch of its steps as they were added.
 
-        def batches() -> Iterator[Batch]:
-            batch, left = self._alone(first)
-            yield self._deliver(batch)
-            for done in range(0, left, size):
-                yield self.sample(min(size, left - done))
-
-        return batches()
+        Of an episode that is partly held, each unbroken part comes by itself. Raises `ValueError`
+        unless steps are joined on read.
+        """
+        episodes = self._alone(lambda: self._engine.episode_ids())
+        return (part for ids in episodes for part in self._alone(self._engine.episode, ids))
 
     def refresh(self, name: str, ids: Any = None, *, limit: int | None = None) -> None:
         """Has the assigner of column `name` score rows again: `ids`, or by default all.
@@ -189,19 +233,35 @@ class Buffer:
             raise ValueError("refresh takes ids or a limit, not both")
         self._alone(self._refresh, name, ids, optional(whole_number)("limit", limit))
 
-    def _write(self, rows: Any, single: bool, streams: Any, mask: Any) -> Tensor:
-        ids = self._timeline.write(self._store.parse(rows, single), streams, mask)
+    def _add(self, row: Any, stream: Any) -> None:
+        self._engine.write(row, True, stream, None, self._composition.eviction)
         if self._composition.refresh:
-            for name, limit in self._composition.refresh.items():
-                try:
-                    self._refresh(name, None, limit)
-                except ValueError as error:
-                    raise ValueError(f"the rows were added, but then {error}") from error
+            self._refresh_after_write()
+
+    def _extend(self, rows: Any, streams: Any, mask: Any) -> Tensor:
+        ids = self._engine.extend(rows, streams, mask, self._composition.eviction)
+        if self._composition.refresh:
+            self._refresh_after_write()
         return ids
 
-    def _sample(self, batch_size: int) -> Batch:
-        sampler, timeline = self._composition.sampler, self._timeline
-        return slots.sample(self._store, sampler, batch_size, timeline.read, timeline.why_empty)
+    def _refresh_after_write(self) -> None:
+        for name, limit in self._composition.refresh.items():
+            try:
+                self._refresh(name, None, limit)
+            except ValueError as error:
+                raise ValueError(f"the rows were added, but then {error}") from error
+
+    def _sample(self, batch_size: int, sampler: Any, readers: Any, batches: int | None) -> Batch:
+        engine = self._engine
+        if sampler is None and readers is None:
+            return engine.sample(batch_size, self._composition.sampler, None, batches)
+        sampler = self._composition.sampler if sampler is None else sampler
+        if isinstance(sampler, type) or not callable(sampler):
+            raise TypeError(f"sampler must be a block such as UniformSampler(), got {sampler!r}")
+        readers = engine.readers_for(sampler, readers)
+        if hasattr(sampler, "on_change"):
+            engine.listeners.add(engine.store, sampler)
+        return engine.sample(batch_size, sampler, readers, batches)
 
     def _deliver(self, batch: Batch) -> Batch:
         device, transform = self._composition.deliver_to, self._composition.transform
@@ -209,13 +269,13 @@ class Buffer:
             batch = batch.to(device, non_blocking=True)
         return batch if transform is None else as_batch(transform(batch), batch)
 
-    def _update(self, ids: Any, values: Mapping[str, Any]) -> None:
-        updates.update(self._store, ids, values, self._timeline.fixed_fields)
+    def _update(self, ids: Any, values: Mapping[str, Any], reduce: str | None) -> None:
+        self._engine.update(ids, values, reduce)
 
     def _refresh(self, name: str, ids: Any, limit: int | None) -> None:
-        updates.refresh(self._store, name, ids, limit, self._timeline.read.stored)
+        self._engine.refresh(name, ids, limit)
 
-    def _alone(self, method: Callable[..., T], *arguments: Any) -> T:
+    def _alone(self, method: Callable[..., T], *arguments: Any, indexes: bool = True) -> T:
         """Runs `method` after every earlier call, on the host and on the device."""
         if is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
             return self._traced(method, *arguments)
@@ -223,18 +283,18 @@ class Buffer:
             if self._cuda_stream is not None:
                 self._follow_earlier_stream(self._cuda_stream)
             if self._store.unfinished is not None:
-                self._store.finish()
+                self._store.finish(indexes)
             return method(*arguments)
 
     def _traced(self, method: Callable[..., T], *arguments: Any) -> T:
         """A graph can hold no lock, no numba call and no look at a value."""
         store = self._store
-        usual = store.kernels, store.eager
-        store.kernels, store.eager = torch_kernels, False
+        usual = store.kernels, store.on_host
+        store.kernels, store.on_host = torch_kernels, False
         try:
             return method(*arguments)
         finally:
-            store.kernels, store.eager = usual
+            store.kernels, store.on_host = usual
 
     def _follow_earlier_stream(self, earlier: Any) -> None:
         stream = torch.cuda.current_stream(self._store.device)
@@ -246,10 +306,12 @@ class Buffer:
 
     @property
     def capacity(self) -> int:
+        """How many rows it holds at most."""
         return self._composition.capacity
 
     @property
     def device(self) -> torch.device:
+        """Where the rows, priorities and random state live."""
         return self._store.device
 
     @property
@@ -259,37 +321,50 @@ class Buffer:
 
     @property
     def eviction(self) -> Any:
+        """The eviction policy."""
         return self._composition.eviction
 
     @property
     def sampler(self) -> Any:
+        """The sampler, whose settings such as `beta` can be changed mid-run."""
         return self._composition.sampler
 
     @property
     def readers(self) -> tuple[Reader, ...]:
+        """The readers, as they were given."""
         return self._composition.readers
+
+    @property
+    def declared_fields(self) -> Mapping[str, Any]:
+        """The `fields=` that it was built with."""
+        return self._composition.fields or {}
+
+    @property
+    def transform(self) -> Callable[[Batch], Any] | None:
+        """The `transform=` that it was built with."""
+        return self._composition.transform
 
     @property
     def tracks_episodes(self) -> bool:
         """Whether it joins steps, so that a break in a stream needs `end_episode`."""
-        return self._timeline.joins_steps
+        return self._engine.joins_steps
 
     @property
     def table(self) -> TableView:
         """The read-only view that blocks get."""
-        return TableView(self._store)
+        return self._engine.view
 
     @property
     def nbytes(self) -> int:
-        """The bytes allotted so far: rows, priorities, trees and waiting steps."""
-        return self._alone(lambda: self._timeline.nbytes())
+        """The bytes that it takes: rows, priorities, trees and waiting steps."""
+        return self._alone(lambda: count_bytes(self._engine))
 
     def __len__(self) -> int:
         return self._alone(lambda: self._store.step_count())
 
     def contents(self) -> Batch:
         """Every held row as it is stored, oldest first, with the priority columns as fields."""
-        return self._alone(lambda: self._timeline.contents())
+        return self._alone(lambda: self._engine.contents())
 
     def ages(self) -> Tensor:
         """int64 `[len]`, in the order of `contents`: how many rows were offered after each."""
@@ -300,7 +375,7 @@ class Buffer:
 
         `by` is a field with one value a row; by default `"task"`, if there is one.
         """
-        return self._alone(lambda: summarize(self._composition, self._timeline, by))
+        return self._alone(lambda: summarize(self._composition, self._engine, by))
 
     def __repr__(self) -> str:
         return f"Buffer({self.capacity}, eviction={self.eviction}, sampler={self.sampler})"
@@ -318,38 +393,39 @@ class Buffer:
     def clear(self) -> None:
         """Drops every row and open episode. The fields stay fixed, and no id is used again."""
 
-        def change() -> None:
-            self._store.empty()
-            self._timeline.streams.clear()
-            for block in self._composition.having("clear").values():
-                block.clear()
+        def clear() -> None:
+            self._engine.clear(
+                [block.clear for block in self._composition.having("clear").values()]
+            )
 
-        self._alone(lambda: self._store.commit(change))
+        self._alone(clear)
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything that `load_state_dict` needs to go on exactly as from here."""
-        return self._alone(lambda: checkpoint.copied(self._snapshot()))
+        return self._alone(lambda: checkpoint.copied(self._snapshot()), indexes=False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the contents with those of a buffer with the same blocks, of any capacity.
 
         Raises `CheckpointError`, a `ValueError`, and changes nothing if the state does not fit.
         """
-        self._alone(lambda: checkpoint.restore(self._composition, self._timeline, state))
+        self._alone(lambda: checkpoint.restore(self._composition, self._engine, state))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, copy: bool = False) -> None:
         """Writes one file, which replaces any earlier one whole or not at all.
 
+        Other threads wait while the rows go to the operating system, but not for the disk to sync.
+        With `copy` they wait only for a copy in memory, which takes as much again as the held rows.
         Warns of what the device has counted. Raises `OSError` if the disk is full.
         """
-
-        def save() -> str:
-            write_state(path, self._snapshot())
-            return self._store.faults.report()
-
-        if faults := self._alone(save):
+        with replace_atomically(path) as file:
+            if copy:
+                write_tree(file, Buffer.state_dict(self))
+            else:
+                self._alone(lambda: write_tree(file, self._snapshot()), indexes=False)
+        if faults := self._alone(lambda: self._store.faults.report(), indexes=False):
             warnings.warn(f"saved, but on {self.device}, {faults}", stacklevel=2)
 
     def load(self, path: str | os.PathLike[str], trusted: bool = False) -> None:
@@ -366,44 +442,32 @@ class Buffer:
                 return
             if composition.backend != "torch":
                 composition = attrs.evolve(composition, backend="auto")
-            state, timeline = self._snapshot(), composition.build(target, 0)
+            state, engine = self._snapshot(), composition.build(target, 0)
             try:
-                composition.set_up(timeline.store)
-                checkpoint.restore(composition, timeline, state)
+                composition.set_up(engine)
+                checkpoint.restore(composition, engine, state)
             except BaseException:
-                self._composition.set_up(self._store)
+                self._composition.set_up(self._engine)
                 checkpoint.load_blocks(self._composition, self.device, state["block_states"])
                 raise
-            self._adopt(composition, timeline)
+            if self.device.type == "cuda":  # its memory is about to be free for any stream
+                torch.cuda.current_stream(self.device).synchronize()
+            self._adopt(composition, engine)
 
         self._alone(move)
         return self
 
     def _snapshot(self) -> dict[str, Any]:
-        return checkpoint.snapshot(self._composition, self._timeline)
+        return checkpoint.snapshot(self._composition, self._engine)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = tree_map_only(Tensor, _ByValue, self.state_dict())
-        return {"composition": self._composition, "device": self.device, "state": state}
+        return pickling.pickled(
+            self, self._composition, self._engine, Buffer.state_dict(self), _OWN
+        )
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        composition = saved["composition"]
-        timeline = composition.build(saved["device"], 0)
-        composition.claim(timeline.store)
-        checkpoint.restore(composition, timeline, saved["state"])
         self._lock = threading.RLock()
-        self._adopt(composition, timeline)
+        self._adopt(*pickling.unpickled(self, saved))
 
-
-@attrs.frozen(eq=False)
-class _ByValue:
-    """Unpickles as its tensor. multiprocessing would share that by a handle which dies with it."""
-
-    tensor: Tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (pickle.dumps(as_bits(self.tensor)), self.tensor.dtype)
-
-
-def _unpickled(bits: bytes, dtype: torch.dtype) -> Tensor:
-    return pickle.loads(bits).view(dtype)
+    def __copy__(self) -> "Buffer":
+        return deepcopy(self)

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -11,6 +11,8 @@ import torch
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if type(value) is int and value >= least:
+        return value
     kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be {kind}, got {value!r}")
@@ -62,3 +64,20 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return value
+
+
+def field_names(name: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else (None,)
+    if not all(isinstance(each, str) for each in names):
+        raise TypeError(f"{name} must be a list of field names, got {value!r}")
+    return names
+
+
+def fractions(name: str, shares: Any, count: int, part: str) -> tuple[float, ...]:
+    """`count` shares, one for each `part`, scaled to a sum of 1."""
+    if not isinstance(shares, Iterable) or isinstance(shares, Mapping):
+        raise TypeError(f"{name} must be a list of one number a {part}, got {shares!r}")
+    given = [real_number(f"{name}[{at}]", share) for at, share in enumerate(shares)]
+    if len(given) != count or not 0 < sum(given) < math.inf:
+        raise ValueError(f"{name} must be {count} numbers, not all 0; got {given}")
+    return tuple(number / sum(given) for number in given)

@@ -3,23 +3,23 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from rlblocks.batch import Batch
-from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
-from rlblocks.blocks.readers import Reader
-from rlblocks.checks import setting, whole_number
-from rlblocks.table.store import Store, checked_assigners
-from rlblocks.table.view import TableView
+from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
+from rlblocks.checks import field_names, one_of, optional, setting, whole_number
+from rlblocks.engine.engine import Engine
+from rlblocks.engine.layout import Layout, choose_layout, with_slices
+from rlblocks.table.store import Store
 from rlblocks.time.fields import TimeFields
-from rlblocks.time.timeline import Timeline, usable_capacity
+from rlblocks.time.reading import Reading, checked_readers
 
 _ROLES = {"priorities": "priority", "coverage": "priority", "evictions": "eviction"}
-_ROLES |= {"samplers": "sampler", "slices": "sampler", "readers": "reader"}
+_ROLES |= {"samplers": "sampler", "mixed": "sampler"}
 """What the built-in blocks of each file are for."""
 
 _claimed: dict[int, Any] = {}
@@ -33,11 +33,16 @@ def _block(composition: Any, field: Any, block: Any) -> None:
         raise TypeError(f"{field.name} must be callable, got {block!r}")
 
 
-def _readers(readers: Any) -> tuple[Reader, ...]:
-    found = tuple(readers) if isinstance(readers, Iterable) else (None,)
-    if not all(isinstance(reader, Reader) for reader in found):
-        raise TypeError(f"readers must list NStep, FrameStack or DiscountedReturn, got {readers!r}")
-    return found
+def _assigners(priorities: Any) -> Mapping[str, PriorityAssigner]:
+    if not isinstance(priorities, Mapping | None):
+        raise TypeError(f"priorities must map column names to assigners, got {priorities!r}")
+    for name, assigner in (priorities or {}).items():
+        if not isinstance(name, str) or not callable(assigner) or isinstance(assigner, type):
+            raise TypeError(
+                "priorities must map names to assigners such as SurprisePriority() or a function "
+                f"of (rows, table), got {name!r}: {assigner!r}"
+            )
+    return dict(priorities or {})
 
 
 def _limits(refresh: Any) -> dict[str, int]:
@@ -49,15 +54,17 @@ def _limits(refresh: Any) -> dict[str, int]:
 @attrs.frozen(kw_only=True)
 class Composition:
     capacity: int = setting(whole_number)
-    priorities: Mapping[str, PriorityAssigner] = attrs.field(converter=checked_assigners)
+    priorities: Mapping[str, PriorityAssigner] = attrs.field(converter=_assigners)
     eviction: EvictionPolicy = attrs.field(validator=_block)
     sampler: Sampler = attrs.field(validator=_block)
-    readers: tuple[Reader, ...] = attrs.field(default=(), converter=_readers)
+    readers: tuple[Reader, ...] = attrs.field(default=(), converter=checked_readers)
+    join: str | None = setting(optional(one_of), "read", "write", default=None)
     refresh: Mapping[str, int] = attrs.field(default=None, converter=_limits)
     backend: str
     fields: Mapping[str, Any] | None
     copy_objects: bool = True
     directory: str | os.PathLike[str] | None
+    compress: Sequence[str] = setting(field_names, default=())
     deliver_to: torch.device | None = None
     transform: Callable[[Batch], Any] | None = attrs.field(
         default=None, validator=attrs.validators.optional(_block)
@@ -68,43 +75,53 @@ class Composition:
     max_streams: int = setting(whole_number, default=1)
 
     def blocks(self) -> dict[str, Any]:
-        """The blocks that may have state, by their role."""
+        """By their role."""
         assigners = {f"priority {name!r}": block for name, block in self.priorities.items()}
-        return assigners | {"eviction": self.eviction, "sampler": self.sampler}
+        readers = {f"reader {number}": block for number, block in enumerate(self.readers)}
+        return assigners | {"eviction": self.eviction, "sampler": self.sampler} | readers
 
     def __attrs_post_init__(self) -> None:
         for role, block in self.blocks().items():
-            home = type(block).__module__.partition("rlblocks.blocks.")[2]
-            if not role.startswith(_ROLES.get(home, "")):
-                raise TypeError(f"{name_of(block)} belongs under {_ROLES[home]}, not {role}")
+            home = _ROLES.get(type(block).__module__.partition("rlblocks.blocks.")[2], "")
+            home = "sampler" if hasattr(block, "slice_reader") else home
+            home = "readers" if hasattr(block, "before") and hasattr(block, "after") else home
+            if type(block).__module__.startswith("rlblocks.") and not role.startswith(home[:6]):
+                raise TypeError(f"{name_of(block)} belongs under {home}, not {role}")
 
-    def build(self, device: torch.device | str, seed: int | None) -> Timeline:
-        """An empty table with its timeline. The blocks are not yet set up."""
-        capacity = usable_capacity(self.capacity, self.eviction, self.sampler, self.readers)
+    def build(self, device: torch.device | str, seed: int | None) -> Engine:
+        """An empty table. The blocks are not yet set up."""
+        reading, capacity = Reading(with_slices(self.readers, self.sampler)), self.capacity
+        layout = choose_layout(self.join, capacity, reading, self.eviction, self.sampler)
+        segment = getattr(self.eviction, "segment", 1) if layout is Layout.SEGMENTS else 1
         store = Store(
-            capacity,
+            capacity - capacity % segment,
             self.priorities,
             device,
             seed,
             self.backend,
-            self.fields,
-            self.directory,
-            self.time_fields.reward,
-            self.copy_objects,
+            fields=self.fields,
+            directory=self.directory,
+            compress=self.compress,
+            reward=self.time_fields.reward,
+            copy_objects=self.copy_objects,
         )
         for name in self.refresh:
             store.column(name)
-        blocks = self.eviction, self.sampler, self.readers
-        return Timeline(store, *blocks, self.time_fields, self.max_streams)
+        required = [
+            n for block in self.having("required_fields").values() for n in block.required_fields
+        ]
+        return Engine(store, reading, layout, segment, self.time_fields, self.max_streams, required)
 
-    def set_up(self, store: Store) -> None:
+    def set_up(self, engine: Engine) -> None:
         for block in self.having("setup").values():
-            block.setup(TableView(store))
+            block.setup(engine.view)
+        for block in self.having("on_change").values():
+            engine.listeners.add(engine.store, block)
 
     def having(self, method: str) -> dict[str, Any]:
         return {role: block for role, block in self.blocks().items() if hasattr(block, method)}
 
-    def claim(self, store: Store) -> None:
+    def claim(self, engine: Engine) -> None:
         """Sets the blocks up. Raises `ValueError` if one with state belongs to another buffer."""
         stateful = self.having("setup") | self.having("state_dict")
         for role, block in stateful.items():
@@ -115,7 +132,7 @@ class Composition:
                 )
             if hasattr(block, "state_dict") != hasattr(block, "load_state_dict"):
                 raise TypeError(f"the {role} needs both state_dict and load_state_dict, or neither")
-        self.set_up(store)
+        self.set_up(engine)
         for block in stateful.values():
             # A network that scores rows may serve many buffers.
             if not isinstance(block, torch.nn.Module):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rlblocks import routing
 from rlblocks.batch import Batch
-from rlblocks.checks import not_among, real_number, whole_number
-from rlblocks.table.slots import as_integers
+from rlblocks.checks import fractions, not_among, optional, whole_number
+from rlblocks.storage.inputs import as_integers
 
 
 class Mix:
@@ -56,7 +56,7 @@ class Mix:
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
-        self._shares = self._fractions("shares", shares)
+        self._shares = fractions("shares", shares, len(self.buffers), "buffer")
 
     @property
     def loss_shares(self) -> tuple[float, ...] | None:
@@ -64,16 +64,7 @@ class Mix:
 
     @loss_shares.setter
     def loss_shares(self, shares: Iterable[float] | None) -> None:
-        self._loss_shares = None if shares is None else self._fractions("loss_shares", shares)
-
-    def _fractions(self, name: str, shares: Iterable[float]) -> tuple[float, ...]:
-        if not isinstance(shares, Iterable) or isinstance(shares, Mapping):
-            raise TypeError(f"{name} must be a list of one number a buffer, got {shares!r}")
-        numbers = [real_number(f"{name}[{part}]", share) for part, share in enumerate(shares)]
-        if len(numbers) != len(self.buffers) or not 0 < sum(numbers) < math.inf:
-            count = len(self.buffers)
-            raise ValueError(f"{name} must be {count} numbers, not all 0; got {numbers}")
-        return tuple(number / sum(numbers) for number in numbers)
+        self._loss_shares = optional(fractions)("loss_shares", shares, len(self.buffers), "buffer")
 
     def sample(self, batch_size: int) -> Batch:
         """Draws each buffer's share, rounded at random, and joins them in the buffers' order.

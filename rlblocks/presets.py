@@ -1,7 +1,6 @@
 """Ready-made buffers. Each is a few lines of blocks, so reading one shows how to write your own.
 
-Every preset takes `Buffer`'s keyword arguments, `device` and `seed` among them. Those that replay
-transitions also take:
+Every preset takes `Buffer`'s keyword arguments, `device` and `seed` among them. They also take:
 
 - `gamma`, which adds `batch.discount`;
 - `n_step`, for n-step returns, which needs `gamma`;
@@ -9,10 +8,14 @@ transitions also take:
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from rlblocks.blocks.coverage import CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
+from rlblocks.blocks.hindsight import Hindsight
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
@@ -26,6 +29,7 @@ __all__ = [
     "coverage",
     "dual_memory",
     "fifo",
+    "hindsight",
     "prioritized",
     "prioritized_slices",
     "reservoir",
@@ -45,16 +49,45 @@ def fifo(capacity: int, **options: Any) -> Buffer:
 
 
 def prioritized(
-    capacity: int, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, **options: Any
+    capacity: int,
+    alpha: float = 0.6,
+    beta: float = 0.4,
+    eps: float = 1e-6,
+    *,
+    normalize: str = "batch",
+    stratified: bool = True,
+    **options: Any,
 ) -> Buffer:
-    """Keeps the newest rows, and replays them by the column `"surprise"` (Schaul et al., 2016)."""
+    """Keeps the newest rows, and replays them by the column `"surprise"` (Schaul et al., 2016).
+
+    The settings are those of `PrioritizedSampler`.
+    """
     return _buffer(
         capacity,
         options,
         priorities={"surprise": SurprisePriority()},
         eviction=FIFO(),
-        sampler=PrioritizedSampler("surprise", alpha, beta, eps),
+        sampler=PrioritizedSampler("surprise", alpha, beta, eps, normalize, stratified),
     )
+
+
+def hindsight(
+    capacity: int,
+    compute_reward: Callable[[Tensor, Tensor], Tensor],
+    strategy: str = "future",
+    share: float = 0.8,
+    *,
+    compute_terminated: Callable[[Tensor, Tensor], Tensor] | None = None,
+    achieved_goal: str = "achieved_goal",
+    desired_goal: str = "desired_goal",
+    **options: Any,
+) -> Buffer:
+    """Keeps the newest steps, and replays `share` of them with achieved goals. See `Hindsight`."""
+    reader = Hindsight(
+        compute_reward, strategy, share, compute_terminated, achieved_goal, desired_goal
+    )
+    options["readers"] = [reader, *options.get("readers", ())]
+    return _buffer(capacity, options, eviction=FIFO())
 
 
 def reservoir(capacity: int, **options: Any) -> Buffer:
@@ -151,10 +184,13 @@ def slices(
     by: str = "start",
     pad: bool = False,
     burn_in: int = 0,
+    *,
+    stride: int = 1,
+    ends: str = "avoid",
     **options: Any,
 ) -> Buffer:
     """Keeps the newest steps, and replays slices of `length` of them. See `SliceSampler`."""
-    sampler = SliceSampler(length, by, pad, burn_in)
+    sampler = SliceSampler(length, by, pad, burn_in, stride, ends)
     return _buffer(capacity, options, eviction=FIFO(), sampler=sampler)
 
 
@@ -167,11 +203,16 @@ def prioritized_slices(
     *,
     pad: bool = False,
     burn_in: int = 0,
+    stride: int = 1,
+    ends: str = "avoid",
+    normalize: str = "batch",
+    stratified: bool = True,
     **options: Any,
 ) -> Buffer:
     """Keeps the newest steps, and replays slices by their first step's `"surprise"`."""
+    slicing: dict[str, Any] = {"pad": pad, "burn_in": burn_in, "stride": stride, "ends": ends}
     sampler = PrioritizedSliceSampler(
-        "surprise", length, alpha, beta, eps, pad=pad, burn_in=burn_in
+        "surprise", length, alpha, beta, eps, normalize=normalize, stratified=stratified, **slicing
     )
     priorities = {"surprise": SurprisePriority()}
     return _buffer(capacity, options, priorities=priorities, eviction=FIFO(), sampler=sampler)
@@ -184,6 +225,8 @@ def reservoir_slices(
     *,
     pad: bool = False,
     burn_in: int = 0,
+    stride: int = 1,
+    ends: str = "avoid",
     **options: Any,
 ) -> Buffer:
     """Keeps a uniform sample of all history in segments, and replays slices within a segment.
@@ -191,9 +234,13 @@ def reservoir_slices(
     A segment has `segment` steps, by default twice a slice's. Segments overlap by a slice less one
     step, so longer ones repeat fewer steps, and shorter ones sample history more finely.
     """
-    sampler = SliceSampler(length, pad=pad, burn_in=burn_in)
+    sampler = SliceSampler(length, pad=pad, burn_in=burn_in, stride=stride, ends=ends)
+    options["readers"] = readers = _readers(options)
     if segment is None:
-        segment = min(2 * (burn_in + length), whole_number("capacity", capacity))
+        around = [
+            max((getattr(r, side) for r in readers), default=0) for side in ("before", "after")
+        ]
+        segment = min(2 * (burn_in + length + sum(around)), whole_number("capacity", capacity))
     return _buffer(capacity, options, eviction=Reservoir(segment), sampler=sampler)
 
 
@@ -220,8 +267,8 @@ def _rank(keep: str | PriorityAssigner, options: dict[str, Any]) -> tuple[str, P
     return ranks[keep]
 
 
-def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
-    """A buffer of `blocks`, with `gamma`, `n_step` and `frame_stack` turned into readers."""
+def _readers(options: dict[str, Any]) -> list[Any]:
+    """Takes `readers`, `gamma`, `n_step` and `frame_stack` out of `options`, as readers."""
     n_step = options.pop("n_step", None)
     gamma, frames = options.pop("gamma", None), options.pop("frame_stack", None)
     n_step, readers = (
@@ -234,6 +281,11 @@ def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
         raise ValueError(f"n_step={n_step} needs gamma=, to discount the rewards")
     if frames is not None:
         readers.append(FrameStack(whole_number("frame_stack", frames)))
+    return readers
+
+
+def _buffer(capacity: int, options: dict[str, Any], **blocks: Any) -> Buffer:
+    readers = _readers(options)
     if taken := sorted(blocks.keys() & options.keys()):
         raise TypeError(f"this preset sets {taken[0]} itself; to choose it, compose a Buffer")
     if unknown := [name for name in options if name not in _OPTIONS]:

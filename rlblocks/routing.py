@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
-from rlblocks.table.nesting import Key, flatten, label, nest
-from rlblocks.table.rows import digest
-from rlblocks.table.slots import as_integers
-from rlblocks.table.store import usable_seed
+from rlblocks.storage.inputs import as_integers
+from rlblocks.storage.nesting import Key, flatten, label, nest
+from rlblocks.table.seeds import digest, usable_seed
 
 
 class Allotter:

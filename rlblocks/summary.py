@@ -1,27 +1,33 @@
-"""The text of `Buffer.describe`."""
+"""The text of `Buffer.describe`, and the bytes that a buffer takes."""
 
 import collections
+import contextlib
 from typing import Any
 
+import torch
+
 from rlblocks.composition import Composition, name_of
-from rlblocks.table.nesting import MissingFieldError, label, names
-from rlblocks.time.timeline import Timeline
+from rlblocks.engine.engine import Engine
+from rlblocks.engine.layout import Layout
+from rlblocks.storage.fields import Field
+from rlblocks.storage.nesting import MissingFieldError, label, root
 
 _MOST_SHARES = 12
 
 
-def summarize(composition: Composition, timeline: Timeline, by: str | None) -> str:
-    store = timeline.store
-    held, fields = store.step_slots(), store.storage.fields
-    drawable = int(store.drawable_count())
+def summarize(composition: Composition, engine: Engine, by: str | None) -> str:
+    store, steps = engine.store, engine.store.steps
+    held, fields, drawable = store.step_slots(), steps.storage.fields, store.count_drawable()
     lines = {
         "rows": f"{len(held):,} of {composition.capacity:,}, {drawable:,} drawable",
         "device": f"{store.device}, {store.kernels.NAME} back end",
-        "bytes": f"{timeline.nbytes():,}"
-        + (f", rows in {store.directory}" * bool(store.directory)),
+        "bytes": f"{count_bytes(engine):,}"
+        + (f", rows in {store.directory}" * bool(store.directory))
+        + (f", {' and '.join(store.compress)} compressed" * bool(store.compress)),
         "eviction": name_of(composition.eviction),
         "sampler": name_of(composition.sampler),
         "readers": ", ".join(map(name_of, composition.readers)),
+        "join": _join(composition, engine, len(held), drawable),
         "fields": ", ".join(f"{label(key)[1:-1]} {field}" for key, field in fields.items()),
         "ages": _spread(store.ages(held), ",.0f"),
     }
@@ -31,14 +37,35 @@ def summarize(composition: Composition, timeline: Timeline, by: str | None) -> s
     if by is None and "task" in fields and not fields["task"].shape:
         by = "task"
     if by is not None and len(held):
-        if by not in names(fields):
-            raise MissingFieldError(by, names(fields))
-        if by not in fields or fields[by].shape not in ((), (1,)):
+        if by not in steps:
+            raise MissingFieldError(by, steps.names)
+        if by not in steps.fields or steps.fields[by].shape not in ((), (1,)):
             raise ValueError(f"shares need a field with one value a row, which {by!r} is not")
-        lines[f"share by {by}"] = _shares(store.read(held, (by,))[0][by].reshape(-1).tolist())
+        values = steps.read(store.kernels, held, (by,))[0][by]
+        lines[f"share by {by}"] = _shares(values.reshape(-1).tolist())
     lines["faults"] = store.faults.report()
     width = max(map(len, lines))
     return "\n".join(f"{title:<{width}}  {text}" for title, text in lines.items() if text)
+
+
+def _join(composition: Composition, engine: Engine, held: int, drawable: int) -> str:
+    """When steps are joined, and what the other choice would gain."""
+    reading, store = engine.reading, engine.store
+    if engine.layout is Layout.STAGED:
+        if not (reading.stacks_frames or reading.slicer):
+            return "on write"
+        caveat = "" if store.in_ring_order else ", but draw only rows whose neighbours are held"
+        return (
+            f'on write; join="read" would store each step once and save most of the memory{caveat}'
+        )
+    if engine.layout is Layout.LINKED and not store.in_ring_order and not reading.reads_episode:
+        parted = drawable * reading.reach.stride < held
+        return "on read" + '; join="write" would make every held row drawable' * parted
+    return (
+        "on read"
+        if reading.readers or store.links
+        else (composition.join and f"on {composition.join}") or ""
+    )
 
 
 def _spread(values: Any, style: str) -> str:
@@ -55,3 +82,52 @@ def _shares(values: list[Any]) -> str:
     shares = [f"{value}: {count:,} ({count / len(values):.0%})" for value, count in largest]
     others = len(counts) - len(largest)
     return ", ".join(shares + [f"and {others:,} other values"] * bool(others))
+
+
+def count_bytes(engine: Engine) -> int:
+    store, waiting = engine.store, getattr(engine.joiner, "waiting", None)
+    parts = store.ledger, store.columns, store.links, store.drawable, store.freed, store.indexes
+    rows = store.steps.storage.nbytes if store.schema else _declared_bytes(engine)
+    rows += waiting.steps.storage.nbytes if waiting and store.schema else 0
+    return rows + _bytes_in((parts, engine.streams.arrays), set())
+
+
+def _declared_bytes(engine: Engine) -> int:
+    """What the fields whose shapes were declared will take, once the first row comes."""
+    store, time = engine.store, engine.time
+    fields = {
+        key: Field(shape or (), dtype)
+        for key, (shape, dtype) in store.declared.items()
+        if shape is not None or dtype is None
+    }
+    if engine.layout is Layout.STAGED and fields:
+        usual = dict.fromkeys(
+            filter(None, (time.reward, time.terminated, time.truncated)), Field((), torch.float32)
+        )
+        with contextlib.suppress(ValueError):  # the readers need more than was declared
+            read = engine.reading.try_out(usual | fields, None, time, store.device).fields
+            fields = {
+                key: field for key, field in read.items() if key in fields or key not in usual
+            }
+    unstored = [*store.compress, *[time.obs] * bool(store.links and store.links.shares_frames)]
+    return (store.capacity + 1) * sum(
+        f.nbytes for key, f in fields.items() if root(key) not in unstored
+    )
+
+
+def _bytes_in(part: Any, seen: set[int]) -> int:
+    """The bytes of the tensors in `part`, through containers and the table's own objects."""
+    if isinstance(part, torch.Tensor):
+        new = id(part) not in seen
+        seen.add(id(part))
+        return part.nbytes * new
+    own = type(part).__module__.startswith(
+        ("rlblocks.kernels", "rlblocks.table", "rlblocks.indexes")
+    )
+    if own and hasattr(part, "__dict__"):
+        # What is shared with other tables, or only kept to be reused, is not the table's.
+        part = {
+            n: v for n, v in vars(part).items() if n not in ("shared", "vouched", "_kept_views")
+        }
+    parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
+    return sum(_bytes_in(each, seen) for each in parts)

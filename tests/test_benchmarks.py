@@ -1,6 +1,5 @@
 """The benchmark runs and reports correctly. No peer is needed, and no real time is judged."""
 
-import inspect
 import subprocess
 import sys
 from dataclasses import replace
@@ -31,11 +30,6 @@ def keep_thread_count():
     torch.set_num_threads(before)
 
 
-def needs(name):
-    has = name in inspect.signature(rlblocks.Buffer).parameters or hasattr(rlblocks.presets, name)
-    return pytest.mark.skipif(not has, reason=f"the core has no {name} yet")
-
-
 TIMED = "agents episodes training presets mix peers storage capacity slices threads"
 
 
@@ -43,9 +37,9 @@ TIMED = "agents episodes training presets mix peers storage capacity slices thre
     "name",
     [
         *TIMED.split(),
-        pytest.param("blocks", marks=needs("join")),
-        pytest.param("hindsight", marks=needs("hindsight")),
-        pytest.param("compressed", marks=needs("compress")),
+        "blocks",
+        "hindsight",
+        "compressed",
     ],
 )
 def test_every_section_times_something_in_every_row(name):
@@ -58,13 +52,11 @@ def number(cell):
     return float(cell.replace(",", ""))
 
 
-@needs("join")
 def test_a_frame_is_stored_once_when_joined_on_read_and_eight_times_on_write():
     sizes = [number(row["Bytes a step"]) / 84**2 for row in section("frames")(tiny())]
     assert sizes == pytest.approx([1, 8, 8, 1], rel=0.05)
 
 
-@needs("compress")
 def test_noise_does_not_compress():
     (row,) = section("games")(tiny("noise"))
     assert 84**2 <= number(row["fifo"]) < number(row["reservoir"])

@@ -49,7 +49,7 @@ KEY = {"p": RandomPriority()}
         (lambda: Buffer(9, sampler=SliceSampler(2, "episode"), eviction=Reservoir(4)), "segments"),
         (lambda: Buffer(9, eviction=Reservoir(4)), "only a slice sampler"),
         (lambda: presets.slices(9, 10), "longer than the capacity"),
-        (lambda: presets.slices(9, 2, gamma=0.9, n_step=2), "lambda_returns"),
+        (lambda: presets.slices(9, 8, gamma=0.9, n_step=3), "a slice of 10 steps is longer"),
         (lambda: presets.fifo(9, n_step=2), "needs gamma"),
         (lambda: presets.fifo(9, gamma=1.1), "gamma must be finite and from 0 to 1"),
         (lambda: presets.fifo(9, nstep=2), "did you mean 'n_step'"),

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlblocks import free_memory
+from rlblocks.storage import free_memory
 
 MACHINE = {"proc/meminfo": "MemTotal: 9000 kB\nMemFree: 1 kB\nMemAvailable:   8000 kB\n"}
 V2, V1 = "sys/fs/cgroup/", "sys/fs/cgroup/memory/"

@@ -13,7 +13,6 @@ import pytest
 
 import rlblocks
 from rlblocks.checkpoint.file import StoredTensor
-from rlblocks.table.view import store_of
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import BACKENDS, INDEXED, build, held, started
 
@@ -106,8 +105,7 @@ def check_every_line(name, kind, backend, calls, covered, path):
 
     def fresh():
         # What earlier calls have left here would change which lines run.
-        ledger = store_of(buffer.table).ledger
-        ledger.kept_slots.clear()
+        ledger = buffer.table._store.ledger
         ledger.shared.sliced_ramps.clear()
         if not calls:
             return build(kind, **options)

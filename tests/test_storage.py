@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Buffer, CheckpointError, free_memory, presets
+from rlblocks import Buffer, CheckpointError, presets
+from rlblocks.storage import free_memory
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import KINDS, LAYOUTS, Run, both_backends, build, started
 

@@ -1,6 +1,7 @@
 """Imports run one way, the core stands alone, and the public names stay as they are."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
@@ -14,19 +15,17 @@ PACKAGE = Path(rlblocks.__file__).parent
 RECORDED = Path(__file__).with_name("public_names.txt")
 
 # A part may import those before it. The longest name that fits a module is its part.
-ORDER = """extras checks memory free_memory batch kernels table indexes time.fields time.window
-    blocks time composition summary checkpoint writers buffer bare_table presets learning prefetch
-    routing mix plots testing distributed adapters experiments"""
+ORDER = """extras checks batch storage kernels table indexes view time blocks engine composition
+summary
+    checkpoint writers buffer bare_table old_pickles presets learning prefetch routing mix plots
+    testing distributed adapters experiments"""
 PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rlblocks.experiments
     rlblocks.distributed rlblocks.adapters.gymnasium rlblocks.adapters.sb3 rlblocks.adapters.torchrl
     rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset
     rlblocks.writers"""
 
-# How built-in blocks and the buffer talk to each other. No promise.
-INTERNAL = re.compile(
-    r"rlblocks\.((Rows|TableView)\(|Rows\.(select|tensor)|(NStep|FrameStack|DiscountedReturn)\."
-    r"|\w+\.(needs_newest|needs_order|slicing|repeats_highest|check_fields))"
-)
+# Only a buffer makes these.
+INTERNAL = re.compile(r"rlblocks\.(Rows|TableView|Window)\(")
 
 
 def rank(module):
@@ -36,25 +35,57 @@ def rank(module):
     return parts.index(max(fitting, key=len, default="mix"))
 
 
-def imported_at_run_time(node):
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imported_at_run_time(child)
+def imports_of(path):
+    """Every name that a file imports from the package, under TYPE_CHECKING and in functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name for name in names if name.startswith("rlblocks"))
+
+
+FILES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+IMPORTS = {module: list(imports_of(path)) for module, path in FILES.items()}
 
 
 def test_imports_run_one_way():
-    imports = [
-        (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts), name)
-        for path in PACKAGE.rglob("*.py")
-        for name in imported_at_run_time(ast.parse(path.read_text()))
-        if name.startswith("rlblocks")
-    ]
+    imports = [(module, name) for module, names in IMPORTS.items() for name in names]
     assert len(imports) > 100
     assert [(module, name) for module, name in imports if rank(name) > rank(module)] == []
+
+
+def circle_in(imports):
+    graph = {
+        module: {name if name in imports else name.rpartition(".")[0] for name in names} - {module}
+        for module, names in imports.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    assert circle_in(IMPORTS) is None
+    assert circle_in(IMPORTS | {"rlblocks.table.store": ["rlblocks.view.TableView"]})
+
+
+def test_built_in_blocks_use_only_public_names():
+    blocks = [module for module in FILES if module.startswith("rlblocks.blocks.")]
+    assert len(blocks) >= 8
+    for module in blocks:
+        for name in IMPORTS[module]:
+            home, _, last = name.rpartition(".")
+            assert home == "rlblocks.checks" or last in rlblocks.__all__, f"{module}: {name}"
+        for node in ast.walk(ast.parse(FILES[module].read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) in ("self", "sampler"), ast.unparse(node)
 
 
 CORE_ONLY = """
@@ -62,7 +93,7 @@ import sys
 extras = "numba triton gymnasium minigrid matplotlib ray stable_baselines3 torchrl tianshou minari"
 sys.modules.update(dict.fromkeys(extras.split()))  # importing any of them now fails
 import rlblocks
-for name in rlblocks.presets.__all__:
+for name in set(rlblocks.presets.__all__) - {"hindsight"}:
     buffer = getattr(rlblocks.presets, name)(20, *[2] * ("slices" in name))
     for k in range(9):
         buffer.add(dict(obs=k, reward=k, task=k % 2, terminated=k == 8, truncated=False))

@@ -58,10 +58,10 @@ def test_no_block_of_ours_is_left_out():
     ours = {
         c for c in classes if getattr(c, "__module__", "") in [*homes, "rlblocks.blocks.slices"]
     }
-    assert ours == {type(block) for _, block, _ in OUR_BLOCKS}
+    assert ours - {rl.Slice} == {type(block) for _, block, _ in OUR_BLOCKS}
 
 
-@pytest.mark.parametrize("name", presets.__all__)
+@pytest.mark.parametrize("name", sorted({*presets.__all__} - {"hindsight"}))
 def test_our_presets_pass(name):
     make = functools.partial(getattr(presets, name), **{"length": 3} if "slices" in name else {})
     check_buffer(make, **SMALL, skip=["split"] if name == "coverage" else [])

@@ -103,7 +103,9 @@ def test_no_row_and_no_update_is_lost(backend):
 
 
 def test_the_lock_holds_while_another_thread_compiles_its_model(monkeypatch):
-    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)  # one flag for all threads
+    monkeypatch.setattr(
+        torch.compiler, "_is_compiling_flag", True, raising=False
+    )  # one flag for all threads
     buffer = Buffer(8)
     while_collecting(buffer, lambda: buffer.can_sample(1) and assert_whole(buffer.sample(8), 1))
     assert buffer.table.arrived == COLLECTORS * STEPS

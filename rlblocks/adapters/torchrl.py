@@ -161,6 +161,7 @@ class ReplayBuffer:
             or hasattr(sampler, "beta")
             or sampler.pad
             or sampler.burn_in
+            or (sampler.stride, sampler.ends) != (1, "avoid")
         ):
             return sampler
         return data.SliceSampler(

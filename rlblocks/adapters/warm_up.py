@@ -75,7 +75,7 @@ class WarmUp:
         stand_in = Buffer(
             2 * len(streams) + 1,  # With frames stored once, an episode takes one more slot.
             readers=copy.deepcopy(self.buffer.readers),
-            fields=getattr(self.buffer, "declared_fields", _objects_in(writes[0]["rows"])),
+            fields=getattr(self.buffer, "declared_fields", None),
             transform=getattr(self.buffer, "transform", None),
             device=self.buffer.device,
             seed=len(streams),
@@ -90,17 +90,6 @@ class WarmUp:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stand_in": None}
-
-
-def _objects_in(rows: Mapping[str, Any]) -> dict[str, Any]:
-    """The `fields=` that declares the arrays of text or objects in `rows`."""
-    fields: dict[str, Any] = {}
-    for key, value in rows.items():
-        if isinstance(value, Mapping) and (nested := _objects_in(value)):
-            fields[key] = nested
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
-            fields[key] = object
-    return fields
 
 
 def _copied(value: Any) -> Any:

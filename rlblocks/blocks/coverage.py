@@ -1,19 +1,16 @@
 """What is a row worth, given the rows around it?"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from rlblocks.checks import setting, whole_number
-from rlblocks.kernels.indexing import take
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView, store_of
+from rlblocks.view import TableView
 
 _RADIUS = 0.1  # of the mean distance between rows
 _PROBES = 16  # rows that this mean is estimated from
@@ -39,8 +36,10 @@ class CoveragePriority:
     distance: Callable[[Tensor, Tensor], Tensor] | None = None
     max_compared: int = setting(whole_number, default=512)
 
-    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
-        keys_under(self.field, fields)
+    @property
+    def required_fields(self) -> tuple[str, ...]:
+        """What it reads, so that rows without it are refused at once."""
+        return (self.field,)
 
     @torch.no_grad()
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
@@ -48,7 +47,7 @@ class CoveragePriority:
         order = torch.arange(min(self.max_compared, table.capacity), device=table.device)
         stride = (table.size.double() / len(order)).clamp(min=1)
         slots = ((order + rows.random()[0]) * stride).long().clamp(max=table.capacity - 1)
-        others = self._vectors(tree_map(lambda values: take(values, slots), table[self.field]))
+        others = self._vectors(table.rows(slots, self.field)[self.field])
         arrivals = table.arrivals[slots]
         counts = (arrivals >= 0) * stride  # how many rows each stands for
         if not rows.held:
@@ -61,7 +60,7 @@ class CoveragePriority:
         # One radius for all rows: a row's own mean distance would be larger in a rare region.
         ends = counts.cumsum(0)
         parts = (torch.arange(_PROBES, device=ends.device) + 0.5) / _PROBES
-        probes = take(others, torch.searchsorted(ends, parts * ends[-1]))
+        probes = others[torch.searchsorted(ends, parts * ends[-1])]
         chunk, shares = max(1, _PAIRS_AT_ONCE // len(others)), []
         for part, own in zip(vectors.split(chunk), rows.arrivals.split(chunk), strict=True):
             distances = torch.where(counted, self._distances(torch.cat([probes, part]), others), 0)
@@ -71,7 +70,7 @@ class CoveragePriority:
             near = weights / scaled.square_().square_().add_(1)
             shares.append(near.sum(1) / weights.sum(1).clamp(min=1))
         scores = 1 / (1 + table.capacity * torch.cat(shares))
-        if store_of(table).eager and scores.isnan().any():
+        if scores.is_cpu and not torch.compiler.is_dynamo_compiling() and scores.isnan().any():
             raise ValueError(f"coverage needs finite distances, which {self.field!r} does not give")
         return scores
 

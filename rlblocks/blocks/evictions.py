@@ -1,19 +1,13 @@
 """Which row leaves?"""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 import attrs
 from torch import Tensor
 
 from rlblocks.checks import setting, whole_number
-from rlblocks.indexes.ranking import Ranking
-from rlblocks.indexes.tasks import Tasks, check_task_field
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key
 from rlblocks.table.rows import Rows
-from rlblocks.table.store import Store
-from rlblocks.table.view import TableView, built_in, store_of
+from rlblocks.view import TableView
 
 
 @attrs.frozen
@@ -22,25 +16,21 @@ class FIFO:
 
     keeps_order: ClassVar[bool] = True
 
-    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        store = store_of(table)
-        return store.kernels.ring_slots(store.ledger, rows)
+        return table.ring_slots(rows.count)
 
 
 @attrs.frozen
 class Reservoir:
     """Every row so far is equally likely to be held.
 
-    For slice samplers, `segment` consecutive steps are kept or dropped together.
+    For slices, `segment` consecutive steps are kept or dropped together.
     """
 
     segment: int = setting(whole_number, default=1)
 
-    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        store = store_of(table)
-        return store.kernels.reservoir_slots(store.ledger, rows, self.segment)
+        return table.reservoir_slots(rows.count, self.segment)
 
 
 @attrs.frozen
@@ -55,24 +45,10 @@ class DropLowest:
     keep_newest: int = setting(whole_number, 0, default=0)
 
     def setup(self, table: TableView) -> None:
-        if self.keep_newest >= table.capacity:
-            raise ValueError(
-                f"the short-term memory (keep_newest={self.keep_newest}) must be smaller than "
-                f"the capacity, {table.capacity}"
-            )
-        store_of(table).index(Ranking, self.name, self.keep_newest, None)
+        table.ranked(self.name, keep_newest=self.keep_newest)
 
-    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        store = store_of(table)
-        ranking = store.index(Ranking, self.name, self.keep_newest, None)
-        keys, kernels = rows.priorities[self.name], store.kernels
-        if ranking.recent is None:
-            return kernels.drop_lowest(store.ledger, ranking.tree, rows, keys)
-        column = store.columns[self.name].values
-        return kernels.drop_graduates(
-            store.ledger, ranking.tree, ranking.recent, column, rows, keys
-        )
+        return table.ranked(self.name, keep_newest=self.keep_newest).place(rows)
 
 
 @attrs.frozen
@@ -88,28 +64,8 @@ class TaskBalanced:
     field: str = "task"
     max_tasks: int = setting(whole_number, default=64)
 
-    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
-        check_task_field(self.field, fields)
-
     def setup(self, table: TableView) -> None:
-        self._indexes(store_of(table))
+        table.ranked(self.name, by=self.field, limit=self.max_tasks)
 
-    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        store = store_of(table)
-        tasks, ranking = self._indexes(store)
-        self.check_fields(rows.fields)
-        kernels, given = store.kernels, rows[self.field].reshape(-1).long().contiguous()
-        groups, ids = kernels.group_tasks(tasks.counts, tasks.ids, given, rows.mask)
-        if not store.eager:
-            store.faults.count("task", groups == self.max_tasks, rows.mask)
-        elif kernels.first_outside(groups, 0, self.max_tasks - 1) >= 0:
-            raise tasks.too_many()
-        keys = rows.priorities[self.name]
-        return kernels.drop_fairly(
-            store.ledger, ranking.tree, tasks.counts, ids, groups, rows, keys
-        )
-
-    def _indexes(self, store: Store) -> tuple[Tasks, Ranking]:
-        tasks = store.index(Tasks, self.field, self.max_tasks)
-        return tasks, store.index(Ranking, self.name, 0, tasks)
+        return table.ranked(self.name, by=self.field, limit=self.max_tasks).place(rows)

@@ -1,17 +1,13 @@
 """What is a row worth?"""
 
-from collections.abc import Mapping
-
 import attrs
 import torch
 from torch import Tensor
 
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.checks import optional, real_number, setting
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key, keys_under
 from rlblocks.table.rows import Rows
-from rlblocks.table.view import TableView, built_in, store_of
+from rlblocks.view import TableView
 
 
 @attrs.frozen
@@ -45,8 +41,10 @@ class RewardPriority:
 
     field: str = "reward"
 
-    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
-        keys_under(self.field, fields)
+    @property
+    def required_fields(self) -> tuple[str, ...]:
+        """What it reads, so that rows without it are refused at once."""
+        return (self.field,)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         magnitude = rows[self.field].abs()
@@ -65,14 +63,7 @@ class SurprisePriority:
         default=None, validator=attrs.validators.optional(attrs.validators.is_callable())
     )
 
-    @property
-    def repeats_highest(self) -> bool:
-        """Whether the column can stand in for it, with a value that needs no new check."""
-        return self.initial is None
-
-    @built_in
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         if self.initial is not None:
             return self.initial(rows, table)
-        store = store_of(table)
-        return store.kernels.repeat(store.columns[rows.column].highest, rows.count)
+        return table.highest(rows.column, rows.count)

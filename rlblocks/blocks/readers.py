@@ -1,65 +1,59 @@
-"""What does a replayed row look like?
-
-A reader is a pure function of the steps around a row. It says how far it looks `before` and
-`after`, which fields it `needs` (by their role in `TimeFields`), `replaces` and `adds`.
-"""
+"""What does a replayed row look like?"""
 
 import math
 from typing import Any
 
 import attrs
-import torch
-from torch import Tensor
 
-from rlblocks.checks import real_number, setting, whole_number
-from rlblocks.table.nesting import Key, renamed
-from rlblocks.time.fields import flag_names
+from rlblocks.checks import field_names, optional, real_number, setting, whole_number
 from rlblocks.time.window import Window
 
 
-def _discounted(window: Window, steps: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Of up to `steps` rewards: their discounted sum, the last step, and the next one's factor."""
-    places, real = window.ahead(steps)
-    rewards = window.read(places, window.names.reward)[window.names.reward]
-    return window.kernels.discount(rewards, real, gamma)
-
-
-@attrs.frozen
+@attrs.frozen(repr=False)
 class NStep:
     """Makes a row cover up to `n` steps, and adds `discount`, float32 `[batch]`.
 
     `reward` becomes the discounted sum; `next_obs` and the flags are the last step's. `discount`
     is `gamma ** k` for the k steps covered, and 0 after termination, so that the target is always
-    `reward + discount * value(next_obs)`.
+    `reward + discount * value(next_obs)`. With a flag for each agent it is `[batch, agents]`.
+
+    Args:
+        sums: More fields that are summed as `reward` is, such as a cost.
+        from_last: More fields that are the last step's; by default, all named `next_...`.
     """
 
     n: int = setting(whole_number)
     gamma: float = setting(real_number, 0, 1)
+    sums: tuple[str, ...] = setting(field_names, default=())
+    from_last: tuple[str, ...] | None = setting(optional(field_names), default=None)
 
     before = 0
-    adds = ("discount",)
+    returned_fields = ("discount",)
 
     @property
     def after(self) -> int:
         return self.n - 1
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("reward", "next_obs") if self.n > 1 else ()
+    def __call__(self, window: Window) -> dict[str, Any]:
+        if "discount" in window:
+            raise ValueError(f"{self} adds a field 'discount', and would hide yours: rename it")
+        names, row = window.names, {}
+        if self.n > 1:
+            row[names.reward] = window.discounted_sum(names.reward, self.gamma, self.n)
+            last = self.from_last
+            if last is None:
+                last = tuple([name for name in window.fields if name.startswith("next_")])
+            flags = [names.terminated, names.truncated] if names.truncated else [names.terminated]
+            window.cover(self.n, (names.next_obs, *flags, *last))
+        for name in self.sums:
+            row[name] = window.discounted_sum(name, self.gamma, self.n)
+        row["discount"] = window.discount(self.gamma, self.n)
+        return row
 
-    @property
-    def replaces(self) -> tuple[str, ...]:
-        return ("reward", "next_obs", "terminated", "truncated") if self.n > 1 else ()
-
-    def __call__(self, window: Window) -> dict[Key, Any]:
-        names = window.names
-        if self.n == 1:
-            ended = window.read(window.centre, names.terminated)[names.terminated]
-            return {"discount": ended.eq(0).reshape(-1).float().mul_(self.gamma)}
-        last = window.places.select(1, window.before + self.after)
-        values = window.read(last, names.next_obs, *flag_names(names))
-        values[names.reward], window.last_covered, factors = _discounted(window, self.n, self.gamma)
-        return values | {"discount": factors.mul_(values[names.terminated].eq(0).reshape(-1))}
+    def __repr__(self) -> str:
+        sums = f", sums={list(self.sums)}" if self.sums else ""
+        last = "" if self.from_last is None else f", from_last={list(self.from_last)}"
+        return f"{type(self).__name__}(n={self.n}, gamma={self.gamma}{sums}{last})"
 
 
 @attrs.frozen
@@ -72,22 +66,20 @@ class FrameStack:
     k: int = setting(whole_number)
 
     after = 0
-    adds = ()
-    needs = replaces = ("obs", "next_obs")
+    returned_fields = ("obs", "next_obs")
 
     @property
     def before(self) -> int:
         return self.k - 1
 
-    def __call__(self, window: Window) -> dict[Key, Any]:
-        names = window.names
-        values = window.read(window.behind(self.k), names.obs)
-        steps = window.behind(self.k, window.last_covered)
-        newest = window.read(steps[:, -1:], names.next_obs)
-        for key, earlier in window.read(steps[:, 1:], names.obs).items():
-            key = renamed(key, names.next_obs)
-            values[key] = torch.cat([earlier, newest[key]], 1)
-        return values
+    @property
+    def stacks_frames(self) -> bool:
+        """Whether each frame is in several rows, and so worth storing once."""
+        return self.k > 1
+
+    def __call__(self, window: Window) -> dict[str, Any]:
+        obs, next_obs = window.names.obs, window.names.next_obs
+        return {obs: window.stack(obs, self.k), next_obs: window.next_stack(obs, next_obs, self.k)}
 
 
 @attrs.frozen
@@ -95,7 +87,7 @@ class DiscountedReturn:
     """Adds `field`: the discounted sum of the rewards from each step to its episode's end.
 
     It looks `horizon` steps ahead at most, by default until `gamma ** horizon` is 0.01, and a row
-    waits that long before it is held.
+    waits that long before it can be drawn.
     """
 
     gamma: float = setting(real_number, 0, 1)
@@ -103,25 +95,23 @@ class DiscountedReturn:
     field: str = "return"
 
     before = 0
-    needs = ("reward",)
-    replaces = ()
 
     @property
     def after(self) -> int:
         return self.horizon - 1
 
     @property
-    def adds(self) -> tuple[str, ...]:
+    def returned_fields(self) -> tuple[str, ...]:
+        """What it returns, so that a clash with another reader is refused at once."""
         return (self.field,)
 
-    def __call__(self, window: Window) -> dict[Key, Any]:
-        return {self.field: _discounted(window, self.horizon, self.gamma)[0]}
+    def __call__(self, window: Window) -> dict[str, Any]:
+        if self.field in window:
+            raise ValueError(f"{self} adds a field {self.field!r}, and would hide yours: rename it")
+        return {self.field: window.discounted_sum(window.names.reward, self.gamma, self.horizon)}
 
 
 def _horizon(gamma: float) -> int:
     if gamma == 1:
         raise ValueError("a return with gamma=1 needs a horizon: the length of the longest episode")
     return math.ceil(math.log(0.01) / math.log(gamma)) if gamma else 1
-
-
-Reader = NStep | FrameStack | DiscountedReturn

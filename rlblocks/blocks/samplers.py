@@ -1,7 +1,5 @@
 """Which rows are replayed?"""
 
-import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -9,17 +7,13 @@ import torch
 from torch import Tensor
 
 from rlblocks.checks import flag, one_of, real_number, setting, whole_number
-from rlblocks.indexes.mass import Mass
-from rlblocks.indexes.recent import Terms
-from rlblocks.indexes.tasks import TaskRows, Tasks, check_task_field
-from rlblocks.memory import filled, zeros
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key
-from rlblocks.table.store import Store
-from rlblocks.table.updates import locate
-from rlblocks.table.view import TableView, built_in, store_of
+from rlblocks.view import TableView
 
-_CPU = torch.device("cpu")
+
+def _state(values: Any, dtype: torch.dtype, device: Any = "cpu") -> Tensor:
+    """A copy that can be written in any autograd mode."""
+    with torch.inference_mode(False):
+        return torch.as_tensor(values, dtype=dtype, device=device).clone()
 
 
 @attrs.frozen
@@ -28,7 +22,6 @@ class UniformSampler:
 
     skips_undrawable: ClassVar[bool] = True
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         return table.random_slots(batch_size), None
 
@@ -37,29 +30,32 @@ class UniformSampler:
 class SamplerWithoutReplacement:
     """Each row once an epoch, in a new order each time. `Buffer.epoch` iterates over one.
 
-    An epoch covers the slots that were held when it began. A batch that reaches past its end is
-    completed from the next.
+    An epoch covers the slots that were written when it began, and skips those that cannot be drawn.
+    A batch that reaches past its end is completed from the next.
     """
 
     # The epoch's number, the rows yielded in it, and its size.
     _progress: Tensor = attrs.field(
-        init=False, repr=False, factory=lambda: zeros((3,), torch.int64, _CPU)
+        init=False, repr=False, factory=lambda: _state([0, 0, 0], torch.int64)
     )
 
     def setup(self, table: TableView) -> None:
-        self._progress = zeros((3,), torch.int64, table.device).copy_(self._progress)
+        self._progress = _state(self._progress, torch.int64, table.device)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        store = store_of(table)
-        if self._progress.device != store.device:
+        if self._progress.device != table.device:
             self.setup(table)
-        return store.kernels.shuffled_slots(store.ledger, self._progress, batch_size), None
+        return table.shuffled_slots(batch_size, self._progress), None
 
     def remaining(self) -> int:
-        """How many rows the current epoch has left. Waits for the device."""
+        """How many slots the current epoch has left. Waits for the device."""
         _, done, size = self._progress.tolist()
         return size - done
+
+    def upcoming(self, count: int, table: TableView) -> int:
+        """How many drawable rows the current epoch has left, up to `count`. Waits for the
+        device."""
+        return int((table.shuffled_slots(count, self._progress, peek=True) >= 0).sum())
 
     def clear(self) -> None:
         """Ends the current epoch."""
@@ -107,34 +103,28 @@ class PrioritizedSampler:
 
     @_beta.default
     def _first_beta(self) -> Tensor:
-        return filled((), self.beta, torch.float64, _CPU)
+        return _state(self.beta, torch.float64)
 
     def setup(self, table: TableView) -> None:
-        self._beta = filled((), self.beta, torch.float64, table.device)
-        self._mass(table)
+        self._beta = _state(self.beta, torch.float64, table.device)
+        self._weighted(table)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
-        store, tree = store_of(table), self._mass(table).tree
-        return store.kernels.draw(store.ledger, tree, batch_size, self.stratified, self._beta)
+        return self._weighted(table).draw_with_weights(batch_size, self._beta, self.stratified)
 
     def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
         """float64 `[]` each: the sum of the drawable rows' `(priority + eps) ** alpha`, and the
         least above 0, which is infinite unless `normalize="buffer"`. For drawing across buffers.
         """
-        tree = self._mass(table).tree
-        total = tree.sums[-1].sum()
-        return total, tree.minima[-1].min() if tree.minima else torch.full_like(total, math.inf)
+        weighted = self._weighted(table)
+        return weighted.total, weighted.least
 
     def mass_of(self, table: TableView, ids: Tensor) -> Tensor:
         """float64, shaped like `ids`: each row's part of that sum; 0 if it has left."""
-        return self._mass(table).tree.sums[0][locate(store_of(table), ids)]
+        return self._weighted(table).masses(table.locate(ids))
 
-    def _mass(self, table: TableView) -> Mass:
-        store = store_of(table)
-        mass = store.index(Mass, self.name, self.normalize == "buffer")
-        mass.reshape(store, self.alpha, self.eps)
-        return mass
+    def _weighted(self, table: TableView) -> Any:
+        return table.weighted(self.name, self.alpha, self.eps, self.normalize)
 
     def state_dict(self) -> dict[str, Any]:
         return {"alpha": self.alpha, "beta": self.beta, "eps": self.eps}
@@ -156,20 +146,20 @@ class DualSampler:
 
     @property
     def needs_newest(self) -> int:
+        """How many of the newest rows the eviction policy must hold."""
         return self.short_term
 
     def setup(self, table: TableView) -> None:
-        store_of(table).index(Terms, self.short_term)
+        table.split_by_age(self.short_term)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        store = store_of(table)
-        terms = store.index(Terms, self.short_term)
+        newer, older = table.split_by_age(self.short_term)
         # Rounded at random, so that the share is exact on average for any batch size.
-        recent = store.ledger.ramp(batch_size) + table.random(1) < self.share * batch_size
-        recent = (recent & (terms.short.count() > 0)) | (terms.long.count() == 0)
-        short, long = terms.short.draw(store, batch_size), terms.long.draw(store, batch_size)
-        return torch.where(recent, short, long), None
+        order = torch.arange(batch_size, dtype=torch.float64, device=table.device)
+        recent = order.add_(table.random(1)) < self.share * batch_size
+        short, long = newer.draw(batch_size), older.draw(batch_size)
+        slots = torch.where(recent, short, long)
+        return torch.where(slots < 0, torch.maximum(short, long), slots), None
 
 
 @attrs.frozen
@@ -179,28 +169,11 @@ class TaskSampler:
     field: str = "task"
     max_tasks: int = setting(whole_number, default=64)
 
-    def check_fields(self, fields: Mapping[Key, Field | None]) -> None:
-        check_task_field(self.field, fields)
-
     def setup(self, table: TableView) -> None:
-        self._indexes(store_of(table))
+        table.groups(self.field, self.max_tasks)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        store = store_of(table)
-        self.check_fields(store.storage.fields)
-        tasks, rows = self._indexes(store)
-        counts = tasks.counts[:-1]
-        if not store.eager:
-            store.faults.count("task", counts.sum() < store.ledger.size)
-        elif counts.sum() < store.ledger.size:
-            raise tasks.too_many()
-        # By id, as the numbering of groups depends on history and checkpoints do not keep it.
-        order = tasks.ids[:-1].masked_fill(counts == 0, 2**63 - 1).argsort(stable=True)
-        parts = (store.ledger.ramp(batch_size) + table.random(1)) / batch_size
-        numbers = (parts.clamp(max=1 - 2**-50) * (counts > 0).sum()).long()
-        return rows.draw(store, order[numbers]), None
-
-    def _indexes(self, store: Store) -> tuple[Tasks, TaskRows]:
-        tasks = store.index(Tasks, self.field, self.max_tasks)
-        return tasks, store.index(TaskRows, tasks)
+        tasks = table.groups(self.field, self.max_tasks)
+        parts = (torch.arange(batch_size, device=table.device) + table.random(1)) / batch_size
+        numbers = (parts.clamp(max=1 - 2**-50) * (tasks.counts > 0).sum()).long()
+        return tasks.draw(tasks.values[numbers]), None

@@ -1,4 +1,4 @@
-"""Which runs of consecutive steps are replayed?"""
+"""Runs of consecutive steps: the reader that makes them, and samplers that bring one."""
 
 from typing import Any, ClassVar
 
@@ -7,35 +7,83 @@ from torch import Tensor
 
 from rlblocks.blocks.samplers import PrioritizedSampler
 from rlblocks.checks import flag, one_of, setting, whole_number
-from rlblocks.indexes.episode_starts import EpisodeStarts
-from rlblocks.table.view import TableView, built_in, store_of
+from rlblocks.time.window import Window
+from rlblocks.view import TableView
 
 
 @attrs.frozen
-class Slicing:
-    """The steps that a buffer reads around each slot that a slice sampler returns."""
+class Slice:
+    """Makes a row `length` consecutive steps: fields `[batch, burn_in + length, ...]`.
+
+    Each step is read as a single row would be, by the buffer's other readers. Joined on read, ids
+    have the same two axes; joined on write, a slice is one row with one id.
+
+    Args:
+        burn_in: How many earlier steps come first. Their ids are -1. Where they are missing, they
+            are zeros and `batch["mask"]` is false.
+        stride: Slices start at an episode's steps 0, `stride`, 2 `stride` and so on.
+        ends: `"avoid"` keeps a slice within its episode. `"pad"` starts one at every step of a
+            finished episode, and fills it up with zeros where `batch["mask"]` is false.
+            `"pad_short"` does that only for an episode shorter than a slice. `"cross"` runs on into
+            the stream's next episode, and `batch["is_first"]` marks each episode's first step.
+    """
 
     length: int = setting(whole_number)
-    pad: bool = setting(flag)
-    burn_in: int = setting(whole_number, 0)
-
-    needs = ("terminated",)
+    burn_in: int = setting(whole_number, 0, default=0)
+    stride: int = setting(whole_number, default=1)
+    ends: str = setting(one_of, "avoid", "pad", "pad_short", "cross", default="avoid")
 
     @property
-    def adds(self) -> tuple[str, ...]:
-        return ("mask",) if self.pad or self.burn_in else ()
+    def before(self) -> int:
+        return self.burn_in
+
+    @property
+    def after(self) -> int:
+        return self.length - 1
+
+    @property
+    def slice_ends(self) -> str:
+        """Tells the buffer that this reader makes slices, and which of them can be drawn."""
+        return self.ends
+
+    @property
+    def slice_stride(self) -> int:
+        """Tells the buffer where slices start."""
+        return self.stride
+
+    def __call__(self, window: Window) -> dict[str, Any]:
+        marks = {"mask": window.real} if self.burn_in or self.ends.startswith("pad") else {}
+        if self.ends == "cross":
+            marks["is_first"] = (window.positions == 0) & marks.get("mask", True)
+        for name in marks:
+            if name in window:
+                raise ValueError(f"{self} adds a field {name!r}, and would hide yours: rename it")
+        return window.rows(marks.get("mask")) | marks
+
+
+def _slice(length: int, pad: bool, burn_in: int, stride: int, ends: str) -> Slice:
+    if flag("pad", pad) and ends == "cross":
+        raise ValueError('slices with ends="cross" are never short, so leave pad=True out')
+    return Slice(length, burn_in, stride, "pad_short" if pad and ends == "avoid" else ends)
+
+
+def _require_slices(sampler: Any, table: TableView) -> None:
+    if sampler.slice_reader not in table.readers:
+        raise ValueError(
+            f"{sampler} cannot give slices here, as the buffer does not read any: make it the "
+            f"buffer's sampler, or pass readers=[{sampler.slice_reader}]"
+        )
 
 
 @attrs.frozen
 class SliceSampler:
-    """Draws `length` consecutive steps of one episode: fields and ids `[batch, length, ...]`.
+    """Draws slices uniformly, and brings the `Slice` that reads them.
 
     Args:
         by: `"start"` makes every valid start equally likely, `"episode"` every episode.
         pad: Whether a finished episode shorter than `length` is drawn too, whole and followed by
             zeros. `batch["mask"]` is then true for the real steps.
-        burn_in: How many earlier steps come first, making `[batch, burn_in + length, ...]`. Their
-            ids are -1. Where they are missing, they are zeros and `batch["mask"]` is false.
+        length, burn_in, stride, ends: As for `Slice`.
     """
 
     skips_undrawable: ClassVar[bool] = True
@@ -44,36 +92,29 @@ class SliceSampler:
     by: str = setting(one_of, "start", "episode", default="start")
     pad: bool = setting(flag, default=False)
     burn_in: int = setting(whole_number, 0, default=0)
+    stride: int = 1
+    ends: str = "avoid"
+    slice_reader: Slice = attrs.field(init=False, repr=False)
 
-    @property
-    def slicing(self) -> Slicing:
-        return Slicing(self.length, self.pad, self.burn_in)
-
-    @property
-    def needs_order(self) -> bool:
-        return self.by == "episode"
+    @slice_reader.default
+    def _reader(self) -> Slice:
+        return _slice(self.length, self.pad, self.burn_in, self.stride, self.ends)
 
     def setup(self, table: TableView) -> None:
-        store = store_of(table)
-        if self.by == "episode" and store.episodes is not None:
-            store.index(EpisodeStarts)  # now, as a compiled or captured step could not build it
+        if self.by == "episode":
+            table.episode_slots(0)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        store = store_of(table)
-        if store.episodes is None:
-            raise ValueError(
-                "a slice sampler must be the sampler of a Buffer, which tracks episodes"
-            )
-        if self.by == "start":
-            return table.random_slots(batch_size), None
-        return store.index(EpisodeStarts).draw(store, batch_size), None
+        _require_slices(self, table)
+        draw = table.random_slots if self.by == "start" else table.episode_slots
+        return draw(batch_size), None
 
 
 def _setting_of_starts(name: str) -> Any:
     return property(
         lambda self: getattr(self._starts, name),
         lambda self, value: setattr(self._starts, name, value),
+        doc=f"The `{name}` of `PrioritizedSampler`, which can be set at any time.",
     )
 
 
@@ -98,28 +139,32 @@ class PrioritizedSliceSampler:
         *,
         pad: bool = False,
         burn_in: int = 0,
+        stride: int = 1,
+        ends: str = "avoid",
         **options: Any,
     ) -> None:
-        self.name = name
-        self.slicing = Slicing(length, pad, burn_in)
+        self.name, self.slice_reader = name, _slice(length, pad, burn_in, stride, ends)
         self._starts = PrioritizedSampler(name, alpha, beta, eps, **options)
 
     def __repr__(self) -> str:
-        return f"PrioritizedSliceSampler({self._starts}, {self.slicing})"
+        return f"PrioritizedSliceSampler({self._starts}, {self.slice_reader})"
 
     def setup(self, table: TableView) -> None:
         self._starts.setup(table)
 
-    @built_in
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
+        _require_slices(self, table)
         return self._starts(batch_size, table)
 
     def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
+        """As `PrioritizedSampler.total_mass`, over the slices."""
         return self._starts.total_mass(table)
 
     def mass_of(self, table: TableView, ids: Tensor) -> Tensor:
-        """float64 `[batch]`: the mass of each slice, given its ids `[batch, steps]`."""
-        return self._starts.mass_of(table, ids[:, self.slicing.burn_in])
+        """float64 `[batch]`: the mass of each slice, given a batch's ids."""
+        return self._starts.mass_of(
+            table, ids if ids.ndim == 1 else ids[:, self.slice_reader.burn_in]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self._starts.state_dict()

@@ -5,20 +5,35 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.encoding import materialize
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.composition import Composition
-from rlblocks.time.timeline import Timeline
+from rlblocks.engine.engine import Engine
 
 
-def signature(composition: Composition, timeline: Timeline) -> dict[str, str]:
+def signature(composition: Composition, engine: Engine) -> dict[str, str]:
     """What must be the same in the buffer that loads a state."""
-    described = {role: _kind(block) for role, block in composition.blocks().items()}
-    readers = ", ".join(sorted(map(repr, timeline.blocks))) or "none"
-    return described | {"readers": readers, "layout": timeline.layout}
+    blocks = composition.blocks().items()
+    described = {role: _kind(block) for role, block in blocks if not role.startswith("reader")}
+    readers = ", ".join(sorted(map(_reader, engine.reading.readers))) or "none"
+    return described | {"readers": readers, "layout": engine.layout.value}
+
+
+def _reader(reader: Any) -> str:
+    """The class and its plain settings; of a class that lists none, how far it reaches."""
+    names = attrs.fields_dict(type(reader)) if attrs.has(type(reader)) else ("before", "after")
+    settings = {name: getattr(reader, name, None) for name in names}
+    given = [
+        f"{name}={value!r}"
+        for name, value in settings.items()
+        if type(value) in (bool, int, float, str)
+        or (type(value) is tuple and value and all(type(each) is str for each in value))
+    ]
+    return f"{type(reader).__name__}({', '.join(given)})"
 
 
 def _kind(block: Any) -> str:

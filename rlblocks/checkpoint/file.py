@@ -18,7 +18,7 @@ from rlblocks.checkpoint.encoding import CHUNK_BYTES, Decoder, Encoder, StoredTe
 
 __all__ = ["CheckpointError", "StoredTensor", "materialize", "open_state", "write_state"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"RLBLOCKS"
 _FIELDS = struct.Struct("<8sIQQ")  # magic, version, bytes of data, bytes of index
 _CRC = struct.Struct("<I")  # not a cryptographic hash, which would take most of a save's time
@@ -36,27 +36,32 @@ def write_state(path: str | os.PathLike[str], state: Any) -> None:
     opens only with `trusted=True`. Raises `TypeError` for a leaf that cannot be pickled and
     `OSError` for a full disk; an earlier file at `path` is then untouched.
     """
-    crc = 0
     with replace_atomically(path) as file:
+        write_tree(file, state)
 
-        def write(data: Any) -> None:
-            nonlocal crc
-            crc = zlib.crc32(data, crc)
-            file.write(data)
 
-        file.write(bytes(_HEADER_BYTES))
-        encoder = Encoder(write)
-        try:
-            tree = encoder.encode(state)
-            index = {"pickled": sorted(encoder.pickled), "state": tree}
-            text = json.dumps(index, separators=(",", ":")).encode()
-        except RecursionError:
-            raise ValueError("cannot save a value that contains itself or nests too deep") from None
-        fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, file.tell() - _HEADER_BYTES, len(text))
-        write(text)
-        file.write(_CRC.pack(crc))
-        file.seek(0)
-        file.write(fields + _CRC.pack(zlib.crc32(fields)))
+def write_tree(file: BinaryIO, state: Any) -> None:
+    """As `write_state`, to an empty file that is open."""
+    crc = 0
+
+    def write(data: Any) -> None:
+        nonlocal crc
+        crc = zlib.crc32(data, crc)
+        file.write(data)
+
+    file.write(bytes(_HEADER_BYTES))
+    encoder = Encoder(write)
+    try:
+        tree = encoder.encode(state)
+        index = {"pickled": sorted(encoder.pickled), "state": tree}
+        text = json.dumps(index, separators=(",", ":")).encode()
+    except RecursionError:
+        raise ValueError("cannot save a value that contains itself or nests too deep") from None
+    fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, file.tell() - _HEADER_BYTES, len(text))
+    write(text)
+    file.write(_CRC.pack(crc))
+    file.seek(0)
+    file.write(fields + _CRC.pack(zlib.crc32(fields)))
 
 
 @contextlib.contextmanager

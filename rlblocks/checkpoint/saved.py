@@ -18,15 +18,23 @@ from torch import Tensor
 
 from rlblocks.checkpoint.blocks import require_same_blocks, signature
 from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, materialize
-from rlblocks.checkpoint.fields import read_fields, stored_fields
+from rlblocks.checkpoint.fields import read_fields, room_for
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
+from rlblocks.checkpoint.version_1 import upgraded, upgraded_blocks
 from rlblocks.composition import Composition
-from rlblocks.indexes.tasks import check_task_field
-from rlblocks.kernels.structures import FILLER, STEP
-from rlblocks.table.fields import Field, copied
-from rlblocks.table.nesting import Key
-from rlblocks.time.timeline import Timeline
+from rlblocks.engine.engine import Engine
+from rlblocks.indexes.groups import Membership
+from rlblocks.kernels.structures import FILLER, REMOVED, STEP
+from rlblocks.storage.compressed import Compressed
+from rlblocks.storage.fields import Field
+from rlblocks.storage.inputs import copied, plain
+from rlblocks.storage.nesting import Key
+from rlblocks.table.steps import Steps
+from rlblocks.time.staged import Staged
+from rlblocks.time.streams import INITIAL
+from rlblocks.time.waiting import POSITION
 
+MARKS = ("previous", "positions", "ended", "roles")
 COUNTERS = ("size", "arrived", "origin", "id_floor", "key", "draws")
 _NUMBER, _REAL = Field((), torch.int64), Field((), torch.float64)
 _MOST = 2**62  # for a count or an id, so that adding to it cannot overflow
@@ -61,26 +69,28 @@ class SavedColumn:
 
 @attrs.frozen
 class Saved:
-    """What is by slot is a tensor, a `StoredTensor` or an array of objects, `[size, ...]`."""
+    """What is by slot is `[size, ...]`: a tensor, a `StoredTensor`, objects or a `Compressed`."""
 
     capacity: int
     size: int
     counters: dict[str, int]
-    fields: dict[Key, Field]  # of incoming rows; none if no row has come yet
-    stored: dict[Key, Field]
+    fields: dict[Key, Field]  # of incoming steps; none if no step has come yet
+    room: Steps  # of the table that loads them
     rows: dict[Key, Any]
     ids: Any
     highest_id: int
-    arrivals: Any
+    arrivals: Tensor  # on the host
+    in_ring_order: bool
     columns: dict[str, SavedColumn]
     marks: dict[str, Any]
-    streams: dict[Any, Any]
+    streams: dict[str, Tensor]  # on the host
+    waiting: dict[Key, Any]
     faults: dict[str, int]
     block_states: dict[str, Any]
 
     @classmethod
-    def read(cls, state: Any, composition: Composition, timeline: Timeline) -> "Saved":
-        """Changes nothing. Raises unless `state` is whole and suits the buffer."""
+    def read(cls, state: Any, composition: Composition, engine: Engine) -> "Saved":
+        """Changes nothing that the buffer holds. Raises unless `state` is whole and suits it."""
         if not isinstance(state, Mapping) or type(state.get("version")) is not int:
             raise CheckpointError("this is not the state of an rlblocks Buffer")
         if state["version"] > FORMAT_VERSION:
@@ -88,103 +98,119 @@ class Saved:
                 f"the checkpoint has a newer format (version {state['version']}) than this "
                 f"rlblocks reads (version {FORMAT_VERSION}); upgrade rlblocks"
             )
-        require_same_blocks(state["blocks"], signature(composition, timeline))
-        store, capacity = timeline.store, _number("its capacity", state["capacity"], 1)
+        blocks = upgraded_blocks(state) if state["version"] == 1 else state["blocks"]
+        require_same_blocks(blocks, signature(composition, engine))
+        if state["version"] == 1:
+            state = upgraded(state, getattr(engine.joiner, "depth", 1))
+        store, capacity = engine.store, _number("its capacity", state["capacity"], 1)
         counters = {n: _number(n, state["counters"][n]) for n in COUNTERS[:4]}
         counters |= {n: _number(n, state["counters"][n], -(2**63), 2**63 - 1) for n in COUNTERS[4:]}
         size = _number("its size", counters["size"], 0, min(capacity, counters["arrived"]))
-        fields = read_fields(state["fields"], timeline)
-        stored = stored_fields(fields, timeline) if fields else {}
+        fields = read_fields(state["fields"], engine)
+        room = room_for(fields, engine)
+        stored = room.storage.fields if fields else {}
         _require(state["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
         ids = _rows("ids", state["ids"], size, _NUMBER)
+        arrivals = _rows("arrivals", state["arrivals"], size, _NUMBER)[:].cpu()
+        links = {name: Field.of(getattr(store.links, name)) for name in MARKS if store.links}
+        streams = _streams(state["streams"], engine, bool(fields))
         saved = cls(
             capacity,
             size,
             counters,
             fields,
-            stored,
+            room,
             {key: _rows(key, state["rows"][key], size, field) for key, field in stored.items()},
             ids,
-            max([counters["id_floor"], *(int(part.max()) for _, part in chunks(ids))]),
-            _rows("arrivals", state["arrivals"], size, _NUMBER),
-            {n: _column(n, state["columns"][n], size, c.least) for n, c in store.columns.items()},
+            _highest_id(ids, arrivals, capacity, counters),
+            arrivals,
+            _in_ring_order(arrivals.numpy(), capacity, counters),
             {
-                name: _rows(name, state["marks"][name], size, Field.of(mark))
-                for name, mark in (store.episodes.marks if store.episodes else {}).items()
+                n: _column(n, state["columns"][n], arrivals, c.least)
+                for n, c in store.columns.items()
             },
-            dict(state["streams"]),
+            {name: _rows(name, state["marks"][name], size, field) for name, field in links.items()},
+            streams,
+            _waiting(state["waiting"], streams, engine) if fields else {},
             {kind: _number("a fault count", count) for kind, count in state["faults"].items()},
             dict(state["block_states"]),
         )
-        saved._check_ids()
-        saved._check_order(getattr(composition.eviction, "keeps_order", False))
-        saved._check_segments(getattr(composition.eviction, "segment", 1) if saved.marks else 1)
-        for block in composition.having("max_tasks").values():
-            saved._check_tasks(block)
+        if saved.marks:
+            saved._check_links()
+        for index in store.indexes.values():
+            if isinstance(index, Membership) and size and store.capacity > index.limit:
+                saved._check_groups(index)
         return saved
 
-    def _check_ids(self) -> None:
-        _within("an id", self.ids, 0, _MOST)
-        _require(self.counters["id_floor"] % self.capacity == 0, "its lowest id is wrong")
-        for span, ids in chunks(self.ids):
-            _require(_are_slots(ids % self.capacity, span), "an id is not its slot's")
+    def _check_links(self) -> None:
+        """Each leads to an older row, and no two to the same, so that none runs in a circle."""
+        _within("a link between steps", self.marks["previous"], 0, self.size - 1)
+        _within("a step's position", self.marks["positions"], 0, _MOST)
+        _within("the role of a slot", self.marks["roles"], STEP, FILLER)
+        arrivals, followed, links = self.arrivals.numpy(), np.zeros(self.size, bool), 0
+        for span, part in chunks(self.marks["previous"]):
+            previous = part.cpu().numpy()
+            linked = previous != np.arange(span.start, span.stop)
+            older = arrivals[previous[linked]] < arrivals[span][linked]
+            roles = self.marks["roles"][span].cpu().numpy()[arrivals[span] < 0]
+            _require(older.all() and (roles == FILLER).all(), "its steps are out of order")
+            followed[previous[linked]], links = True, links + len(older)
+        _require(followed.sum() == links, "two steps follow the same")
 
-    def _check_order(self, ring: bool) -> None:
-        arrived, origin = self.counters["arrived"], self.counters["origin"]
-        _within("an age", self.arrivals, arrived - self.size if ring else 0, arrived - 1)
-        if self.marks:
-            _within("a link between steps", self.marks["gap"], 0, arrived)
-            _within("the role of a slot", self.marks["role"], STEP, FILLER)
-        if ring:
-            whole = self.size in (self.capacity, (arrived - origin) % self.capacity)
-            for span, arrivals in chunks(self.arrivals):
-                whole &= _are_slots((arrivals - origin) % self.capacity, span)
-            _require(whole, "its ring is out of order")
-        else:
-            ordered = np.empty(self.size, np.int64)
-            for span, arrivals in chunks(self.arrivals):
-                ordered[span] = arrivals.cpu().numpy()
-            ordered.sort()
-            _require((ordered[1:] > ordered[:-1]).all(), "two rows have the same age")
-
-    def _check_segments(self, segment: int) -> None:
-        whole = not any(self.counters[name] % segment for name in ("size", "arrived", "origin"))
-        for span, arrivals in chunks(self.arrivals) if segment > 1 else ():
-            slots = torch.arange(span.start, span.stop, device=arrivals.device)
-            whole &= not ((arrivals - slots) % segment).any()
-        _require(whole, "its segments are not whole")
-
-    def _check_tasks(self, block: Any) -> None:
+    def _check_groups(self, groups: Membership) -> None:
         tasks: set[int] = set()
-        if self.size and hasattr(block, "field"):
-            check_task_field(block.field, self.fields)
-            for _, values in chunks(self.rows[block.field]):
-                tasks.update(values.long().unique().tolist())
-        if len(tasks) > block.max_tasks:
+        for span, values in chunks(self.rows[groups.field]):
+            tasks.update(values.cpu().long()[self.arrivals[span] >= 0].unique().tolist())
+        if len(tasks) > groups.limit:
             raise CheckpointError(f"the checkpoint has {len(tasks)} tasks; raise max_tasks")
 
-    def stream_arrays(self, timeline: Timeline) -> dict[Any, Any]:
-        """Each stream's state, on the host. `timeline` must be prepared for the fields."""
-        streams, count = timeline.streams, len(self.streams["newest"])
-        expected = {n: a for n, a in streams.arrays.items() if self.fields or isinstance(n, str)}
-        _require(expected.keys() == self.streams.keys(), "the state of its streams is incomplete")
-        if count > streams.limit:
-            raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
-        arrays = {}
-        for name, ours in expected.items():
-            values = _rows(name, self.streams[name], count, Field.of(ours))[:]
-            arrays[name] = values.cpu() if isinstance(values, Tensor) else values
-        bounds = {
-            "newest": (-1, _MOST),
-            "open": (-1, self.counters["arrived"] - 1),
-            "steps": (0, _MOST if self.fields else 0),
-        }
-        for name in bounds.keys() & arrays.keys():
-            _within(f"a stream's {name!r}", arrays[name], *bounds[name])
-        for name, column in timeline.store.columns.items():
-            if (waiting := arrays.get(("waiting", name))) is not None:  # NaN: the row carries none
-                _within(f"priority {name!r}", waiting[~waiting.isnan()], column.least)
-        return arrays
+
+def _highest_id(ids: Any, arrivals: Tensor, capacity: int, counters: dict[str, int]) -> int:
+    highest = counters["id_floor"]
+    _require(highest % capacity == 0, "its lowest id is wrong")
+    _within("an age", arrivals, -1, counters["arrived"] - 1)
+    for span, part in chunks(ids):
+        _require(torch.equal(part.cpu() < 0, arrivals[span] < 0), "an id is out of range")
+        part = part & ~REMOVED
+        _within("an id", part, 0, _MOST - 1)
+        slots = torch.arange(span.start, span.stop, device=part.device)
+        _require(torch.equal(part % capacity, slots), "an id is not its slot's")
+        highest = max(highest, int(part.max()))
+    return highest
+
+
+def _in_ring_order(arrivals: np.ndarray, capacity: int, counters: dict[str, int]) -> bool:
+    """Also requires that no two rows have the same age."""
+    head = (counters["arrived"] - counters["origin"]) % capacity
+    ages = np.roll(arrivals, -head)
+    ages = ages[ages >= 0] if len(ages) and ages.min() < 0 else ages
+    if (ages[1:] > ages[:-1]).all():
+        return len(arrivals) in (capacity, head)
+    ages.sort()
+    _require((ages[1:] > ages[:-1]).all(), "two rows have the same age")
+    return False
+
+
+def _streams(entry: Any, engine: Engine, has_steps: bool) -> dict[str, Tensor]:
+    count, streams = len(entry["newest"]), {}
+    if count > engine.streams.limit:
+        raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
+    for name, least in INITIAL.items():
+        streams[name] = _rows(name, entry[name], count, _NUMBER)[:].cpu()
+        _within(f"a stream's {name!r}", streams[name], least, _MOST if has_steps else least)
+    return streams
+
+
+def _waiting(entry: Any, streams: dict[str, Tensor], engine: Engine) -> dict[Key, Any]:
+    joiner = engine.joiner
+    if not isinstance(joiner, Staged) or joiner.waiting is None:
+        return {}
+    count = int(streams[joiner.counter].clamp(max=joiner.depth).sum())
+    steps = {key: _rows(key, entry[key], count, f)[:] for key, f in joiner.waiting.fields.items()}
+    _within("a step's position", steps[POSITION], 0, _MOST)
+    for name, column in engine.store.columns.items():  # NaN: the step carries none
+        _within(f"priority {name!r}", steps[name][~steps[name].isnan()], column.least)
+    return steps
 
 
 def _require(condition: Any, what: str) -> None:
@@ -202,26 +228,28 @@ def _within(name: str, values: Any, least: float, most: float = sys.float_info.m
         _require(((part >= least) & (part <= most)).all(), f"{name} is out of range")
 
 
-def _are_slots(slots: Tensor, span: slice) -> bool:
-    return torch.equal(slots, torch.arange(span.start, span.stop, device=slots.device))
-
-
 def _rows(name: Any, values: Any, count: int, field: Field) -> Any:
     """`values` as `count` rows of `field`. Objects are copied."""
     shape, problem = (count, *field.shape), f"{name!r} is not {count} rows of {field}"
     if field.dtype is None:
         _require(type(values) is list and len(values) == math.prod(shape), problem)
         return copied(np.fromiter(materialize(values), object, len(values)).reshape(shape))
+    if type(values) is dict:
+        _require(type(values["lz4"]) is list and len(values["lz4"]) == count, problem)
+        rows = Compressed(field, np.fromiter(values["lz4"], object, count))
+        _require(rows.is_whole(), problem)
+        return rows
     if isinstance(values, Tensor):
         _require(is_dense(values) and not values.is_meta, problem)
-        values = values.detach()
+        values = plain(name, values)
     fits = isinstance(values, Tensor | StoredTensor) and values.dtype == field.dtype
     _require(fits and values.shape == shape, problem)
     return values
 
 
-def _column(name: str, entry: Any, size: int, least: float) -> SavedColumn:
-    values, highest = _rows(name, entry["values"], size, _REAL), float(entry["highest"])
-    _within(f"priority {name!r}", values, least)
+def _column(name: str, entry: Any, arrivals: Tensor, least: float) -> SavedColumn:
+    values, highest = _rows(name, entry["values"], len(arrivals), _REAL), float(entry["highest"])
+    for span, part in chunks(values):  # a removed row's may date from before a sampler came
+        _within(f"priority {name!r}", part.cpu().masked_fill(arrivals[span] < 0, 0), least)
     _require(1 <= highest < math.inf, f"the highest priority of {name!r} is out of range")
     return SavedColumn(values, highest, _number(f"the next refresh of {name!r}", entry["next"]))

@@ -19,13 +19,9 @@ from rlblocks import routing
 from rlblocks.batch import Batch
 from rlblocks.distributed.cluster import Deadline, ray
 from rlblocks.distributed.wire import pack
-from rlblocks.table.view import TableView, store_of
+from rlblocks.view import TableView
 
 _FOR_EVER = 1e9  # seconds. A shard waits for the coordinator; its callers have their own limit.
-
-
-def _drawable_count(table: TableView) -> int:
-    return int(store_of(table).drawable_count())
 
 
 class Traits(NamedTuple):
@@ -135,7 +131,7 @@ class Shard:
     def status(self) -> Status:
         self._require_start()
         size, table = len(self._buffer), self._table
-        drawable = size if table is None else _drawable_count(table)
+        drawable = size if table is None else int(table.drawable_count)
         mass, least = float(drawable), math.inf
         if self._prioritized:
             mass, least = map(float, self._buffer.sampler.total_mass(self._buffer.table))

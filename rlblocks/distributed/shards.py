@@ -25,7 +25,7 @@ from rlblocks.distributed.coordinator import Coordinator, Failure
 from rlblocks.distributed.shard import Draw, Shard, Status
 from rlblocks.distributed.wire import pack, unpack
 from rlblocks.distributed.writer import ShardWarning, Writer
-from rlblocks.table.nesting import flatten, nest
+from rlblocks.storage.nesting import flatten, nest
 
 _START_SECONDS = 120.0
 # Claiming no core lets any number of shards start on a laptop, but Ray places an actor as asked

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from rlblocks.table.fields import NUMPY_DTYPES, as_tensor
+from rlblocks.storage.fields import NUMPY_DTYPES
+from rlblocks.storage.inputs import as_tensor
 
 
 def pack(tree: Any) -> Any:

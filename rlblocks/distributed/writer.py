@@ -15,7 +15,7 @@ from rlblocks import routing
 from rlblocks.batch import Batch
 from rlblocks.distributed.cluster import DEATHS, Deadline, ray
 from rlblocks.distributed.wire import pack
-from rlblocks.table.slots import as_integers
+from rlblocks.storage.inputs import as_integers
 
 
 class ShardWarning(RuntimeWarning):

@@ -6,12 +6,15 @@ stale ids, so that shapes never depend on values.
 
 import functools
 import math
+from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.memory import filled, zeros
+from rlblocks.storage.free_memory import require_room
+from rlblocks.storage.memory import filled, zeros
 
 # Random numbers are SplitMix64 without its last shift, on signed integers as torch has them.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -19,14 +22,21 @@ MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
 MIX_2 = 0x94D049BB133111EB - 2**64
 
 NO_ID = -(2**62)
+REMOVED = -(2**63)
+"""The bit that is set in a removed row's id, which stays so that the slot's next id is new."""
 # A drawable row never has a mass of exactly 0, which makes draws uniform if every priority is 0.
 LEAST_MASS = 1e-300
 MOST_MASS = 1e290  # sums stay finite
 
 STEP, CONTEXT, FILLER = 0, 1, 2
 """What a slot holds: a step, a step that only leads up to others, or no step at all."""
-FULL_ONLY, SHORT_EPISODES, EVERY_TAIL = 0, 1, 2
-"""Which windows that an episode's end cuts short are drawn: none, whole episodes, or all."""
+FUTURE, FINAL, ANY = 0, 1, 2
+"""Which step of its episode is picked for a row."""
+
+
+Admission = tuple[Tensor, Tensor, tuple[Any, ...]]
+"""A planned write: the rows' slots, their ids, and a back end's notes. Those begin with the first
+slot if the others are known to follow it (else -1), and whether they are known to be the ring's."""
 
 
 def wrap(value: int) -> int:
@@ -46,6 +56,9 @@ class Constants:
             self.half, self.whole = (filled((), x, torch.float64, device) for x in (0.5, 1))
             self.one = filled((), 1, torch.float32, device)
             self.shifts = [filled((), bits, torch.int64, device) for bits in (30, 27, 11)]
+            self.nan = filled((), math.nan, torch.float64, device)
+            self.golden = filled((), GOLDEN, torch.int64, device)
+            self.flags = [filled((1,), flag, torch.bool, device) for flag in (False, True)]
             self.factors = [filled((), factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
 
 
@@ -68,7 +81,10 @@ def _level_sizes(leaves: int, fan_out: int) -> list[int]:
 
 
 class Ledger:
-    """Which row is in which slot. Slots `0 .. size - 1` are held; counters are 0-d tensors."""
+    """Which row is in which slot. Counters are 0-d tensors.
+
+    Slots `0 .. size - 1` have been written. An arrival of -1 marks an empty slot.
+    """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
@@ -81,7 +97,7 @@ class Ledger:
         self.scratch = zeros((capacity + 1,), torch.int32, device)
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
-        self.kept_slots: dict[int, Tensor] = {}  # by length, for kernels to reuse
+        self.vouched: dict[str, tuple[Tensor, int]] = {}  # see `torch_kernels.checks`
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 
@@ -128,12 +144,32 @@ class SumTree:
             level.fill_(math.inf)
 
 
+class SlotSet:
+    """A flag for each slot, and a tree that counts them."""
+
+    def __init__(self, capacity: int, fan_out: int, device: torch.device) -> None:
+        self.flags = zeros((capacity + 1,), torch.bool, device)
+        self.tree = SumTree(capacity, fan_out, device)
+        self._addresses, self.address = _addresses(
+            [self.flags], self.tree.address, len(self.tree.sums)
+        )
+
+    def count(self) -> Tensor:
+        """int64 `[]`."""
+        return self.tree.sums[-1].sum(dtype=torch.int64)
+
+    def clear(self) -> None:
+        self.flags.zero_()
+        self.tree.clear()
+
+
 class RankTree:
     """For each group of slots, the lowest (key, arrival) under each node. Infinity is absent."""
 
     fan_out = 16
 
     def __init__(self, count: int, group_count: int, device: torch.device) -> None:
+        require_room(16 * group_count * max(count // 15, self.fan_out), device)
         self.count = count
         self.group_count = group_count
         leaves, *inner = _level_sizes(count + 1, self.fan_out)
@@ -163,25 +199,81 @@ class Recent:
         self.flags.zero_()
 
 
-class Links:
-    """Each step's neighbours in its episode, and whether the window around it can be read.
+class HashChains:
+    """Slots by a number: each bucket heads a doubly linked list. An entry is its slot plus 1."""
 
-    `gap`, `ended` and `role` are written with the row; the rest follows from them. `gap` counts
-    arrivals back to the previous step, 0 for an episode's first. A step with no neighbour held
-    is its own.
-    """
-
-    def __init__(self, ledger: Ledger, before: int, after: int, tail: int) -> None:
-        self.before, self.after, self.tail = before, after, tail
-        shape, device = (ledger.capacity + 1,), ledger.device
-        self.gap, self.previous, self.next = (zeros(shape, torch.int64, device) for _ in range(3))
-        self.role = zeros(shape, torch.int8, device)
-        flags = [zeros(shape, torch.bool, device) for _ in range(4)]
-        self.ended, self.ready, self.broken, self.drawable = flags
-        parts = [self.gap, self.previous, self.next, self.role, *flags]
-        self._addresses, self.address = _addresses(parts)
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        buckets = 1 << capacity.bit_length()
+        self.heads = zeros((buckets,), torch.int64, device)
+        self.entries = zeros((capacity + 2, 2), torch.int64, device)
+        self._addresses, self.address = _addresses([self.heads, self.entries], buckets - 1)
 
     def clear(self) -> None:
-        self.next.copy_(torch.arange(self.next.shape[0], device=self.next.device))
+        self.heads.zero_()
+        self.entries.zero_()
+
+
+@attrs.frozen(kw_only=True)
+class Reach:
+    """Which steps around a row must exist before it can be read.
+
+    Attributes:
+        before: Earlier steps, as far as the episode has any.
+        burn_in: Steps before those, which are read only where they are held.
+        after: Later steps, unless the episode ends first.
+        shortest: How many of those are needed even then.
+        short_episodes: Whether an episode's first step is exempt from `shortest`.
+        stride: Only every so many steps of an episode begin a row.
+        crosses: Whether the later steps may belong to the stream's next episodes.
+    """
+
+    before: int = 0
+    burn_in: int = 0
+    after: int = 0
+    shortest: int = 0
+    short_episodes: bool = False
+    stride: int = 1
+    crosses: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.burn_in + self.before + 1 + self.after
+
+
+class Links:
+    """Each step's neighbours in its stream. A step with no neighbour held is its own.
+
+    With `shares_frames`, a step's observation is the `next_obs` in the slot before it. An episode
+    then begins with a filler, which holds its first observation and has the position 0.
+
+    `previous`, `positions`, `ended` and `roles` are written with a row; the rest follows from them.
+
+    Attributes:
+        positions: How many slots of its episode came before each.
+        steps: Whether a slot holds a step, together with its observation.
+    """
+
+    def __init__(
+        self, ledger: Ledger, reach: Reach, shares_frames: bool, drawable: SlotSet
+    ) -> None:
+        self.reach, self.shares_frames, self.drawable = reach, shares_frames, drawable
+        self.before = reach.before + shares_frames  # in slots
+        shape, device = (ledger.capacity + 1,), ledger.device
+        numbers = [zeros(shape, torch.int64, device) for _ in range(3)]
+        self.previous, self.next, self.positions = numbers
+        self.roles = zeros(shape, torch.int8, device)
+        self.ended, self.steps = (zeros(shape, torch.bool, device) for _ in range(2))
+        self.step_count = zeros((), torch.int64, device)  # kept on the CPU only
+        parts = [*numbers, self.roles, self.ended, self.steps, self.step_count]
+        rules = reach.after, reach.shortest, reach.short_episodes, reach.stride, reach.crosses
+        self._addresses, self.address = _addresses(
+            parts, drawable.address, ledger.capacity, shares_frames, self.before, *rules
+        )
+        self.clear()
+
+    def clear(self) -> None:
+        torch.arange(self.next.shape[0], out=self.next)
         self.previous.copy_(self.next)
-        self.drawable.zero_()
+        self.roles.fill_(FILLER)
+        self.steps.zero_()
+        self.step_count.zero_()

@@ -1,1 +1,1 @@
-"""The table: rows, their ids and the priority columns, with one write path."""
+"""What a table holds: rows, their ids and links, and priority columns."""

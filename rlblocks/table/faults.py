@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from rlblocks.memory import zeros
+from rlblocks.storage.memory import zeros
 
 KINDS = {
     "priority": "priorities that were NaN, infinite or negative were left out",
     "empty": "samples were taken when nothing was drawable, and had weights of 0",
-    "slot": "slots or weights from a block were out of range, and were left out",
+    "slot": "slots or weights from a block were out of range or not drawable, and were left out",
     "stream": "rows had a stream outside 0 .. max_streams - 1",
     "task": "rows had a task beyond max_tasks, and were left out",
     "frame": "steps had an obs other than the previous next_obs, and began a new episode",

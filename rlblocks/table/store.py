@@ -1,46 +1,50 @@
-"""The owner of the rows, their ids and the priority columns.
+"""The owner of the rows, their ids and links, the priority columns, and the indexes over them.
 
 A change is planned first, which may refuse it, and then carried out by a function that can run
-twice. An interrupt therefore never leaves half a row: the function is run again.
+twice. An interrupt or a failure therefore never leaves half a row: the function is run again.
 """
 
-import math
+import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from rlblocks.checks import flag, not_among, whole_number
-from rlblocks.free_memory import require_room
+from rlblocks.checks import flag, not_among
+from rlblocks.extras import import_extra
 from rlblocks.kernels import choose_kernels
-from rlblocks.kernels.indexing import take
-from rlblocks.kernels.structures import MIX_1, NO_ID, Ledger
-from rlblocks.memory import require_float64, usable_device
-from rlblocks.table.columns import Column, as_priorities
-from rlblocks.table.episodes import Episodes
+from rlblocks.kernels.structures import MIX_1, NO_ID, REMOVED, Ledger, Links, Reach, SlotSet
+from rlblocks.storage.arrays import Storage
+from rlblocks.storage.devices import require_float64, usable_device
+from rlblocks.storage.fields import Field
+from rlblocks.storage.free_memory import require_room
+from rlblocks.storage.inputs import as_integers
+from rlblocks.storage.nesting import Key
+from rlblocks.storage.schema import Schema, read_declarations
+from rlblocks.table.columns import FINITE, Column
 from rlblocks.table.faults import Faults
-from rlblocks.table.fields import Field, copied
-from rlblocks.table.nesting import Key
-from rlblocks.table.rows import Rows, digest
-from rlblocks.table.schema import Schema, read_declarations
-from rlblocks.table.slots import placed_slots
-from rlblocks.table.storage import Storage
+from rlblocks.table.seeds import digest, usable_seed
+from rlblocks.table.steps import Steps
 
-_CHUNK = 2**16
+_SLOTS_AT_ONCE = 2**15  # torch's index updates take up to a kilobyte a slot
 
 
 class Index(Protocol):
-    """Something derived from the table that a block looks up. It is rebuilt, never saved."""
+    """Something derived from the table that blocks look up. It is rebuilt, never saved."""
 
     reads: frozenset[str]
     """The columns and fields that it depends on."""
 
-    def update(self, store: "Store", slots: Tensor) -> None:
-        """Catches up with `slots`, which may repeat and may be the spare slot."""
+    def update(self, store: "Store", slots: Tensor, moved: bool) -> None:
+        """Catches up with `slots`, which may repeat and may be the spare slot.
+
+        `moved` is false if only their priorities have changed.
+        """
 
     def clear(self) -> None: ...
 
@@ -49,44 +53,97 @@ AnIndex = TypeVar("AnIndex", bound=Index)
 
 
 class Store:
+    """Attributes:
+    on_host: Whether values can be looked at, and raised on, without waiting for a device.
+    drawable, freed: The slots that a sampler may return, and those whose rows were removed.
+        Neither exists until it is needed.
+    gate: The flags of `drawable`, unless every written slot is drawable.
+    changes: The slots that blocks with `on_change` have yet to hear of; `None` if none listens.
+    exposed: Whether a view of the rows or columns was handed out, which may come back as input.
+    in_ring_order: Whether every row so far took the oldest one's slot.
+    """
+
     def __init__(
         self,
         capacity: int,
-        priorities: Mapping[str, Callable[..., Any]] | None = None,
-        device: torch.device | str = "cpu",
-        seed: int | None = None,
-        backend: str = "auto",
+        priorities: Mapping[str, Callable[..., Any]],
+        device: torch.device | str,
+        seed: int | None,
+        backend: str,
+        *,
         fields: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        compress: Collection[str] = (),
         reward: str = "reward",
         copy_objects: bool = True,
     ) -> None:
-        self.capacity = whole_number("capacity", capacity)
-        self.device = usable_device(device)
+        self.capacity, self.device = capacity, usable_device(device)
         require_float64(self.device)
         self.kernels = choose_kernels(backend, self.device)
-        self.eager = self.device.type == "cpu"  # whether values can be looked at, and raised on
+        self.on_host = self.device.type == "cpu"
         self.declared, self.reward = read_declarations(fields), reward
         self.copy_objects = flag("copy_objects", copy_objects)
         self.directory = _usable_directory(directory, self.device)
-        assigners = checked_assigners(priorities)
+        self.compress = _usable_compression(compress, self.device)
         seed = usable_seed(seed)
-        require_room(self.capacity * (20 + 17 * len(assigners)), self.device)
-        self.ledger = Ledger(self.capacity, self.device)
+        require_room(capacity * (20 + 17 * len(priorities)), self.device)
+        self.ledger = Ledger(capacity, self.device)
         self.ledger.key.fill_(digest(("key", seed)))
         self.ledger.draws.fill_(digest(("draws", seed)))
-        self.columns = {n: Column(n, a, self.capacity, self.device) for n, a in assigners.items()}
+        self.columns = {n: Column(n, a, capacity, self.device) for n, a in priorities.items()}
         self.faults = Faults(self.device)
+        self.links: Links | None = None
+        self.drawable: SlotSet | None = None
+        self.freed: SlotSet | None = None
+        self.gate: Tensor | None = None
         self.schema: Schema | None = None
-        self.storage = self.new_storage({})
-        self.episodes: Episodes | None = None
-        self.indexes: dict[Hashable, Any] = {}
-        self.id_bound = self.capacity  # above every id so far, and known without the device
-        self.unfinished: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+        self.steps = self.new_steps({}, {})
+        self.indexes: dict[Any, Any] = {}
+        self.changes: list[Tensor] | None = None
+        self.exposed, self.in_ring_order = False, True
+        self.id_bound = capacity  # above every id so far, and known without the device
+        self.unfinished: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
 
-    def new_storage(self, fields: dict[Key, Field]) -> Storage:
-        packed = self.kernels.PACKS_ROWS
-        return Storage(fields, self.capacity + 1, self.device, packed, self.directory)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Kernels know a table by its addresses, so only its buffer can copy it."""
+        return Detached, ()
+
+    def new_steps(self, fields: Mapping[Key, Field], frames: Mapping[Key, Key]) -> Steps:
+        """Room for rows of `fields`, of which `frames` are not stored."""
+        stored = {key: field for key, field in fields.items() if key not in frames}
+        layout = self.device, self.kernels.PACKS_ROWS, self.directory, self.compress
+        return Steps(
+            Storage(stored, self.capacity + 1, *layout),
+            fields,
+            copy_objects=self.copy_objects,
+            ids=self.ledger.ids,
+            positions=self.links.positions if self.links else None,
+            links=self.links,
+            frames=frames,
+        )
+
+    def new_set(self) -> SlotSet:
+        return SlotSet(self.capacity, self.kernels.fan_out(self.capacity), self.device)
+
+    def link_steps(self, reach: Reach, shares_frames: bool) -> None:
+        """Makes an empty table keep links, and draw only the rows whose `reach` is held."""
+        self.drawable = self.new_set()
+        self.links = Links(self.ledger, reach, shares_frames, self.drawable)
+        self.gate = self.drawable.flags
+
+    def drawable_set(self) -> SlotSet:
+        if self.drawable is None:
+            drawable = self.new_set()
+            for slots in self._written_slots():
+                self.kernels.mark_held(self.ledger, drawable, slots, True)
+            self.drawable = drawable
+        return self.drawable
+
+    def allow_holes(self) -> None:
+        """Prepares for empty slots among the written ones, which costs every later call a
+        little."""
+        self.gate = self.drawable_set().flags
+        self.freed = self.freed or self.new_set()
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -94,222 +151,218 @@ class Store:
             raise ValueError(f"{reason} (columns come from priorities={{name: assigner}})")
         return self.columns[name]
 
+    def screen(
+        self, column: Column, values: Tensor, mask: Tensor | None = None, only_finite: bool = False
+    ) -> Tensor | None:
+        """On the CPU, raises `ValueError` for a bad priority. Elsewhere counts and flags the
+        bad."""
+        least = -FINITE if only_finite else column.least
+        if self.on_host:
+            position = self.kernels.first_outside(values, least, FINITE)
+            if position >= 0:
+                needs = "finite and not negative, as a sampler draws by it"
+                raise ValueError(
+                    f"priority {column.name!r} must be {'finite' if least else needs}; "
+                    f"got {values.view(-1)[position].item()} at position {position}"
+                )
+            return None
+        most = torch.finfo(values.dtype).max
+        bad = values.clamp(max(least, -most), most) != values
+        self.faults.count("priority", bad, mask)
+        return bad
+
     def index(self, kind: Callable[..., AnIndex], *settings: Hashable) -> AnIndex:
         """The table's one `kind(store, *settings)`, built on first use."""
         index = self.indexes.get((kind, settings))
         if index is None:
             index = kind(self, *settings)
-            self.rebuild(index)
+            self.fill(index)
             self.indexes[kind, settings] = index
         return index
 
-    # Writing
+    # Changes
 
-    def parse(self, data: Any, single: bool = False) -> Rows:
-        """Checks rows against the fields. The priorities that they carry are not yet screened."""
-        schema = self.schema or Schema.infer(data, single, self.declared, self.columns, self.reward)
-        leaves, carried, count = schema.parse(data, single)
-        for key in schema.objects:
-            leaves[key] = self.own(leaves[key])
-        rows = Rows(self, leaves, schema.fields, count)
-        rows.schema, rows.single = schema, single
-        if carried:
-            rows.carried = {n: as_priorities(n, v, self.device) for n, v in carried.items()}
-            for name, values in rows.carried.items():
-                if values.shape not in ((count,), (count, 1), () if single else (count,)):
-                    shape = list(values.shape)
-                    raise ValueError(f"priority {name!r} must have shape [{count}], got {shape}")
-            rows.carried = {name: values.view(count) for name, values in rows.carried.items()}
-        return rows
-
-    def own(self, objects: np.ndarray) -> np.ndarray:
-        """Objects that cross the buffer's edge, as copies unless the user wants references."""
-        return copied(objects) if self.copy_objects else objects
-
-    def screen_carried(self, rows: Rows) -> None:
-        carried = dict(rows.carried)
-        for name, values in rows.carried.items():
-            bad = self.columns[name].screen(self, values, rows.mask)
-            if bad is not None:
-                carried[name], rows.partly_carried = values.masked_fill(bad, math.nan), True
-        rows.carried = carried
-
-    def write(
-        self, rows: Rows, eviction: Any, then: Callable[[Tensor], None] | None = None
-    ) -> Tensor:
-        """Assigns, places and writes `rows`. `then(ids)` is carried out with the write."""
-        storage = self.storage
-        try:
-            if self.schema is None and storage.fields != rows.fields:  # blocks may read them
-                self.storage = self.new_storage(rows.fields)
-            if rows.count:
-                if self.columns:
-                    self._assign(rows)
-                wanted = placed_slots(self, eviction, rows)
-                in_order = getattr(eviction, "keeps_order", False)
-                slots, ids, note = self.kernels.admit(self.ledger, rows, wanted, in_order)
-            else:
-                slots = ids = note = self.ledger.ids.new_empty(0)
-        except BaseException:
-            self.storage = storage
-            raise
-        self.commit(self._carry_out, rows, slots, ids, note, then)
-        return ids
-
-    def _assign(self, rows: Rows) -> None:
-        priorities = rows.priorities = {}
-        for name, column in self.columns.items():
-            priorities[name] = column.first_priorities(self, rows)
-        rows.column, rows.salt = "", 0
-
-    def _carry_out(self, rows: Rows, slots: Tensor, ids: Tensor, note: Any, then: Any) -> None:
-        self.schema = rows.schema
-        if rows.count:
-            kernels, ledger = self.kernels, self.ledger
-            self.id_bound += self.capacity
-            kernels.write_rows(self.storage, slots, rows, note[0])
-            for name, values in rows.priorities.items():
-                column = self.columns[name]
-                kernels.set_priorities(ledger, column.values, column.highest, slots, values, True)
-            if self.episodes is not None:
-                kernels.mark(self.episodes.links, slots, *rows.marks)
-            kernels.stamp(ledger, slots, ids, note)
-            if self.indexes or self.episodes is not None:
-                self.reindex(slots, True)
-        if then is not None:
-            then(ids)
-
-    def reindex(self, slots: Tensor, fresh: bool) -> None:
-        """After `fresh` rows were written, or older ones were marked as ending an episode."""
-        for touched in (
-            (slots,) if self.episodes is None else self.episodes.update(self, slots, fresh)
-        ):
-            for index in self.indexes.values():
-                index.update(self, touched)
-
-    def commit(self, change: Callable[..., None], *arguments: Any) -> None:
+    def commit(self, change: Callable[..., Tensor | None], *arguments: Any) -> None:
+        """Runs `change(*arguments)`, which returns the slots where rows came or went, if any."""
         try:
             self.unfinished = change, arguments
-            change(*arguments)
+            moved = change(*arguments)
+            if moved is not None:
+                self.reindex(moved)
             self.unfinished = None
         except BaseException:
-            self.finish()  # now, before the caller reuses its arrays; else at the next call
+            try:
+                self.finish()
+            except (
+                BaseException
+            ):  # left to the next call, when the caller's arrays may have changed
+                if self.unfinished is not None:
+                    with contextlib.suppress(Exception):
+                        copies = tree_map_only((Tensor, np.ndarray), _copy, self.unfinished[1])
+                        self.unfinished = self.unfinished[0], copies
             raise
 
-    def finish(self) -> None:
+    def finish(self, with_indexes: bool = True) -> None:
         """Completes an interrupted change."""
         if self.unfinished is not None:
             change, arguments = self.unfinished
             change(*arguments)
-            self.rebuild()
-            self.unfinished = None
+            self.unfinished = (lambda: None), ()
+            if with_indexes:
+                self.rebuild()
+                self.unfinished = None
 
-    def rebuild(self, only: Index | None = None) -> None:
-        """Derives one index anew, or everything that is derived."""
-        indexes = list(self.indexes.values()) if only is None else [only]
-        for index in indexes:
-            index.clear()
-        if only is None and self.episodes is not None:
-            self.episodes.clear()
-        if self.storage.keys:
-            for slots in self._held_chunks():
-                if only is None:
-                    self.reindex(slots, True)
-                else:
-                    only.update(self, slots)
+    def reindex(self, slots: Tensor) -> None:
+        """After rows came to `slots` or left them, or became drawable or ceased to be."""
+        if self.links is None and self.drawable is not None:
+            self.kernels.mark_held(self.ledger, self.drawable, slots, True)
+        if self.freed is not None:
+            self.kernels.mark_held(self.ledger, self.freed, slots, False)
+        if self.indexes:
+            for part in (
+                (slots,) if slots.numel() <= _SLOTS_AT_ONCE else slots.split(_SLOTS_AT_ONCE)
+            ):
+                for index in self.indexes.values():
+                    index.update(self, part, True)
+        if self.changes is not None:
+            self.changes.append(slots)
 
-    def _held_chunks(self) -> Iterator[Tensor]:
-        """The held slots, each step after the one before it: a ring starts at its oldest row.
+    def fill(self, index: Index) -> None:
+        index.clear()
+        for slots in self._written_slots():
+            index.update(self, slots, True)
 
-        Off the CPU, followed by the spare slot in place of each empty one.
-        """
+    def rebuild(self) -> None:
+        """Derives anew everything that is derived."""
+        self.ledger.vouched.clear()
+        for derived in (self.drawable, self.freed, *self.indexes.values()):
+            if derived is not None:
+                derived.clear()
+        if self.links is not None:
+            self.links.steps.zero_()
+            self.links.step_count.zero_()
+            for slots in self._written_slots():
+                self.kernels.review(self.ledger, self.links, slots)
+        for slots in self._written_slots():
+            self.reindex(slots)
+        if self.changes is not None:
+            self.changes = [torch.arange(self.capacity, device=self.device)]
+
+    def _written_slots(self) -> Iterator[Tensor]:
+        """In parts. Off the CPU, the spare slot stands in for each of the others."""
         ledger = self.ledger
-        count = int(ledger.size) if self.eager else self.capacity
-        first = (ledger.arrived - ledger.origin) % self.capacity
-        for start in range(0, count, _CHUNK):
-            order = ledger.ramp(min(_CHUNK, count - start)) + start
-            slots = (order + first) % ledger.size.clamp(min=1)
-            yield slots.masked_fill_(order >= ledger.size, self.capacity)
+        count = int(ledger.size) if self.on_host else self.capacity
+        for start in range(0, count if self.steps.keys else 0, _SLOTS_AT_ONCE):
+            slots = ledger.ramp(min(_SLOTS_AT_ONCE, count - start)) + start
+            yield slots.masked_fill_(slots >= ledger.size, self.capacity)
+
+    def highest_id(self) -> Tensor:
+        """int64 `[]`: of any row so far. Takes a pass over the slots."""
+        ids = self.ledger.ids[:-1]
+        return (ids if self.freed is None else torch.where(ids < NO_ID, ids ^ REMOVED, ids)).max()
 
     def empty(self) -> None:
         """Forgets every row, but no id. Part of a change."""
         ledger = self.ledger
-        beyond = (ledger.ids[:-1].max() // self.capacity + 1) * self.capacity
-        ledger.id_floor.clamp_(min=beyond)
+        ledger.id_floor.clamp_(min=(self.highest_id() // self.capacity + 1) * self.capacity)
         ledger.ids.fill_(NO_ID)
         ledger.arrivals.fill_(-1)
         for counter in (ledger.size, ledger.arrived, ledger.origin):
             counter.zero_()
         ledger.key.copy_((ledger.draws + ledger.id_floor) * MIX_1)  # new, yet the same if run twice
         self.id_bound += self.capacity
+        self.in_ring_order = True
         for column in self.columns.values():
             column.highest.fill_(1)
             column.refreshed.zero_()
-        for objects in self.storage.objects.values():
-            objects.fill(None)
+        self.steps.storage.forget()
+        if self.links is not None:
+            self.links.clear()
         self.rebuild()
 
-    # Reading
+    # Looking up
+
+    def locate(self, ids: Any) -> Tensor:
+        """Slots shaped like `ids`; the spare slot for -1 and for rows that have left."""
+        ids = as_integers("ids", ids, self.device)
+        flat = ids if ids.ndim == 1 else ids.view(-1)
+        slots, all_held = self.kernels.locate(self.ledger, flat)
+        if self.on_host and not all_held:
+            position = self.kernels.first_outside(flat, -1, min(self.id_bound, 2**63 - 1))
+            if position >= 0:
+                raise ValueError(f"no row of this buffer ever had the id {flat[position].item()}")
+        return slots if ids is flat else slots.view(ids.shape)
+
+    def freed_slots(self, count: int) -> Tensor | None:
+        """The first `count` slots whose rows were removed, padded with the spare slot."""
+        if self.freed is None or (self.on_host and not self.kernels.total(self.freed.tree)):
+            return None
+        return self.kernels.select(self.freed, self.ledger.ramp(count))
 
     def step_slots(self) -> Tensor:
         """The slots that hold a step, oldest first. Waits for the device."""
-        slots = self.ledger.arrivals[: int(self.ledger.size)].argsort()
-        if self.episodes is None or self.episodes.steps is None:
-            return slots
-        return slots[self.episodes.steps.flags[slots]]
+        arrivals = self.ledger.arrivals[: int(self.ledger.size)]
+        slots = arrivals.argsort()
+        if self.links is not None:
+            return slots[self.links.steps[slots]]
+        return slots if self.freed is None else slots[arrivals[slots] >= 0]
 
     def step_count(self) -> int:
-        steps = self.episodes.steps if self.episodes else None
-        return int(self.ledger.size if steps is None else steps.count())
+        if self.links is None:
+            return self.count_drawable()
+        return int(self.links.step_count if self.on_host else self.links.steps.sum())
 
     def ages(self, slots: Tensor) -> Tensor:
         return self.ledger.arrived - 1 - self.ledger.arrivals[slots]
 
     def drawable_count(self) -> Tensor:
-        return self.ledger.size if self.episodes is None else self.episodes.drawable.count()
+        """int64 `[]`, which may be the table's own counter."""
+        return self.ledger.size if self.gate is None else self.drawable_set().count()
 
-    def read(
-        self, slots: Tensor, keys: tuple[Key, ...] | None = None
-    ) -> tuple[dict[Key, Any], Tensor]:
-        """Copies of the fields, all by default, at contiguous `slots` of any shape; and the ids."""
-        storage = self.storage
-        keys = storage.keys if keys is None else keys
-        if not storage.objects:
-            return self.kernels.gather_rows(storage, self.ledger, slots, keys)
-        numeric = tuple(key for key in keys if key not in storage.objects)
-        values, ids = self.kernels.gather_rows(storage, self.ledger, slots, numeric)
-        return {
-            k: values[k] if k in values else self.own(take(storage[k], slots)) for k in keys
-        }, ids
+    def count_drawable(self) -> int:
+        """Waits for the device."""
+        if self.gate is None or not self.on_host:
+            return self.drawable_count().item()  # type: ignore[return-value]
+        return int(self.kernels.total(self.drawable_set().tree))
 
 
-def checked_assigners(priorities: Any) -> Mapping[str, Callable[..., Any]]:
-    if not isinstance(priorities, Mapping | None):
-        raise TypeError(f"priorities must map column names to assigners, got {priorities!r}")
-    for name, assigner in (priorities or {}).items():
-        if not isinstance(name, str) or not callable(assigner) or isinstance(assigner, type):
-            raise TypeError(
-                "priorities must map names to assigners such as SurprisePriority() or a function "
-                f"of (rows, table), got {name!r}: {assigner!r}"
-            )
-    return dict(priorities or {})
+class Detached:
+    """What a block's reference to its table becomes in a copy, until `setup` gives it the new
+    one."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise ValueError(
+            "this is a copy of a view of a table, which has no rows. Copy the buffer itself, and "
+            "let a block keep only the table that its setup(table) is given"
+        )
 
 
-def usable_seed(seed: int | None) -> int:
-    if seed is None:
-        return int(torch.randint(2**62, (), device="cpu"))
-    return whole_number("seed", seed, least=-(2**63))
+def _copy(values: Any) -> Any:
+    return values.clone() if isinstance(values, Tensor) else values.copy()
 
 
 def _usable_directory(directory: Any, device: torch.device) -> Path | None:
     if directory is None:
         return None
-    if device.type != "cpu":
-        raise ValueError(
-            f'directory= keeps rows on the host: use device="cpu", deliver_to="{device}"'
-        )
+    _require_host("directory", device)
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(f"cannot keep rows in {directory}: {error.strerror}") from error
     return Path(directory).resolve()
+
+
+def _usable_compression(compress: Collection[str], device: torch.device) -> Collection[str]:
+    if compress:
+        _require_host("compress", device)
+        import_extra("lz4.block", "compress")
+    return compress
+
+
+def _require_host(option: str, device: torch.device) -> None:
+    if device.type != "cpu":
+        raise ValueError(
+            f'{option}= keeps rows on the host: use device="cpu", deliver_to="{device}"'
+        )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from rlblocks.checks import whole_number
-from rlblocks.memory import usable_device
+from rlblocks.storage.devices import usable_device
 from rlblocks.testing.comparison import copy_leaf, first_difference, leaves, snapshot
 
 

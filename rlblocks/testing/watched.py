@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rlblocks.table.view import TableView
 from rlblocks.testing.comparison import first_difference, leaves, snapshot
+from rlblocks.view import TableView
 
 
 class Watched:

@@ -1,1 +1,1 @@
-"""How steps from many streams become rows, and how the steps around a row are read back."""
+"""Steps in time: the windows around them, and joining them on read or on write."""

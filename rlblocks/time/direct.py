@@ -1,91 +1,98 @@
-"""The timeline of a buffer whose rows stand alone."""
+"""Steps that are rows as they come."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
+import attrs
 from torch import Tensor
 
-from rlblocks.kernels.indexing import put
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key
-from rlblocks.table.rows import Rows
+from rlblocks.storage.fields import Field
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import put
+from rlblocks.storage.nesting import Key
+from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
-from rlblocks.time.fields import TimeFields, as_truncated, flag_names
+from rlblocks.time.fields import TimeFields
+from rlblocks.time.flags import as_truncated, flag_names
+from rlblocks.time.reading import Reading
 from rlblocks.time.streams import Streams
-from rlblocks.time.window import Window, apply_readers
-
-NUMBER = Field((), torch.int64)
 
 
-class DirectIntake:
-    """Writes rows as they come."""
+@attrs.define
+class Offer:
+    """What a call's steps become: rows to offer to the table, and what goes with their write.
 
-    layout = "rows as they came"
+    Attributes:
+        marks: For a table with links, what each row follows, its position, end and role.
+        remember: Part of the write, given the rows' ids. Returns any other slots that changed.
+        step_ids: Maps the rows' ids to those of the call's steps, once the write is done.
+    """
 
-    def __init__(self, store: Store, eviction: Any, names: TimeFields, streams: Streams) -> None:
-        self.store, self.eviction, self.names, self.streams = store, eviction, names, streams
-        streams.keep("newest", NUMBER, -1)  # the id of the row with the flags of the newest step
-
-    def prepare(self, fields: dict[Key, Field]) -> None:
-        """Called when the fields of incoming rows become known."""
-
-    def write(self, rows: Rows, streams: Tensor | int) -> Tensor:
-        if self.names.truncated not in rows.fields:
-            return self.store.write(rows, self.eviction)
-        remember, newest = self.store.kernels.remember, self.streams.arrays["newest"]
-        return self.store.write(rows, self.eviction, lambda ids: remember(newest, streams, ids))
-
-    def cut(self, streams: Tensor, discard: bool) -> None:
-        self.store.commit(plan_truncation(self.store, self.names, self.streams, streams)[1])
+    rows: Incoming | None
+    marks: tuple[Any, ...] = ()
+    remember: Callable[[Tensor], Tensor | None] | None = None
+    step_ids: Callable[[Tensor], Tensor] | None = None
 
 
-def plan_truncation(
-    store: Store, names: TimeFields, state: Streams, streams: Tensor
-) -> tuple[Tensor, Callable[[], None]]:
-    """The slots of the streams' newest rows, and the change that marks those as truncated."""
-    slots, _ = store.kernels.locate(store.ledger, state.arrays["newest"][streams])
-    stored = tuple(name for name in flag_names(names) if name in store.storage.tensors)
-    flags = as_truncated(names, store.read(slots, stored)[0]) if names.truncated in stored else None
+class Direct:
+    """Joins nothing. It remembers each stream's newest row, for `cut` to mark as truncated."""
 
-    def change() -> None:
-        if names.truncated is not None and flags is not None:
-            put(store.storage[names.truncated], slots, flags)
-        state.reset("newest", streams)
+    def __init__(self, store: Store, reading: Reading, time: TimeFields, streams: Streams) -> None:
+        self.store, self.reading, self.time, self.streams = store, reading, time, streams
 
-    return slots, change
+    def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
+        """Checks the fields of the first steps. Returns the table's room for them."""
+        try_readers(self.store, self.reading, self.time, fields, sample)
+        return self.store.new_steps(fields, {})
 
+    def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
+        if self.time.truncated not in rows.fields:
+            return Offer(rows)
+        remember, newest = self.store.kernels.remember_steps, self.streams.arrays["newest"]
+        return Offer(
+            rows, (), lambda ids: remember(newest, None, streams, ids, ids, ids, rows.mask)
+        )
 
-class RowReading:
-    """Reads rows as they are stored, through readers that need no other step."""
+    def cut(self, streams: Tensor, discard: bool) -> Offer:
+        def remember(_: Tensor) -> None:
+            truncate_newest(self.store, self.time, self.streams, streams)
+            self.streams.reset("newest", streams)
 
-    def __init__(self, store: Store, names: TimeFields, readers: Sequence[Any]) -> None:
-        self.store, self.names, self.readers = store, names, readers
-
-    def stored(self, slots: Tensor, keys: tuple[Key, ...] | None = None) -> dict[Key, Any]:
-        return self.store.read(slots, keys)[0]
-
-    def __call__(self, slots: Tensor) -> tuple[dict[Key, Any], Tensor]:
-        values, ids = self.store.read(slots)
-        if self.readers:
-            values = read_each(self.store, self.readers, self.names, values, ids)
-        return values, ids
+        return Offer(None, (), remember)
 
 
-def read_each(
-    store: Store, readers: Sequence[Any], names: TimeFields, values: dict[Key, Any], ids: Tensor
-) -> dict[Key, Any]:
-    """Applies readers that look at one step only to steps `[*ids.shape, ...]`."""
-    if ids.ndim > 1:
-        steps = {k: v.reshape(ids.numel(), *v.shape[ids.ndim :]) for k, v in values.items()}
-        read = read_each(store, readers, names, steps, ids.view(-1))
-        return {key: value.reshape(*ids.shape, *value.shape[1:]) for key, value in read.items()}
+def try_readers(
+    store: Store, reading: Reading, time: TimeFields, fields: Mapping[Key, Field], sample: Any
+) -> Any:
+    trial = reading.try_out(fields, sample, time, store.device)
+    if hidden := [name for name in store.columns if name in trial.fields]:
+        raise ValueError(f"a reader adds a field {hidden[0]!r}, and would hide yours: rename it")
+    reward, discount = trial.fields.get(time.reward), trial.fields.get("discount")
+    if reward and discount and reward.shape == (*discount.shape, 1) and sample is not None:
+        warnings.warn(
+            f"{time.reward!r} comes out as {_batched(reward)} and 'discount' as "
+            f"{_batched(discount)}, so reward + discount * value would broadcast to [batch, "
+            "batch]; add rewards without their last axis, or use discount[..., None]",
+            stacklevel=8,
+        )
+    return trial
 
-    def take(places: Tensor, keys: tuple[Key, ...]) -> dict[Key, Any]:
-        if places.ndim == 1:  # the only place that such a window has is the row's own
-            return {key: values[key] for key in keys}
-        return {key: values[key][:, None][:, : places.shape[1]] for key in keys}
 
-    places = ids.unsqueeze(1)
-    window = Window(store.kernels, names, list(values), take, places, places.eq(places), 0)
-    return apply_readers(readers, window)
+def _batched(field: Field) -> str:
+    return f"[{', '.join(['batch', *map(str, field.shape)])}]"
+
+
+def truncate_newest(
+    store: Store, time: TimeFields, state: Streams, streams: Tensor, in_slice: bool = False
+) -> Tensor:
+    """Marks the streams' newest rows as truncated, and returns their slots. Part of a change."""
+    steps = store.steps
+    slots = store.kernels.locate(store.ledger, state.arrays["newest"][streams])[0]
+    stored = tuple(name for name in flag_names(time) if name in steps.storage.tensors)
+    if time.truncated is not None and time.truncated in stored:
+        flags, target = steps.read(store.kernels, slots, stored)[0], steps.storage[time.truncated]
+        if in_slice:
+            flags, target = {name: flag[:, -1] for name, flag in flags.items()}, target[:, -1]
+        put(target, slots, as_truncated(time, flags))
+    return slots

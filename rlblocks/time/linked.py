@@ -1,207 +1,123 @@
-"""The timeline under FIFO: steps are stored once, linked, and joined when they are sampled."""
+"""Joining on read: each step is stored once, with a link to the step before it."""
 
+import functools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from rlblocks.blocks.slices import Slicing
-from rlblocks.kernels.indexing import chosen_first, pick, take
-from rlblocks.kernels.structures import FILLER, Links
-from rlblocks.table.episodes import Episodes
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key, keys_under, renamed, root
-from rlblocks.table.rows import Rows
+from rlblocks.kernels.structures import FILLER
+from rlblocks.storage.fields import Field
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import chosen_first, pick, take
+from rlblocks.storage.nesting import Key, keys_under, renamed
+from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
-from rlblocks.time.direct import NUMBER, plan_truncation, read_each
-from rlblocks.time.fields import TimeFields, episode_ends
+from rlblocks.time.direct import Offer, truncate_newest, try_readers
+from rlblocks.time.fields import TimeFields
+from rlblocks.time.flags import check_flags, episode_ends
+from rlblocks.time.reading import Reading
 from rlblocks.time.streams import Streams
-from rlblocks.time.window import Window, apply_readers, reach
 
 
-class LinkedIntake:
-    """Writes each step with the way back to the step before it.
+class Linked:
+    """For frame stacks only `next_obs` is stored, and a step's `obs` is the previous step's. An
+    episode's first frame then takes a slot of its own, a filler."""
 
-    With `share_frames` only `next_obs` is stored, and a step's `obs` is the previous step's. An
-    episode's first frame then takes a slot of its own, a filler.
-    """
+    def __init__(self, store: Store, reading: Reading, time: TimeFields, streams: Streams) -> None:
+        self.store, self.reading, self.time, self.streams = store, reading, time, streams
+        self.flags: list[str] = []
+        store.link_steps(reading.reach, reading.stacks_frames and not reading.reach.crosses)
 
-    layout = "linked steps"
+    def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
+        """Checks the fields of the first steps. Returns the table's room for them."""
+        store, reading, time = self.store, self.reading, self.time
+        try_readers(store, reading, time, fields, sample)
+        self.flags = check_flags(time, fields, list(reading.readers) if reading.joins else None)
+        frames = {}
+        if store.links and store.links.shares_frames:
+            frames = {key: renamed(key, time.next_obs) for key in keys_under(time.obs, fields)}
+            if any(fields.get(next_key) != fields[key] for key, next_key in frames.items()):
+                raise ValueError(
+                    f"{time.obs!r} and {time.next_obs!r} need the same shapes and dtypes"
+                )
+        return store.new_steps(fields, frames)
 
-    def __init__(
-        self, store: Store, eviction: Any, names: TimeFields, streams: Streams, share_frames: bool
-    ) -> None:
-        self.store, self.eviction, self.names, self.streams = store, eviction, names, streams
-        self.share_frames = share_frames
-        streams.keep("newest", NUMBER, -1)
-        streams.keep("open", NUMBER, -1)  # the arrival of the newest step, while its episode lasts
+    def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
+        store, state = self.store, self.streams.arrays
+        kernels, ledger, newest, lengths = (
+            store.kernels,
+            store.ledger,
+            state["newest"],
+            state["length"],
+        )
+        ends, roles, step_ids = episode_ends(ledger, self.flags, rows), None, None
+        follows, positions = kernels.number_steps(ledger, newest, lengths, streams, ends, None)
+        if store.steps.frames:
+            count, sources, fillers = rows.count, None, None
+            if self._needs_fillers(rows, follows, positions):
+                rows, sources, fillers = self._with_fillers(rows, positions)
+                streams = streams if isinstance(streams, int) else take(streams, sources)
+                ends, roles = take(ends, sources) & ~fillers, fillers.to(torch.int8).mul_(FILLER)
+                follows, positions = kernels.number_steps(
+                    ledger, newest, lengths, streams, ends, fillers
+                )
+            step_ids = functools.partial(self._step_ids, sources, count)
 
-    def prepare(self, fields: dict[Key, Field]) -> None:
-        pass
+        def remember(ids: Tensor) -> None:
+            kernels.remember_steps(newest, lengths, streams, ids, positions, ends, rows.mask)
 
-    def write(self, rows: Rows, streams: Tensor | int) -> Tensor:
-        ends = episode_ends(self.names, rows)
-        if self.share_frames:
-            return self._write_frames(rows, streams, ends)
-        return self._write(rows, streams, ends, None)
+        return Offer(rows, (follows, positions, ends, roles), remember, step_ids)
 
-    def _write(
-        self, rows: Rows, streams: Tensor | int, ends: Tensor, fillers: Tensor | None
-    ) -> Tensor:
-        kernels, state = self.store.kernels, self.streams.arrays
-        gaps, leaves = kernels.chain(state["open"], streams, ends, rows.arrivals)
-        if fillers is None:
-            rows.marks = gaps, ends, None
-        else:
-            rows.marks = gaps.masked_fill(fillers, 0), ends, fillers.to(torch.int8) * FILLER
+    def _needs_fillers(self, rows: Incoming, follows: Tensor, positions: Tensor) -> bool:
+        """Also sets `positions` to -1 where a step's frame is not the previous step's next one."""
+        store, steps, values, needed = self.store, self.store.steps, rows.values, False
+        for key, next_key in steps.frames.items():
+            frames, next_frames = values[key], values[next_key]
+            if not (steps.fields[key].shape and store.on_host):
+                frames, next_frames = rows.tensor(key), rows.tensor(next_key)
+            given = next_key, frames, next_frames, follows, positions
+            needed |= store.kernels.compare_frames(store.ledger, steps.storage, *given)
+        return needed
 
-        def then(ids: Tensor) -> None:
-            kernels.remember(state["open"], streams, leaves)
-            kernels.remember(state["newest"], streams, ids)
-
-        return self.store.write(rows, self.eviction, then)
-
-    def _write_frames(self, rows: Rows, streams: Tensor | int, ends: Tensor) -> Tensor:
-        store, names, count = self.store, self.names, rows.count
-        starts = self._starts(rows, streams, ends)
-        fields = {key: field for key, field in rows.fields.items() if root(key) != names.obs}
-        if store.eager and not starts.any():
-            rows.fields = fields
-            ids = self._write(rows, streams, ends, None)
-        else:
-            real = torch.ones_like(starts) if rows.mask is None else rows.mask
-            order, mask = chosen_first(torch.stack([starts & real, real], 1).view(-1))
-            source, fillers = order // 2, order % 2 == 0
-            rows = rows.select(source, mask)
-            for key in keys_under(names.obs, rows.leaves):
-                following = renamed(key, names.next_obs)
-                rows.leaves[following] = pick(fillers, rows.leaves[key], rows.leaves[following])
-            rows.fields = fields
-            streams = self.streams.select(streams, source, mask)
-            written = self._write(rows, streams, ends[source] & ~fillers, fillers)
-            ids = written.new_full((count + 1,), -1)
-            ids = ids.scatter_(0, source.masked_fill(fillers, count), written)[:count]
-        # A step whose own frame has left with the step before it is not held.
-        assert store.episodes is not None and store.episodes.steps is not None
-        return ids.masked_fill(~store.episodes.steps.flags[ids % store.capacity], -1)
-
-    def _starts(self, rows: Rows, streams: Tensor | int, ends: Tensor) -> Tensor:
-        """Which steps need a filler: an episode's first, and any whose frame would be lost."""
-        store, ledger = self.store, self.store.ledger
-        gaps, _ = store.kernels.chain(self.streams.arrays["open"], streams, ends, rows.arrivals)
-        own, arrivals = ledger.ramp(rows.count) - gaps, rows.arrivals - gaps
-        slots = (arrivals - ledger.origin) % store.capacity
-        differs = torch.zeros_like(ends)
-        for key in keys_under(self.names.obs, rows.leaves):
-            following = renamed(key, self.names.next_obs)
-            previous = take(store.storage[following], slots) if store.storage.keys else None
-            if rows.count > 1 or previous is None:
-                previous = pick(own >= 0, take(rows.tensor(following), own.clamp(min=0)), previous)
-            frames = rows.tensor(key)
-            differs |= (_bytes(frames) != _bytes(previous)).any(1)
-        differs &= (gaps > 0) & (arrivals >= ledger.arrived - ledger.size)
-        if not store.eager:
-            store.faults.count("frame", differs, rows.mask)
-        elif differs.any():
+    def _with_fillers(self, rows: Incoming, positions: Tensor) -> tuple[Incoming, Tensor, Tensor]:
+        """The rows with a filler before each episode's first, their sources, and which are
+        fillers."""
+        store, time = self.store, self.time
+        if not store.on_host:
+            store.faults.count("frame", positions < 0, rows.mask)
+        elif store.kernels.first_outside(positions, 0, 2**63 - 1) >= 0:
             warnings.warn(
-                f"a step's {self.names.obs!r} is not the previous step's {self.names.next_obs!r}, "
-                "so it begins a new episode; after a reset call end_episode, and give each "
-                "environment its own stream",
+                f"a step's {time.obs!r} is not the previous step's {time.next_obs!r}, so it begins "
+                "a new episode; after a reset call end_episode, and give each environment its own "
+                "stream",
                 stacklevel=7,
             )
-        return differs | (gaps == 0)
+        starts = positions < 1
+        real = torch.ones_like(starts) if rows.mask is None else rows.mask
+        order, mask = chosen_first(torch.stack([starts & real, real], 1).view(-1))
+        sources, fillers = order >> 1, (order & 1) == 0
+        rows = rows.select(sources, mask)
+        for key, next_key in store.steps.frames.items():
+            rows.values[next_key] = pick(fillers, rows.values[key], rows.values[next_key])
+        return rows, sources, fillers
 
-    def cut(self, streams: Tensor, discard: bool) -> None:
+    def _step_ids(self, sources: Tensor | None, count: int, ids: Tensor) -> Tensor:
+        """A filler has none, nor a step whose frame has left with the slot before it."""
         store = self.store
-        assert store.episodes is not None
-        links = store.episodes.links
-        slots, truncate = plan_truncation(store, self.names, self.streams, streams)
+        assert store.links is not None
+        ids = torch.where(take(store.links.steps, ids.remainder(store.ledger.spare)), ids, -1)
+        return ids if sources is None else store.kernels.spread_ids(ids, sources, 0, count)
 
-        def change() -> None:
-            truncate()
-            self.streams.reset("open", streams)
+    def cut(self, streams: Tensor, discard: bool) -> Offer:
+        store, links = self.store, self.store.links
+        assert links is not None
+
+        def remember(_: Tensor) -> Tensor:
+            slots = truncate_newest(store, self.time, self.streams, streams)
             links.ended.index_fill_(0, slots, True)
-            store.reindex(slots, False)
+            self.streams.reset("length", streams)
+            return store.kernels.review(store.ledger, links, slots)
 
-        store.commit(change)
-
-
-def _bytes(frames: Tensor) -> Tensor:
-    """`[n, bytes]`, in which NaN equals itself."""
-    flat = frames.reshape(frames.shape[0], -1)
-    return (flat if flat.stride(1) == 1 else flat.new_empty(flat.shape).copy_(flat)).view(
-        torch.uint8
-    )
-
-
-class LinkedReading:
-    """Reads transitions through `readers`, or slices, by following the links."""
-
-    def __init__(
-        self,
-        store: Store,
-        names: TimeFields,
-        readers: Sequence[Any],
-        slicing: Slicing | None,
-        share_frames: bool,
-    ) -> None:
-        assert store.episodes is not None
-        self.store, self.names, self.readers, self.slicing = store, names, readers, slicing
-        self.links: Links = store.episodes.links
-        self.share_frames = share_frames
-        self._before, self._after = reach(readers)
-
-    def stored(self, slots: Tensor, keys: tuple[Key, ...] | None = None) -> dict[Key, Any]:
-        """The steps at `slots`, as they came."""
-        store, names = self.store, self.names
-        if not self.share_frames or store.schema is None:
-            return store.read(slots, keys)[0]
-        keys = tuple(store.schema.fields) if keys is None else keys
-        frames = {key: renamed(key, names.next_obs) for key in keys if root(key) == names.obs}
-        others = tuple(key for key in keys if key not in frames)
-        values = store.read(slots, others)[0] if others else {}
-        if frames:
-            earlier = store.read(take(self.links.previous, slots), tuple(frames.values()))[0]
-            values |= {key: earlier[following] for key, following in frames.items()}
-        return {key: values[key] for key in keys}
-
-    def __call__(self, slots: Tensor) -> tuple[dict[Key, Any], Tensor]:
-        if self.slicing is not None:
-            return self._slices(self.slicing, slots)
-        store, links = self.store, self.links
-        assert store.schema is not None
-        places, real = store.kernels.window(links, slots, self._before, self._after)
-        if self.share_frames:
-            fillers = take(links.role, places) == FILLER
-            places = torch.where(fillers, take(links.next, places), places)
-        window = Window(
-            store.kernels,
-            self.names,
-            list(store.schema.fields),
-            self.stored,
-            places,
-            real,
-            self._before,
-        )
-        return apply_readers(self.readers, window), take(store.ledger.ids, slots)
-
-    def _slices(self, slicing: Slicing, slots: Tensor) -> tuple[dict[Key, Any], Tensor]:
-        store = self.store
-        places, real = store.kernels.window(self.links, slots, slicing.burn_in, slicing.length - 1)
-        values, ids = store.read(places)
-        if self.readers:
-            values = read_each(store, self.readers, self.names, values, ids)
-        if slicing.adds:
-            values = {key: pick(real, value) for key, value in values.items()}
-            values["mask"] = real
-            ids.masked_fill_(~real, -1)[:, : slicing.burn_in].fill_(-1)
-        return values, ids
-
-
-def follow_episodes(
-    store: Store, before: int, after: int, tail: int, fillers: bool, share_frames: bool
-) -> None:
-    links = Links(store.ledger, before, after, tail)
-    store.episodes = Episodes(store, links, fillers or share_frames, share_frames)
+        return Offer(None, (), remember)

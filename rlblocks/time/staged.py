@@ -1,287 +1,276 @@
-"""The timeline under selective eviction, where a row's neighbours would not survive.
+"""Joining on write: a step waits outside the table, and becomes a row when its window closes."""
 
-Each stream's last few steps wait outside the table. As a window closes it becomes a self-contained
-row, or a segment of rows, and only that competes for a place.
-"""
-
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlblocks.blocks.slices import Slicing
-from rlblocks.kernels.indexing import chosen_first, pick, put, take
 from rlblocks.kernels.structures import CONTEXT, FILLER, STEP
-from rlblocks.table.fields import Field
-from rlblocks.table.nesting import Key
-from rlblocks.table.rows import Rows
+from rlblocks.storage.arrays import blank
+from rlblocks.storage.fields import Field
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import chosen_first, put, take
+from rlblocks.storage.inputs import plain
+from rlblocks.storage.nesting import Key, label
+from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
-from rlblocks.time.direct import NUMBER, plan_truncation
-from rlblocks.time.fields import TimeFields, as_truncated, episode_ends, flag_names
+from rlblocks.time.direct import Offer, truncate_newest, try_readers
+from rlblocks.time.fields import TimeFields
+from rlblocks.time.flags import as_truncated, check_flags, episode_ends
+from rlblocks.time.reading import Reading
 from rlblocks.time.streams import Streams
-from rlblocks.time.window import Window, apply_readers, reach
+from rlblocks.time.waiting import ENDED, POSITION, Waiting, waiting_steps
+from rlblocks.time.window import Window
+
+_BYTES_AT_ONCE = 2**24  # of the windows that are read together
 
 
-@attrs.frozen
-class Transitions:
-    """Every step becomes one row, as `readers` make it."""
+@attrs.define
+class _Closed:
+    """The rows of windows that closed."""
 
-    readers: Sequence[Any]
-
-    stride = shortest = 1
-    keeps_short_episodes = True
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        return reach(self.readers)
-
-    @property
-    def holds_last_flags(self) -> bool:
-        """Whether a row has the flags of its window's last step."""
-        after = self.reach[1]
-        return after == 0 or any(
-            r.after == after and "terminated" in r.replaces for r in self.readers
-        )
-
-    def rows(
-        self, window: Window, ended: Tensor
-    ) -> tuple[dict[Key, Any], Tensor, dict[str, Tensor]]:
-        """The rows' values, their places `[windows, rows]` and their marks."""
-        return apply_readers(self.readers, window), window.centre[:, None], {}
+    rows: Incoming
+    places: Tensor  # of the step that each row stands for, or -1
+    closers: Tensor  # of the step that ends each row's window
+    marks: tuple[Any, ...] = ()
 
 
-@attrs.frozen
-class Segments:
-    """Runs of `size` steps that overlap just so that every slice lies in exactly one."""
-
-    size: int
-    slicing: Slicing
-
-    holds_last_flags = True
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        return self.slicing.burn_in, self.size - self.slicing.burn_in - 1
-
-    @property
-    def stride(self) -> int:
-        return self.size - self.slicing.burn_in - self.slicing.length + 1
-
-    @property
-    def shortest(self) -> int:
-        return self.slicing.length
-
-    @property
-    def keeps_short_episodes(self) -> bool:
-        return self.slicing.pad
-
-    def rows(
-        self, window: Window, ended: Tensor
-    ) -> tuple[dict[Key, Any], Tensor, dict[str, Tensor]]:
-        real = window.real
-        roles = torch.full_like(real, STEP, dtype=torch.int8)
-        roles[:, : window.before].fill_(CONTEXT)
-        marks = {
-            "gap": (real & pad(real[:, :-1], (1, 0))).long(),
-            "ended": real & ~pad(real[:, 1:], (0, 1)) & ended[:, None],
-            "role": roles.masked_fill_(~real, FILLER),
-        }
-        values = window.take(window.places.view(-1), tuple(window.keys))
-        return values, window.places, {name: mark.view(-1) for name, mark in marks.items()}
-
-
-@attrs.frozen
-class _Steps:
-    """Steps at which windows may close. Each is `[n]`."""
-
-    streams: Tensor
-    positions: Tensor  # in the episode
-    ends: Tensor
-    in_call: Tensor  # how many steps of its episode this call brought before it; -1 for a cut
-    rank: Tensor  # where it stands in `by_stream`
-    by_stream: Tensor  # the call's rows, stream after stream
-
-
-class StagedIntake:
-    """A place at or above 0 is a row of the call; -1, -2, ... count through the waiting steps."""
-
-    layout = "self-contained rows"
+class Staged:
+    """With a `segment`, what is written is a run of that many linked steps, which is then read as
+    any others are. Runs overlap just so that every slice lies in exactly one."""
 
     def __init__(
         self,
         store: Store,
-        eviction: Any,
-        names: TimeFields,
+        reading: Reading,
+        time: TimeFields,
         streams: Streams,
-        output: Transitions | Segments,
+        segment: int | None,
     ) -> None:
-        self.store, self.eviction, self.names, self.streams = store, eviction, names, streams
-        self.output = output
-        self._before, self._after = output.reach
-        self._depth = max(self._before + self._after, 1)
-        self._keys: list[Key] = []
-        streams.keep("newest", NUMBER, -1)
-        streams.keep("steps", NUMBER, 0)  # of the open episode
+        self.store, self.reading, self.time, self.streams = store, reading, time, streams
+        self.reach, self._segment = reading.reach, segment
+        if segment is not None:
+            store.link_steps(self.reach, False)
+            hop, after = segment - self.reach.width + 1, segment - reading.centre - 1
+            self.reach = attrs.evolve(self.reach, after=after, stride=hop)
+        # Across episodes, windows close by a stream's steps, and the stride is applied later.
+        self._closing = self.reach
+        if self.reach.crosses and segment is None:
+            self._closing = attrs.evolve(self.reach, stride=1)
+        self.counter = "steps" if self.reach.crosses else "length"
+        self.depth = max(self.reach.width - 1, 1)  # of the steps that wait
+        self.waiting: Waiting | None = None
+        self.carries = not store.on_host  # whether a waiting step may carry a priority
+        self._flags: list[str] = []
+        self._last_flags = True
 
-    def prepare(self, fields: dict[Key, Field]) -> None:
-        for key in self._keys:
-            self.streams.drop(("waiting", key))
-        self._keys = list(fields)
-        for key, field in (
-            fields | dict.fromkeys(self.store.columns, Field((), torch.float64))
-        ).items():
-            self.streams.keep(("waiting", key), Field((self._depth, *field.shape), field.dtype))
+    def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
+        """Checks the fields of the first steps. Returns the table's room for their rows."""
+        store, reading = self.store, self.reading
+        trial = try_readers(store, reading, self.time, fields, sample)
+        self._flags = check_flags(
+            self.time, fields, list(reading.readers) if reading.joins else None
+        )
+        self._last_flags = trial.last_flags or self._segment is not None
+        self.waiting = Waiting(store, fields, self.depth)
+        return store.new_steps(fields if self._segment else trial.fields, {})
 
-    def _waiting(self, key: Key) -> Any:
-        steps = self.streams.arrays["waiting", key]
-        return steps.reshape(steps.shape[0] * self._depth, *steps.shape[2:])
-
-    def write(self, rows: Rows, streams: Tensor | int) -> Tensor:
-        state, kernels, count = self.streams.arrays, self.store.kernels, rows.count
-        if isinstance(streams, int):
-            streams = torch.full_like(rows.arrivals, streams)
-        if self.store.eager and self.store.columns and self._after:
+    def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
+        store, state, waiting = self.store, self.streams.arrays, self.waiting
+        kernels, ledger, count, mask = store.kernels, store.ledger, rows.count, rows.mask
+        assert waiting is not None
+        if store.on_host and store.columns and self.reach.after:
             self._refuse_bad_rewards(rows)
-        steps = self._number(streams, episode_ends(self.names, rows))
-        absent = torch.full_like(streams, math.nan, dtype=torch.float64)
-        new: dict[Key, Any] = {key: rows.tensor(key) for key in self._keys}
-        new |= {name: rows.carried.get(name, absent).double() for name in self.store.columns}
-        waiting = {key: self._waiting(key) for key in new}
+        if isinstance(streams, int):
+            streams = ledger.ids.new_full((count,), streams)
+        streams = streams if mask is None else torch.where(mask, streams, self.streams.count)
+        newest, lengths, counts = state["newest"], state["length"], state[self.counter]
+        ends = breaks = episode_ends(ledger, self._flags, rows)
+        follows, positions = kernels.number_steps(ledger, newest, lengths, streams, ends, None)
+        numbers = positions
+        if self.reach.crosses:
+            breaks = torch.zeros_like(ends)
+            numbers = kernels.number_steps(ledger, newest, counts, streams, breaks, None)[1]
+        self.carries |= bool(rows.carried)
+        extras: dict[Key, Any] = {POSITION: positions, ENDED: ends}
+        if store.columns:
+            absent = kernels.repeat(ledger.shared.nan, count)
+            extras |= {name: rows.carried.get(name, absent) for name in store.columns}
+        waiting.reserve(counts, count)
+        waiting.receive(rows, extras)
+        closed, base = self._close(streams, follows, numbers, breaks, mask, False), waiting.base
 
-        def fetch(places: Tensor, keys: tuple[Key, ...]) -> dict[Key, Any]:
-            here, earlier = places.clamp(min=0), (-1 - places).clamp(min=0)
-            return {
-                k: pick(places >= 0, take(new[k], here), take(waiting[k], earlier)) for k in keys
-            }
+        def remember(ids: Tensor) -> None:
+            kernels.keep_waiting(waiting.steps.storage, streams, numbers, base, waiting.depth)
+            ending = kernels.spread_ids(ids, closed.closers, base, count)
+            kept = newest if self._last_flags else None
+            kernels.remember_steps(kept, lengths, streams, ending, positions, ends, None)
+            if self.reach.crosses:
+                kernels.remember_steps(None, counts, streams, ending, numbers, breaks, None)
 
-        ready, places, closers = self._close(steps, fetch, rows.mask)
-        ready.schema = rows.schema
-        # Of the steps that share a waiting place, the last stays; the others go to the spare.
-        targets = streams * self._depth + steps.positions % self._depth
-        order = self.store.ledger.ramp(count)
-        last = order.new_empty((self.streams.count + 1) * self._depth)
-        kernels.remember(last, targets, order)
-        targets = targets.masked_fill(last[targets] != order, len(last) - 1)
-        lengths = (steps.positions + 1).masked_fill(steps.ends, 0)
+        return Offer(
+            closed.rows,
+            closed.marks,
+            remember,
+            lambda ids: kernels.spread_ids(ids, closed.places, base, count),
+        )
 
-        def then(ids: Tensor) -> None:
-            for key, values in new.items():
-                put(waiting[key], targets, values)
-            kernels.remember(state["steps"], streams, lengths)
-            if self.output.holds_last_flags:
-                newest = _spread_ids(ids.view(places.shape)[:, -1], closers, count)
-                kernels.remember(state["newest"], streams, newest)
-
-        ids = self._offer(ready, then)
-        return _spread_ids(ids, places.view(-1), count)
-
-    def cut(self, streams: Tensor, discard: bool) -> None:
-        state, names = self.streams.arrays, self.names
-        positions = state["steps"][streams] - 1
-        waiting = {key: self._waiting(key) for key in [*self.store.columns, *self._keys]}
-        if names.truncated is not None:
-            last = streams * self._depth + positions % self._depth
-            flags = as_truncated(names, {n: take(waiting[n], last) for n in flag_names(names)})
-            waiting[names.truncated] = waiting[names.truncated].index_put((last,), flags)
-
-        def fetch(places: Tensor, keys: tuple[Key, ...]) -> dict[Key, Any]:
-            return {key: take(waiting[key], (-1 - places).clamp(min=0)) for key in keys}
-
-        none = torch.zeros_like(streams)
-        steps = _Steps(streams, positions, none == 0, none - 1, none, none)
-        ready, _, _ = self._close(steps, fetch, streams < self.streams.count)
-        ready.schema = self.store.schema
-
-        def then(ids: Tensor) -> None:
-            # Planned only now, as the write may have evicted the rows that it marks.
-            plan_truncation(self.store, names, self.streams, streams)[1]()
-            self.streams.reset("steps", streams)
-
-        if discard:
-            self.store.commit(then, none)
-        else:
-            self._offer(ready, then)
-
-    def _offer(self, rows: Rows, then: Callable[[Tensor], None]) -> Tensor:
-        try:
-            return self.store.write(rows, self.eviction, then)
-        except (ValueError, TypeError) as error:
-            if self._after and self.store.schema is not None:
-                error.add_note(
-                    f"The cause may be one of a stream's last {self._after} steps, which blocks "
-                    "see only now. end_episode(discard=True) drops the steps that wait."
+    def cut(self, streams: Tensor, discard: bool) -> Offer:
+        """Takes in the streams' last steps once more, now as the ends of their episodes."""
+        store, state, waiting, time = self.store, self.streams, self.waiting, self.time
+        assert waiting is not None
+        counts, named = state.arrays[self.counter], streams
+        waiting.reserve(counts, streams.shape[0])
+        order, mask = chosen_first((take(counts, streams) > 0) & (streams < state.count))
+        streams = (
+            take(streams, order) if mask is None else torch.where(mask, streams[order], state.count)
+        )
+        numbers, storage = (take(counts, streams) - 1).clamp_(min=0), waiting.steps.storage
+        last = {
+            key: take(storage[key], streams * waiting.depth + numbers % waiting.depth)
+            for key in storage.keys
+        }
+        ends = last[ENDED] = torch.ones_like(last[ENDED])
+        if time.truncated in self._flags:
+            last[time.truncated] = as_truncated(time, last)
+        closed = None
+        if streams.shape[0]:
+            waiting.receive(Incoming(last, waiting.fields, streams.shape[0], store.device), {})
+            if not (discard or self.reach.crosses):
+                closed = self._close(
+                    streams, torch.full_like(streams, -1), numbers, ends, mask, True
                 )
-            raise
 
-    def _refuse_bad_rewards(self, rows: Rows) -> None:
+        def remember(_: Tensor) -> Tensor | None:
+            in_slice = self.reading.slicer is not None and self._segment is None
+            slots = truncate_newest(store, time, state, named, in_slice)
+            if self.reach.crosses and streams.shape[0]:
+                store.kernels.keep_waiting(storage, streams, numbers, waiting.base, waiting.depth)
+            for name in ("newest", "length", *["steps"] * discard):
+                state.reset(name, named)
+            if store.links is None:
+                return None
+            store.links.ended.index_fill_(0, slots, True)
+            return store.kernels.review(store.ledger, store.links, slots)
+
+        return Offer(closed.rows if closed else None, closed.marks if closed else (), remember)
+
+    def resume(self, steps: Mapping[Key, Any]) -> None:
+        """Takes the waiting steps of a checkpoint, once the streams have their counts again."""
+        assert self.waiting is not None
+        device, storage = self.store.device, self.waiting.steps.storage
+        slots = waiting_steps(self.streams.arrays[self.counter][:-1].cpu(), self.depth)[0].to(
+            device
+        )
+        for key, values in steps.items():
+            put(storage[key], slots, values.to(device) if isinstance(values, Tensor) else values)
+        self.carries |= any(not steps[name].isnan().all() for name in self.store.columns)
+
+    def _refuse_bad_rewards(self, rows: Incoming) -> None:
         """Now, as an assigner would refuse them only when their windows close."""
-        rewards = rows.tensor(self.names.reward) if self.names.reward in rows.fields else None
-        if isinstance(rewards, Tensor) and not rewards.isfinite().all():
-            raise ValueError(f"field {self.names.reward!r} must be finite, as rows are ranked")
-
-    def _number(self, streams: Tensor, ends: Tensor) -> _Steps:
-        ordered, by_stream = streams.sort(stable=True)
-        order = self.store.ledger.ramp(len(streams))
-        follows = pad(ordered[1:] == ordered[:-1], (1, 0))
-        continues = follows & ~ends[by_stream].roll(1)
-        run_starts = order.masked_fill(continues, 0).cummax(0).values
-        earlier = self.streams.arrays["steps"][ordered].masked_fill(follows, 0)[run_starts]
-        rank = torch.empty_like(order).scatter_(0, by_stream, order)
-        in_call = (order - run_starts)[rank]
-        return _Steps(streams, in_call + earlier[rank], ends, in_call, rank, by_stream)
+        rewards = rows.values.get(self.time.reward, 0)
+        if isinstance(rewards, Tensor):
+            rewards = rewards.float().cpu().numpy()
+        if getattr(rewards, "dtype", None) != np.object_ and not np.isfinite(rewards).all():
+            raise ValueError(f"field {self.time.reward!r} must be finite, as rows are ranked")
 
     def _close(
-        self, steps: _Steps, fetch: Callable[..., dict[Key, Any]], mask: Tensor | None
-    ) -> tuple[Rows, Tensor, Tensor]:
-        """The rows that `steps` complete, their places, and the step that filled each window."""
-        store, output, after, count = self.store, self.output, self._after, len(steps.ends)
-        back = after - store.ledger.ramp(after + 1)  # from a step to a window's centre
-        positions = steps.positions[:, None]
-        enough = back >= output.shortest - 1
-        if output.keeps_short_episodes:
-            enough = enough | (back == positions)
-        closing = torch.where(
-            back == after, steps.in_call[:, None] >= 0, steps.ends[:, None] & enough
+        self,
+        streams: Tensor,
+        follows: Tensor,
+        numbers: Tensor,
+        ends: Tensor,
+        mask: Tensor | None,
+        cut: bool,
+    ) -> _Closed:
+        """The rows that the steps at the stage's `base` complete, a bounded number at a time."""
+        store, waiting, reach = self.store, self.waiting, self.reach
+        assert waiting is not None
+        closers, backs, real = store.kernels.closing_windows(
+            store.ledger, self._closing, numbers, ends, mask, self.streams.count, cut
         )
-        closing &= (back <= positions) & (back % output.stride == positions % output.stride)
-        if mask is not None:
-            closing &= mask[:, None]
-        most = count + math.ceil(after / output.stride) * min(count, self.streams.count)
-        chosen, real = chosen_first(closing.view(-1), most)
-        closer, back = (chosen // (after + 1))[:, None], back[chosen % (after + 1)][:, None]
-        distance = back + self._before - store.ledger.ramp(self._before + 1 + after)
-        positions = steps.positions[closer]
-        clamped = torch.minimum(distance.clamp(min=0), positions)
-        places = torch.where(
-            clamped <= steps.in_call[closer],
-            steps.by_stream[(steps.rank[closer] - clamped).clamp(0, count - 1)],
-            -1 - (steps.streams[closer] * self._depth + (positions - clamped) % self._depth),
-        )
-        window = Window(
-            store.kernels, self.names, self._keys, fetch, places, clamped == distance, self._before
-        )
-        values, places, marks = output.rows(window, steps.ends[closer[:, 0]])
-        rows = Rows.of(store, values, places.numel())
-        rows.marks = tuple(marks.values())
-        if real is not None:
-            rows.mask = real[:, None].expand(places.shape).reshape(-1)
-        carried = fetch(places.view(-1), tuple(store.columns))
-        rows.carried = {
-            name: carried[name]
-            for name in store.columns
-            if not (store.eager and carried[name].isnan().all())
-        }
-        rows.partly_carried = not store.eager or any(v.isnan().any() for v in rows.carried.values())
-        if "role" in marks:
-            places = places.masked_fill(marks["role"].view(places.shape) == FILLER, -1)
-        return rows, places, closer.masked_fill(back != after, -1)[:, 0]
+        steps, room = (streams, follows, numbers), (waiting.base, waiting.depth)
 
+        def windows(closers: Tensor, backs: Tensor) -> Tensor:
+            return store.kernels.waiting_window(reach, *steps, closers, backs, *room)
 
-def _spread_ids(ids: Tensor, places: Tensor, count: int) -> Tensor:
-    """For each of the call's `count` rows, the id that has it as its place, or -1."""
-    spread = ids.new_full((count + 1,), -1)
-    return spread.scatter_reduce_(0, places.masked_fill(places < 0, count), ids, "amax")[:count]
+        if self._closing is not reach and reach.stride > 1:
+            positions = take(
+                waiting.steps.storage[POSITION], windows(closers, backs)[self.reading.centre]
+            )
+            order, real = chosen_first(
+                (positions % reach.stride == 0) & (True if real is None else real)
+            )
+            closers, backs = take(closers, order), take(backs, order)
+        count, fields = closers.shape[0], store.steps.fields
+        at_once = max(16, _BYTES_AT_ONCE // (reach.width * waiting.row_bytes))
+        if not count:
+            closed = _Closed(Incoming({}, fields, 0, store.device), closers, closers)
+        elif self._segment is not None:
+            closed = self._segments(windows(closers, backs))
+            real = real if real is None else real[:, None].expand(-1, self._segment).reshape(-1)
+        elif count <= at_once:
+            closed = self._rows(windows(closers, backs))
+        else:
+            values = {key: blank(count, field, store.device) for key, field in fields.items()}
+            rows = Incoming(values, fields, count, store.device)
+            closed = _Closed(rows, torch.empty_like(closers), torch.empty_like(closers))
+            for start in range(0, count, at_once):
+                span = slice(start, start + at_once)
+                part = self._rows(windows(closers[span], backs[span]))
+                closed.places[span], closed.closers[span] = part.places, part.closers
+                for key in fields:
+                    values[key][span] = part.rows.values[key]
+        closed.rows.mask = real
+        if self.carries and count:
+            places, storage = closed.places.clamp(min=0), waiting.steps.storage
+            closed.rows.carried = {name: take(storage[name], places) for name in store.columns}
+        return closed
+
+    def _rows(self, places: Tensor) -> _Closed:
+        store, fields, centre = self.store, self.store.steps.fields, self.reading.centre
+        assert self.waiting is not None
+        window = Window(store, store.kernels, self.waiting.steps, self.time, places, centre)
+        values = self.reading(window, self.reach.crosses)[0]
+        for key in values.keys() | fields.keys():
+            value, field = values.get(key), fields.get(key)
+            dtype = getattr(value, "dtype", None) if isinstance(value, Tensor) else None
+            if (
+                value is None
+                or field is None
+                or (value.shape[1:], dtype) != (field.shape, field.dtype)
+            ):
+                got = None if value is None else Field.of(value)
+                raise ValueError(
+                    f"a reader must always return the same fields, shapes and dtypes; {label(key)} "
+                    f"was {field or 'absent'} and is now {got or 'absent'}"
+                )
+            if type(value) is not Tensor and torch.is_tensor(value):
+                values[key] = plain(key, value)
+        rows = Incoming(values, fields, places.shape[1], store.device)
+        return _Closed(rows, places[centre], places[-1])
+
+    def _segments(self, places: Tensor) -> _Closed:
+        store, centre = self.store, self.reading.centre
+        assert self.waiting is not None
+        steps, places = self.waiting.steps, places.T.contiguous()
+        moves, flat = places[:, 1:] != places[:, :-1], places.view(-1)
+        real = torch.cat([moves[:, :centre], moves.new_ones(len(places), 1), moves[:, centre:]], 1)
+        roles = torch.full_like(real, CONTEXT, dtype=torch.int8)
+        roles[:, centre : centre + self.reach.stride].fill_(STEP)
+        joined = (real & pad(real[:, :-1], (1, 0))).view(-1)
+        marks = (
+            torch.where(joined, -1 - store.ledger.ramp(len(flat)), -1),
+            take(steps.storage[POSITION], flat),
+            take(steps.storage[ENDED], flat),
+            roles.masked_fill_(~real, FILLER).view(-1),
+        )
+        values = steps.read(store.kernels, flat, steps.keys)[0]
+        own, closers = places.masked_fill(~real, -1), torch.full_like(places, -1)
+        closers[:, -1] = own[:, -1]
+        rows = Incoming(values, steps.fields, len(flat), store.device)
+        return _Closed(rows, own.view(-1), closers.view(-1), marks)

@@ -1,71 +1,242 @@
 """The steps around some rows, which is all that a reader sees."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
-from rlblocks.table.nesting import Key, root
+from rlblocks.checks import one_of, real_number, whole_number
+from rlblocks.kernels.structures import ANY, FINAL, FUTURE
+from rlblocks.storage.indexing import pick, take
+from rlblocks.storage.nesting import Key, label, nest, renamed
+from rlblocks.table.steps import Steps
+from rlblocks.table.store import Store
 from rlblocks.time.fields import TimeFields
 
+_PICKS = {"future": FUTURE, "final": FINAL, "episode": ANY}
 
-@attrs.define
+
 class Window:
-    """`places` `[n, before + 1 + after]` say where each step lies, for `take` to fetch.
+    """The steps around each of `count` rows, as they were added.
 
-    Past an episode's edge a place repeats the edge, and `real` is false.
+    `window[name]` copies a field for every step. The methods each take one kernel, and read no
+    more than they return. A name may be the path of a nested field, as a tuple. A field that the
+    steps lack raises a `KeyError`, and a step beyond the reader's `before` and `after` a
+    `ValueError`.
+
+    Attributes:
+        before, after: The reader's own; a row's step is at index `before`.
+        names: What the steps call `obs`, `reward` and the other usual fields.
     """
 
-    kernels: ModuleType
-    names: TimeFields
-    keys: Sequence[Key]
-    take: Callable[[Tensor, tuple[Key, ...]], dict[Key, Any]]
-    places: Tensor
-    real: Tensor
-    before: int
-    last_covered: Tensor | None = None
-    """`[n]`: how many steps after its own a row ends, once a reader has made it cover several."""
-    _centre: Tensor | None = None
+    __slots__ = (
+        *("after", "before", "names"),
+        *("_centre", "_covered", "_end", "_kernels", "_lead", "_places", "_read_rows"),
+        *("_stacked", "_steps", "_store"),
+    )
+
+    def __init__(
+        self,
+        store: Store | None,
+        kernels: ModuleType,
+        steps: Steps,
+        time: TimeFields,
+        places: Tensor,
+        centre: int,
+    ) -> None:
+        """`places` `[steps, count]` are slots of `steps`, and row `centre` has the rows' own.
+
+        Without a `store`, this is a trial on made-up steps.
+        """
+        self._store, self._kernels, self._steps, self.names = store, kernels, steps, time
+        self._places, self._centre = places, centre
+        self.before = self.after = self._end = self._lead = 0
+        self._covered: tuple[str, ...] = ()
+        self._stacked = False
+        self._read_rows: Callable[[Window], dict[Key, Any]] | None = None
 
     @property
-    def centre(self) -> Tensor:
-        if self._centre is None:
-            self._centre = self.places.select(1, self.before).contiguous()
-        return self._centre
+    def count(self) -> int:
+        """How many rows there are."""
+        return self._places.shape[1]
 
-    def read(self, places: Tensor, *names: str) -> dict[Key, Any]:
-        return self.take(places.contiguous(), tuple(k for k in self.keys if root(k) in names))
+    @property
+    def fields(self) -> list[str]:
+        """The names of the steps' fields."""
+        return self._steps.names.copy()
 
-    def ahead(self, count: int) -> tuple[Tensor, Tensor]:
-        """The places `[n, count]` from each row on, and which are real."""
-        if count == self.places.shape[1]:
-            return self.places, self.real
-        span = slice(self.before, self.before + count)
-        return self.places[:, span], self.real[:, span]
+    def __contains__(self, name: Key) -> bool:
+        return name in self._steps
 
-    def behind(self, count: int, shift: Tensor | None = None) -> Tensor:
-        """The places `[n, count]` that lead up to each row, or to `shift` steps after it."""
-        start = self.before + 1 - count
-        if shift is None:
-            return self.places[:, start : start + count]
-        steps = torch.arange(start, start + count, device=shift.device)
-        return self.places.gather(1, steps + shift[:, None])
+    __iter__ = None
 
+    def __getitem__(self, name: Key) -> Any:
+        """`[count, before + 1 + after, ...]`. Past an episode's edge the edge's step repeats."""
+        return self._read(self._own_places().T.contiguous(), name)
 
-def reach(readers: Iterable[Any]) -> tuple[int, int]:
-    """How many steps before and after a row `readers` look."""
-    spans = [(reader.before, reader.after) for reader in readers] or [(0, 0)]
-    return max(span[0] for span in spans), max(span[1] for span in spans)
+    @property
+    def real(self) -> Tensor:
+        """bool `[count, before + 1 + after]`: false past an episode's edge."""
+        places, centre = self._places, self._centre
+        moves = places[1:] != places[:-1]
+        real = torch.cat([moves[:centre], moves.new_ones(1, self.count), moves[centre:]])
+        if self._lead and self.before:  # a burn-in step counts only if its own window is held
+            real &= real.cumsum(0) > self._positions(places).clamp(max=self._lead)
+        return real[centre - self.before : centre + self.after + 1].T.contiguous()
 
+    @property
+    def positions(self) -> Tensor:
+        """int64 `[count, before + 1 + after]`: each step's number in its episode, from 0."""
+        return self._positions(self._own_places().T)
 
-def apply_readers(readers: Sequence[Any], window: Window) -> dict[Key, Any]:
-    """The rows at the window's centre, as `readers` make them."""
-    replaced = {getattr(window.names, role) for reader in readers for role in reader.replaces}
-    values = window.take(window.centre, tuple(k for k in window.keys if root(k) not in replaced))
-    # A stack must know which step its row ends at, so readers of frames go last.
-    for reader in sorted(readers, key=lambda reader: "obs" in reader.needs):
-        values |= reader(window)
-    return {key: values[key] for key in window.keys} | values
+    def at(self, name: Key, offset: int = 0) -> Any:
+        """`[count, ...]`: the field at one step, which is `window[name][:, before + offset]`."""
+        self._require(-offset, offset)
+        return self._read(self._places, name, self._centre + offset)
+
+    def discounted_sum(self, name: str, gamma: float, steps: int) -> Any:
+        """`[count, ...]`: the sum of `gamma ** i` times the field, over up to `steps` real steps.
+
+        It starts at the row's own. Where the field and `terminated` have an axis of agents, each
+        agent's sum ends with its termination. The result is at least float32.
+        """
+        self._require(0, whole_number("steps", steps) - 1)
+        gamma = gamma if type(gamma) is float else real_number("gamma", gamma)
+        source, flag, sums = self._steps, self.names.terminated, {}
+        agents = getattr(source.fields.get(flag), "shape", ())
+        for key in source.keys_of(name):
+            field = source.fields[key]
+            if field.dtype is None or key in source.frames:
+                raise ValueError(
+                    f"field {label(key)} holds objects or frames, and cannot be summed"
+                )
+            by_agent = agents and math.prod(agents) > 1 and field.shape[: len(agents)] == agents
+            given = self._places, self._centre, steps, gamma, flag if by_agent else None
+            sums[key] = self._kernels.discounted_sum(source.storage, key, *given)
+        return sums[name] if name in sums else nest(sums)[name]
+
+    def discount(self, gamma: float, steps: int) -> Tensor:
+        """float32 `[count]`: `gamma ** k` for the k real ones of `steps` steps; 0 if one
+        terminates.
+
+        With a flag for each agent, the result has that axis too.
+        """
+        self._require(0, whole_number("steps", steps) - 1)
+        gamma = gamma if type(gamma) is float else real_number("gamma", gamma)
+        source, flag = self._steps, self.names.terminated
+        if source.keys_of(flag) != (flag,) or source.fields[flag].dtype is None:
+            raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
+        return self._kernels.discount(
+            source.storage, flag, self._places, self._centre, steps, gamma
+        )
+
+    def cover(self, steps: int, fields: Iterable[str]) -> None:
+        """Makes the row end at the last real one of `steps` steps, and take `fields` from there.
+
+        A field that a reader returns takes precedence. Only one reader may do this.
+        """
+        self._require(0, whole_number("steps", steps) - 1)
+        if self._end or self._stacked:
+            raise ValueError(
+                "only one reader may cover several steps, and it must be listed before any that "
+                "looks ahead and calls next_stack"
+            )
+        self._end, self._covered = steps - 1, tuple(fields)
+
+    def stack(self, name: str, steps: int) -> Any:
+        """`[count, steps, ...]`: the field at the steps up to the row's own, oldest first."""
+        return self._stack(name, steps, None, 0)
+
+    def next_stack(self, name: str, next_name: str, steps: int) -> Any:
+        """As `stack`, one step after the row's end: its newest entry is that step's `next_name`.
+
+        A row ends at its own step, unless a reader made it `cover` several.
+        """
+        self._stacked = True
+        return self._stack(name, steps, next_name, self._end)
+
+    def random(self) -> Tensor:
+        """float64 `[count]` in [0, 1), from the table's own stream."""
+        if self._store is None:
+            return self._places.new_zeros(self.count, dtype=torch.float64)
+        return self._store.kernels.random(self._store.ledger, self.count)
+
+    def pick(self, name: Key, which: str) -> Any:
+        """`[count, ...]`: the field at another held step of each row's episode, chosen at random.
+
+        `which` is `"future"` for the row's own step or a later one, `"final"` for the last, or
+        `"episode"` for any. Steps beyond one that has left are out of reach. The reader must set
+        `reads_episode = True`. With numba this walks along the episodes; the other back ends take
+        a pass over the table.
+        """
+        store, links, slots = self._store, self._steps.links, self._places[self._centre]
+        mode = _PICKS[one_of("which", which, *_PICKS)]
+        if store is not None:
+            if links is None or links.reach.crosses:
+                raise ValueError(
+                    'reading from a whole episode needs join="read", and no slices that cross '
+                    "episodes; a reader asks for that with reads_episode = True"
+                )
+            slots = store.kernels.pick_steps(
+                store.ledger, links, links.steps, slots, mode, self.random()
+            )
+        return self._read(slots, name)
+
+    def rows(self, mask: Tensor | None = None) -> dict[str, Any]:
+        """Every field `[count, before + 1 + after, ...]`, each step read by the other readers.
+
+        Zeros where the bool `mask` of that shape is false. For a reader that has `slice_ends`.
+        """
+        if self._read_rows is None:
+            raise ValueError("only a reader that has slice_ends can read rows")
+        rows = self._read_rows(self)
+        return nest(rows if mask is None else {key: pick(mask, each) for key, each in rows.items()})
+
+    def _own_places(self) -> Tensor:
+        return self._places[self._centre - self.before : self._centre + self.after + 1]
+
+    def _positions(self, places: Tensor) -> Tensor:
+        steps = self._steps
+        if steps.positions is None:
+            raise ValueError('positions are known only where steps are joined: pass join="read"')
+        positions = take(steps.positions, places)
+        return positions - 1 if steps.frames else positions
+
+    def _require(self, before: int, after: int) -> None:
+        if before > self.before or after > self.after:
+            raise ValueError(
+                f"a reader with before={self.before} and after={self.after} cannot read "
+                f"{before if before > self.before else after} steps away"
+            )
+
+    def _read(self, places: Tensor, name: Any, row: int = -1) -> Any:
+        values = self._steps.read(self._kernels, places, self._steps.keys_of(name), row)[0]
+        return values[name] if name in values else nest(values)[name]
+
+    def _stack(self, name: str, steps: int, next_name: str | None, end: int) -> Any:
+        self._require(whole_number("steps", steps) - 1, 0)
+        source, centre, stacks = self._steps, self._centre, {}
+        keys = source.keys_of(name)
+        if next_name is not None and len(source.keys_of(next_name)) != len(keys):
+            raise self._unlike(name, next_name)
+        for key in keys:
+            field, next_key = source.fields[key], next_name and renamed(key, next_name)
+            if next_key and (source.fields.get(next_key) != field or next_key in source.frames):
+                raise self._unlike(name, next_name)
+            if field.dtype is None:
+                raise self._unlike(name, next_name or name)
+            previous = source.links.previous if source.links and key in source.frames else None
+            given = previous, self._places, centre, centre + end, steps, next_key
+            stacks[key] = self._kernels.stack(source.storage, source.frames.get(key, key), *given)
+        return stacks[name] if name in stacks else nest(stacks)[name]
+
+    def _unlike(self, *compared: Any) -> ValueError:
+        steps = self._steps
+        kinds = [", ".join(str(steps.fields[key]) for key in steps.keys_of(n)) for n in compared]
+        return ValueError(
+            f"to be stacked, {' and '.join(map(repr, compared))} must be numbers of the same "
+            f"shapes and dtypes, got {' and '.join(kinds)}"
+        )

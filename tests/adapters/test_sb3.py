@@ -350,7 +350,6 @@ def goal_reward(achieved, desired):
     return (achieved == desired).all(1).float() - 1
 
 
-@pytest.mark.skipif(not hasattr(presets, "hindsight"), reason="needs presets.hindsight")
 def test_hindsight_goals(tmp_path):
     options = {"preset": presets.hindsight, "compute_reward": goal_reward}
     model = make(env=bit_flipping(), options=options, learning_starts=0, train_freq=1).learn(64)

@@ -13,7 +13,6 @@ from rlblocks import (
     RewardPriority,
     SurprisePriority,
 )
-from rlblocks.table.view import store_of
 from tests.behaviour.kit import assert_frequencies
 
 
@@ -68,7 +67,7 @@ def test_the_very_ends_of_the_mass_are_rows_with_mass(kit, seed):
     priorities = 10 ** np.random.default_rng(seed).uniform(-8, 8, 100)
     priorities[[0, 1, 97, 98, 99]] = 0
     buffer, _ = prioritized(kit, priorities, 500, alpha=1, eps=0)
-    store = store_of(buffer.table)
+    store = buffer.table._store
     (mass,) = store.indexes.values()
     fractions = torch.tensor([1.0, 1 - 2**-53, 2**-53], dtype=torch.float64).to(kit.device)
     assert all(priorities[slot] > 0 for slot in store.kernels.find(mass.tree, fractions).tolist())

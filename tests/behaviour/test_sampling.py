@@ -123,7 +123,7 @@ def test_a_buffer_owns_its_random_state(kit):
     assert runs[0] == runs[1] != runs[2]
 
 
-@pytest.mark.parametrize("name", presets.__all__)
+@pytest.mark.parametrize("name", sorted({*presets.__all__} - {"hindsight"}))
 def test_every_back_end_and_device_gives_the_same_batches(kit, name):
     options = {"length": 3} if "slices" in name else {"gamma": 0.5, "n_step": 2}
     options |= {"by": "episode"} if name == "slices" else {}

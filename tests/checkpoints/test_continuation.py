@@ -35,7 +35,7 @@ def assert_go_on_alike(run, buffer, *others, calls=30):
 
 
 def test_every_preset_is_among_the_kinds():
-    assert set(presets.__all__) <= {kind.split()[0] for kind in KINDS}
+    assert set(presets.__all__) - {"hindsight"} <= {kind.split()[0] for kind in KINDS}
 
 
 @both_backends

@@ -36,7 +36,7 @@ def refused(buffer, message, run=None):
 DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],
     "damaged": lambda data: data[:400] + bytes(x ^ 255 for x in data[400:408]) + data[408:],
-    "newer format": lambda data: pack(*unpack(data), version=2),
+    "newer format": lambda data: pack(*unpack(data), version=3),
     "not a checkpoint": lambda data: b"PK\3\4" + data,
     "not the state of": lambda data: pack(b"", {"pickled": [], "state": 3}),
 }
@@ -59,7 +59,7 @@ def test_a_damaged_file(path, reason, calls):
         ("prioritized", "fifo", "priority 'surprise' is SurprisePriority.* absent here"),
         ("fifo", "epochs", "sampler is UniformSampler"),
         ("fifo n_step", "fifo", r"readers is NStep\(n=3.* none here"),
-        ("slices", "slices by episode", "readers is Slicing.*pad=False"),
+        ("slices", "slices by episode", "readers is Slice.*ends='avoid'"),
     ],
 )
 def test_other_blocks(saver, loader, message):

@@ -22,7 +22,7 @@ _CASES = [
     ("prioritized_slices", {"length": 3}),
     ("reservoir_slices", {"length": 2, "segment": 3}),
 ]
-assert {name for name, _ in _CASES} == set(presets.__all__)
+assert {name for name, _ in _CASES} == set(presets.__all__) - {"hindsight"}
 
 every_preset = pytest.mark.parametrize(
     "case", _CASES, ids=[name + "-with-time" * (options is _TIME) for name, options in _CASES]

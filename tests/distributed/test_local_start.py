@@ -16,7 +16,7 @@ from rlblocks.distributed import connect  # noqa: E402
 START = """
 import json, warnings
 import ray, psutil  # Ray brings its own
-from rlblocks.distributed import connect
+from rlblocks.distributed import connect  # noqa: E402
 with warnings.catch_warnings(record=True) as caught:
     connect(include_dashboard=True, num_cpus=0)
 processes = [psutil.Process(), *psutil.Process().children(recursive=True)]

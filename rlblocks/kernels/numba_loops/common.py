@@ -1,6 +1,6 @@
 """What all loops share."""
 
-from rlblocks.kernels.pointers import compiled, f32, f64, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i64
 
 WIDTH = 16  # children of a node: two cache lines of float64
 AHEAD = 12  # rows to prefetch

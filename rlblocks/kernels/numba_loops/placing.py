@@ -11,11 +11,10 @@ from rlblocks.kernels.numba_loops.common import (
     SCRATCH,
     SIZE,
     counter,
-    real_at,
 )
+from rlblocks.kernels.numba_loops.pointers import compiled, i32, i64, prefetch
 from rlblocks.kernels.numba_loops.randomness import unit, wrapped
-from rlblocks.kernels.pointers import compiled, i32, i64, prefetch
-from rlblocks.kernels.structures import GOLDEN
+from rlblocks.kernels.structures import GOLDEN, NO_ID, REMOVED
 
 
 @compiled
@@ -34,10 +33,12 @@ def ring_slots(ledger_at: int, out_at: int, count: int) -> None:
 
 
 @compiled
-def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
+def reservoir_slots(ledger_at: int, run: int, freed_at: int, out_at: int, count: int) -> None:
     capacity = i64(ledger_at)[CAPACITY]
     for i in range(count):
         slot = counter(ledger_at, SIZE) + i
+        if slot >= capacity and freed_at:
+            slot = i64(freed_at)[slot - capacity]
         if slot >= capacity:
             number, within = divmod(counter(ledger_at, ARRIVED) + i, run)
             chance = unit(wrapped(counter(ledger_at, KEY), number, GOLDEN))
@@ -46,19 +47,24 @@ def reservoir_slots(ledger_at: int, run: int, out_at: int, count: int) -> None:
 
 
 @compiled
-def admit(ledger_at: int, slots_at: int, ids_at: int, count: int) -> tuple[int, int, int]:
-    """Returns the first slot if all follow it (else -1), the new size and the first arrival."""
+def admit(
+    ledger_at: int, wanted_at: int, as_given: bool, slots_at: int, ids_at: int, count: int
+) -> tuple[int, bool, int, int]:
+    """Returns the first slot if all follow it (else -1), whether they are the ring's next, the new
+    size and the first arrival."""
     ledger, slots, ids = i64(ledger_at), i64(slots_at), i64(ids_at)
     capacity, size, writer = ledger[CAPACITY], counter(ledger_at, SIZE), i32(ledger[SCRATCH])
-    in_a_row = True
+    head = (counter(ledger_at, ARRIVED) - counter(ledger_at, ORIGIN)) % capacity
+    in_a_row = in_ring = True
     for i in range(count):
-        slot = slots[i]
+        slot = i64(wanted_at)[i]
         if slot < 0:
             slot = capacity
-        elif size < capacity:
+        elif size < capacity and (slot >= counter(ledger_at, SIZE) or not as_given):
             slot, size = size, size + 1
         slots[i] = slot
         in_a_row &= slot == slots[0] + i
+        in_ring, head = in_ring & (slot == head), head + 1 if head + 1 < capacity else 0
     if not in_a_row:
         for i in range(count):
             writer[slots[i]] = i
@@ -67,8 +73,10 @@ def admit(ledger_at: int, slots_at: int, ids_at: int, count: int) -> tuple[int, 
         if slot == capacity or not (in_a_row or writer[slot] == i):
             slots[i], ids[i] = capacity, -1
         else:
-            ids[i] = max(i64(ledger[IDS])[slot] + capacity, slot + counter(ledger_at, ID_FLOOR))
-    return slots[0] if in_a_row else -1, size, counter(ledger_at, ARRIVED)
+            earlier = i64(ledger[IDS])[slot]
+            earlier = earlier ^ REMOVED if earlier < NO_ID else earlier
+            ids[i] = max(earlier + capacity, slot + counter(ledger_at, ID_FLOOR))
+    return slots[0] if in_a_row else -1, in_ring, size, counter(ledger_at, ARRIVED)
 
 
 @compiled
@@ -91,19 +99,3 @@ def locate(ledger_at: int, ids_at: int, out_at: int, count: int) -> bool:
         if i64(held_at)[out[i]] != ids[i] or ids[i] < 0:
             out[i], all_held = capacity, False
     return all_held
-
-
-@compiled
-def first_int_outside(values_at: int, count: int, least: int, most: int) -> int:
-    for i in range(count):
-        if not least <= i64(values_at)[i] <= most:
-            return i
-    return -1
-
-
-@compiled
-def first_real_outside(values_at: int, double: bool, count: int, least: float, most: float) -> int:
-    for i in range(count):
-        if not least <= real_at(values_at, double, i) <= most:
-            return i
-    return -1

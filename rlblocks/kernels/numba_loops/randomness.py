@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.common import DRAWS, KEY, SIZE, counter
-from rlblocks.kernels.pointers import compiled, f64, i64
+from rlblocks.kernels.numba_loops.common import ARRIVED, DRAWS, KEY, SIZE, counter
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i64
 from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2
 
 
@@ -43,10 +43,10 @@ def random(ledger_at: int, out_at: int, count: int) -> None:
 
 
 @compiled
-def keyed_random(ledger_at: int, salt: int, arrivals_at: int, out_at: int, count: int) -> None:
+def arrival_random(ledger_at: int, salt: int, out_at: int, count: int) -> None:
     key = wrapped(counter(ledger_at, KEY), salt, 1)
     for i in range(count):
-        f64(out_at)[i] = unit(wrapped(key, i64(arrivals_at)[i], GOLDEN))
+        f64(out_at)[i] = unit(wrapped(key, counter(ledger_at, ARRIVED) + i, GOLDEN))
 
 
 @compiled
@@ -54,6 +54,19 @@ def random_slots(ledger_at: int, out_at: int, count: int) -> None:
     state, size = claim(ledger_at, count), counter(ledger_at, SIZE)
     for i in range(count):
         i64(out_at)[i] = int(unit(wrapped(state, i, GOLDEN)) * size)
+
+
+@compiled
+def shuffle(key: int, epoch: int, size: int, rounds: int, slots_at: int, count: int) -> None:
+    slots, key = i64(slots_at), mix(wrapped(key, epoch, GOLDEN))
+    for _ in range(rounds):
+        key = wrapped(key, 1, GOLDEN)
+        bits = mix(key)
+        pivot = (bits >> 8) % size
+        for i in range(count):
+            partner = pivot - slots[i] + size * (pivot < slots[i])
+            swap = mix(wrapped(bits, max(slots[i], partner), 1)) >> 63
+            slots[i] ^= (slots[i] ^ partner) & swap
 
 
 @compiled
@@ -67,14 +80,6 @@ def shuffled_slots(ledger_at: int, progress_at: int, rounds: int, out_at: int, c
         stop = min(count, start + size - done)
         for i in range(start, stop):
             out[i] = done + i - start
-        key = mix(wrapped(counter(ledger_at, KEY), epoch, GOLDEN))
-        for _ in range(rounds):
-            key = wrapped(key, 1, GOLDEN)
-            bits = mix(key)
-            pivot = (bits >> 8) % size
-            for i in range(start, stop):
-                partner = pivot - out[i] + size * (pivot < out[i])
-                swap = mix(wrapped(bits, max(out[i], partner), 1)) >> 63
-                out[i] ^= (out[i] ^ partner) & swap
+        shuffle(counter(ledger_at, KEY), epoch, size, rounds, out_at + 8 * start, stop - start)
         done, start = done + stop - start, stop
     progress[0], progress[1], progress[2] = epoch, done, size

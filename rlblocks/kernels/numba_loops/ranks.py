@@ -1,4 +1,4 @@
-"""Rank trees: finding the rows that leave."""
+"""Rank trees: finding the lowest rows."""
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from rlblocks.kernels.numba_loops.common import (
     counter,
     real_at,
 )
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64
 from rlblocks.kernels.numba_loops.randomness import mix, wrapped
-from rlblocks.kernels.pointers import compiled, f64, i8, i64
 from rlblocks.kernels.structures import GOLDEN
 
 # `tree_at` points to the addresses of the keys and arrivals by level, then of the
@@ -66,7 +66,8 @@ def rank(
     nodes, groups, changed = work[: 2 * count], work[2 * count :], 0
     for i in range(count):
         slot = slots[i]
-        absent = slot == ledger[CAPACITY] or (exempt_at != 0 and i8(exempt_at)[slot] != 0)
+        absent = slot == ledger[CAPACITY] or i64(ledger[ARRIVALS])[slot] < 0
+        absent |= exempt_at != 0 and i8(exempt_at)[slot] != 0
         f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
         i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
         group = min(i64(groups_at)[slot], group_count - 1) if groups_at else 0
@@ -130,13 +131,80 @@ def _sort(slots: np.ndarray, count: int, capacity: int, scratch: np.ndarray) -> 
 
 
 @compiled
-def drop(
+def _search(
+    tree_at: int,
+    depth: int,
+    group_count: int,
+    group: int,
+    wanted: int,
+    keys: np.ndarray,
+    work: np.ndarray,
+) -> int:
+    """Puts the `wanted` lowest rows of a group in `keys`, and their arrivals and slots in the first
+    two quarters of `work`. Returns how many there are.
+
+    A group's k lowest rows lie under its k lowest nodes, and none is above the k-th of those.
+    """
+    room, owners = len(keys), i64(i64(tree_at)[2 * depth])
+    arrivals, items, parents = work[:room], work[room : 2 * room], work[2 * room : 3 * room]
+    found, items[0], most_key, most_arrival = 1, 0, np.inf, -1
+    for level in range(depth - 1, -1, -1):
+        for i in range(found):
+            parents[i] = items[i]
+        level_keys_at, level_arrivals_at = _level(tree_at, depth, level, group)
+        parent_count, found = found, 0
+        for i in range(parent_count):
+            for child in range(parents[i] * WIDTH, (parents[i] + 1) * WIDTH):
+                key = f64(level_keys_at)[child]
+                if key <= most_key and (level or group_count == 1 or owners[child] == group):
+                    arrival = i64(level_arrivals_at)[child]
+                    if not _below(most_key, most_arrival, key, arrival):
+                        keys[found], arrivals[found], items[found] = key, arrival, child
+                        found += 1
+        if found >= wanted:
+            _select(keys, arrivals, items, found, wanted)
+            found, most_key, most_arrival = wanted, keys[wanted - 1], arrivals[wanted - 1]
+    return found
+
+
+@compiled
+def lowest(
+    ledger_at: int, tree_at: int, depth: int, freed_at: int, out_at: int, count: int
+) -> None:
+    capacity, out, empty = i64(ledger_at)[CAPACITY], i64(out_at), 0
+    while empty < count:
+        slot = counter(ledger_at, SIZE) + empty
+        slot = i64(freed_at)[slot - capacity] if slot >= capacity and freed_at else slot
+        if slot >= capacity:
+            break
+        out[empty], empty = slot, empty + 1
+    room = min(count * WIDTH, capacity)
+    keys, work = np.empty(room), np.empty(4 * room, np.int64)
+    found = _search(tree_at, depth, 1, 0, count, keys, work)
+    arrivals, items = work[:room], work[room : 2 * room]
+    size = 1
+    while size < found:
+        size *= 2
+    while size > 1:  # sorts by splitting every part at its middle
+        for start in range(0, found, size):
+            length = min(size, found - start)
+            if length > size // 2:
+                _select(keys[start:], arrivals[start:], items[start:], length, size // 2)
+        size //= 2
+    for i in range(count - empty):
+        out[empty + i] = items[i] if i < found else -1
+
+
+@compiled
+def place_by_rank(
     ledger_at: int,
     tree_at: int,
     depth: int,
     group_count: int,
     keys_at: int,
     double: bool,
+    entering_at: int,
+    freed_at: int,
     newest: int,
     ring_at: int,
     column_at: int,
@@ -148,50 +216,40 @@ def drop(
     """A contender is a held slot, or -1, -2, ... for a row of this call."""
     capacity, out = i64(ledger_at)[CAPACITY], i64(out_at)
     size, first = counter(ledger_at, SIZE), counter(ledger_at, ARRIVED)
-    room, owners = min(count * WIDTH, capacity) + count, i64(i64(tree_at)[2 * depth])
+    room = min(count * WIDTH, capacity) + 2 * count
     keys, work = np.empty(room), np.empty(4 * room, np.int64)
-    arrivals, items = work[:room], work[room : 2 * room]
-    parents, freed, freed_count = work[2 * room : 3 * room], work[3 * room :], 0
+    arrivals, items, freed = work[:room], work[room : 2 * room], work[3 * room :]
+    excess, freed_count, last = size - capacity, 0, 0
     for i in range(count):
-        out[i] = 0
+        out[i] = -1
+        if entering_at == 0 or i8(entering_at)[i]:
+            out[i], excess, last = 0, excess + 1, i + 1
+        if freed_at and i64(freed_at)[i] < capacity:
+            freed[freed_count], freed_count, excess = i64(freed_at)[i], freed_count + 1, excess - 1
     for group in range(group_count):
-        drops = i64(drops_at)[group] if drops_at else size + count - capacity
+        drops = min(i64(drops_at)[group] if drops_at else excess, count)
         if drops <= 0:
             continue
-        # A group's k lowest rows lie under its k lowest nodes, and none is above the k-th of those.
-        found, items[0], most_key, most_arrival = 1, 0, np.inf, -1
-        for level in range(depth - 1, -1, -1):
-            for i in range(found):
-                parents[i] = items[i]
-            level_keys_at, level_arrivals_at = _level(tree_at, depth, level, group)
-            parent_count, found = found, 0
-            for i in range(parent_count):
-                for child in range(parents[i] * WIDTH, (parents[i] + 1) * WIDTH):
-                    key = f64(level_keys_at)[child]
-                    if key <= most_key and (level or group_count == 1 or owners[child] == group):
-                        arrival = i64(level_arrivals_at)[child]
-                        if not _below(most_key, most_arrival, key, arrival):
-                            keys[found], arrivals[found], items[found] = key, arrival, child
-                            found += 1
-            for i in range(count if level == 0 else 0):
-                arrival = first + i - newest
-                if i >= newest:
-                    item, key = newest - 1 - i, real_at(keys_at, double, i - newest)
-                    present = groups_at == 0 or i64(groups_at)[i] == group
-                else:
-                    item = i64(ring_at)[arrival % newest]
-                    key = f64(column_at)[item]
-                    present = item < capacity and i64(i64(ledger_at)[ARRIVALS])[item] == arrival
-                if present and not _below(most_key, most_arrival, key, arrival):
-                    keys[found], arrivals[found], items[found] = key, arrival, item
-                    found += 1
-            if found >= drops:
-                _select(keys, arrivals, items, found, drops)
-                found, most_key, most_arrival = drops, keys[drops - 1], arrivals[drops - 1]
-        for i in range(found):
+        found = _search(tree_at, depth, group_count, group, drops, keys, work)
+        for i in range(last):
+            arrival = first + i - newest
+            if i >= newest:
+                item, key = newest - 1 - i, real_at(keys_at, double, i - newest)
+                present = entering_at == 0 or i8(entering_at)[i - newest] != 0
+                present &= groups_at == 0 or i64(groups_at)[i] == group
+            else:
+                item = i64(ring_at)[arrival % newest]
+                key, held = f64(column_at)[item], i64(i64(ledger_at)[ARRIVALS])[item]
+                present = item < capacity and held == arrival and arrival >= 0
+            if present:
+                keys[found], arrivals[found], items[found] = key, arrival, item
+                found += 1
+        if found > drops:
+            _select(keys, arrivals, items, found, drops)
+        for i in range(min(found, drops)):
             if items[i] < 0:
                 out[-1 - items[i]] = -1
-            elif freed_count < count:
+            elif freed_count < 2 * count:
                 freed[freed_count], freed_count = items[i], freed_count + 1
     _sort(freed, freed_count, capacity, items)
     for i in range(count):
@@ -203,10 +261,10 @@ def drop(
 
 @compiled
 def fair_drops(
-    capacity: int, totals_at: int, ids_at: int, limit: int, groups_at: int, count: int
+    capacity: int, totals_at: int, values_at: int, limit: int, groups_at: int, count: int
 ) -> None:
     """Turns each group's count of held rows into how many of those and its newcomers must go."""
-    totals, ids = i64(totals_at), i64(ids_at)
+    totals, values = i64(totals_at), i64(values_at)
     for i in range(count):
         totals[i64(groups_at)[i]] += 1
     level = 0
@@ -222,7 +280,7 @@ def fair_drops(
         if totals[group] > level:
             lower = 0
             for other in range(limit):
-                lower += totals[other] > level and ids[other] < ids[group]
+                lower += totals[other] > level and values[other] < values[group]
             extra[group] = lower < left
     for group in range(limit):
         totals[group] = max(totals[group] - level - extra[group], 0)

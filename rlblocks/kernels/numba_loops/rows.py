@@ -1,7 +1,7 @@
 """Reading and writing rows and columns."""
 
 from rlblocks.kernels.numba_loops.common import AHEAD, real_at
-from rlblocks.kernels.pointers import compiled, copy, f64, i64, prefetch, threaded
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i64, prefetch, threaded
 
 _STREAMS, _PIECE, _LEAD = 4, 256, 1024
 
@@ -69,16 +69,16 @@ def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
 
 @threaded
 def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
-    """The plan: the count of fields; the address, stride and bytes to prefetch of a row; then the
-    address, stride, bytes and target of the ids and of each field."""
+    """The plan: the count of arrays; the address, stride and bytes to prefetch of a row; then the
+    address, stride, bytes and target of each array, of which the first is prefetched too."""
     plan, slots = i64(plan_at), i64(slots_at)
     for block in range(start - AHEAD, stop, AHEAD):
         for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
-            prefetch(plan[4] + 8 * slots[i])
+            prefetch(plan[4] + plan[5] * slots[i])
             _prefetch_row(plan[1] + plan[2] * slots[i], plan[3])
         if block >= start:
             end = min(block + AHEAD, stop)
-            for k in range(4, 8 + 4 * plan[0], 4):
+            for k in range(4, 4 + 4 * plan[0], 4):
                 _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
 
 
@@ -90,12 +90,6 @@ def scatter_rows(target_at: int, slots_at: int, source_at: int, width: int, coun
             _prefetch_row(target_at + slots[i + AHEAD] * width, width)
         if i >= 0:
             copy(target_at + slots[i] * width, source_at + i * width, width)
-
-
-@compiled
-def scatter(target_at: int, index_at: int, values_at: int, count: int) -> None:
-    for i in range(count):
-        i64(target_at)[i64(index_at)[i]] = i64(values_at)[i]
 
 
 @compiled
@@ -115,8 +109,3 @@ def set_priorities(
             f64(column_at)[slots[i]] = value
             highest = max(highest, value)
     f64(highest_at)[0] = highest
-
-
-@compiled
-def copy_last(target_at: int, values_at: int, count: int) -> None:
-    i64(target_at)[0] = i64(values_at)[count - 1]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rlblocks.kernels.numba_loops.common import AHEAD, WIDTH
+from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i8, i64, prefetch
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
-from rlblocks.kernels.pointers import compiled, f32, f64, i8, i64, prefetch
 from rlblocks.kernels.structures import GOLDEN, LEAST_MASS, MOST_MASS
 
 
@@ -21,6 +21,21 @@ def _sum_node(level_at: int, node: int) -> float:
     for k in range(0, WIDTH, 4):
         a, b, c, d = a + child[k], b + child[k + 1], c + child[k + 2], d + child[k + 3]
     return (a + b) + (c + d)
+
+
+@compiled
+def total(levels_at: int, depth: int) -> float:
+    return _sum_node(i64(levels_at)[depth - 1], 0)
+
+
+@compiled
+def probabilities(
+    levels_at: int, depth: int, spare: int, slots_at: int, out_at: int, count: int
+) -> None:
+    whole = max(total(levels_at, depth), LEAST_MASS)
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        f64(out_at)[i] = f64(i64(levels_at)[0])[slot] / whole if 0 <= slot < spare else 0.0
 
 
 @compiled
@@ -91,9 +106,9 @@ def _pick_carefully(node_at: int, target: float) -> tuple[int, float]:
 def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int) -> None:
     """Uses up the fractions. Walks one level at a time, so that the batch's misses overlap."""
     levels, targets, nodes = i64(levels_at), f64(fractions_at), i64(out_at)
-    total = _sum_node(levels[depth - 1], 0)
+    whole = total(levels_at, depth)
     for i in range(count):
-        targets[i], nodes[i] = targets[i] * total, 0
+        targets[i], nodes[i] = targets[i] * whole, 0
     for level in range(depth - 1, -1, -1):
         for i in range(min(AHEAD, count)):
             _prefetch_node(levels[level], nodes[i])

@@ -1,18 +1,25 @@
 """The specification of every kernel: plain torch, any device, fixed shapes, no host reads."""
 
-from rlblocks.kernels.torch_kernels.episodes import (
-    chain,
-    discount,
-    lift,
-    link,
-    mark,
-    random_ancestors,
-    window,
+# ruff: noqa: F401
+from rlblocks.kernels.torch_kernels.checks import (
+    bad_weights,
+    copy_weights,
+    first_outside,
+    first_undrawable,
+    is_vouched,
+    undrawable,
+    vouch,
 )
-from rlblocks.kernels.torch_kernels.groups import advance, group_tasks, regroup
+from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
+from rlblocks.kernels.torch_kernels.links import (
+    compare_frames,
+    link,
+    number_steps,
+    remember_steps,
+    review,
+)
 from rlblocks.kernels.torch_kernels.placing import (
     admit,
-    first_outside,
     last_writers,
     locate,
     number_rows,
@@ -21,63 +28,50 @@ from rlblocks.kernels.torch_kernels.placing import (
     stamp,
 )
 from rlblocks.kernels.torch_kernels.randomness import (
-    keyed_random,
+    arrival_random,
     random,
     random_slots,
     shuffled_slots,
 )
-from rlblocks.kernels.torch_kernels.ranks import drop_fairly, drop_graduates, drop_lowest, rank
-from rlblocks.kernels.torch_kernels.rows import gather_rows, remember, set_priorities, write_rows
+from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
+from rlblocks.kernels.torch_kernels.rows import gather_rows, set_priorities, write_rows
+from rlblocks.kernels.torch_kernels.sets import (
+    look_up,
+    mark_flagged,
+    mark_held,
+    new_chains,
+    newest_in_ring,
+    random_members,
+    rehash,
+    select,
+    set_members,
+    shuffled_members,
+    total,
+)
 from rlblocks.kernels.torch_kernels.sums import (
     draw,
     fan_out,
     find,
     importance,
+    probabilities,
     repeat,
     spread,
     weigh,
 )
-
-__all__ = [
-    "PACKS_ROWS",
-    "admit",
-    "advance",
-    "chain",
-    "discount",
-    "draw",
-    "drop_fairly",
-    "drop_graduates",
-    "drop_lowest",
-    "fan_out",
-    "find",
-    "first_outside",
-    "gather_rows",
-    "group_tasks",
-    "importance",
-    "keyed_random",
-    "last_writers",
-    "lift",
-    "link",
-    "locate",
-    "mark",
-    "number_rows",
-    "random",
-    "random_ancestors",
-    "random_slots",
-    "rank",
-    "regroup",
-    "remember",
-    "repeat",
-    "reservoir_slots",
-    "ring_slots",
-    "set_priorities",
-    "shuffled_slots",
-    "spread",
-    "stamp",
-    "weigh",
-    "window",
-    "write_rows",
-]
+from rlblocks.kernels.torch_kernels.waiting import (
+    closing_windows,
+    keep_waiting,
+    spread_ids,
+    waiting_window,
+)
+from rlblocks.kernels.torch_kernels.windows import (
+    discount,
+    discounted_sum,
+    pick_steps,
+    rank_runs,
+    stack,
+    window,
+)
 
 NAME = "torch"
 PACKS_ROWS = False

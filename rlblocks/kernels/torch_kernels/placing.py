@@ -1,16 +1,13 @@
 """Which slot each new row takes, and its id."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from rlblocks.kernels.indexing import put, take
-from rlblocks.kernels.structures import Ledger
-from rlblocks.kernels.torch_kernels.randomness import keyed_random
-
-if TYPE_CHECKING:
-    from rlblocks.table.rows import Rows
+from rlblocks.kernels.structures import NO_ID, REMOVED, Admission, Ledger
+from rlblocks.kernels.torch_kernels.checks import vouch
+from rlblocks.kernels.torch_kernels.randomness import hashed
+from rlblocks.storage.indexing import put, take
 
 
 def number_rows(ledger: Ledger, count: int) -> Tensor:
@@ -18,73 +15,81 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
     return ledger.ramp(count) + ledger.arrived
 
 
-def ring_slots(ledger: Ledger, rows: "Rows") -> Tensor:
-    return (rows.arrivals - ledger.origin).remainder_(ledger.spare)
+def ring_slots(ledger: Ledger, count: int) -> Tensor:
+    slots = (ledger.ramp(count) + (ledger.arrived - ledger.origin)).remainder_(ledger.spare)
+    return vouch(ledger, "ring", slots)
 
 
-def reservoir_slots(ledger: Ledger, rows: "Rows", run: int) -> Tensor:
+def empty_slots(ledger: Ledger, count: int, freed: Tensor | None) -> Tensor:
+    """Slots that were never written, then `freed` ones `[count]`, then the spare slot."""
+    room = ledger.ramp(count) + ledger.size
+    if freed is None:
+        return room.clamp(max=ledger.capacity)
+    reused = take(freed, (room - ledger.capacity).clamp(min=0))
+    return torch.where(room < ledger.capacity, room, reused)
+
+
+def reservoir_slots(ledger: Ledger, count: int, run: int, freed: Tensor | None) -> Tensor:
     """Algorithm R on runs of `run` rows: the k-th run takes one of k places, if that exists."""
-    number, within = rows.arrivals // run, rows.arrivals % run
-    place = (keyed_random(ledger, 0, number) * (number + 1)).long() * run + within
-    room = ledger.ramp(rows.count) + ledger.size
+    arrivals, empty = number_rows(ledger, count), empty_slots(ledger, count, freed)
+    number, within = arrivals // run, arrivals % run
+    place = (hashed(ledger, 0, number) * (number + 1)).long() * run + within
     return torch.where(
-        room < ledger.capacity, room, torch.where(place < ledger.capacity, place, -1)
+        empty < ledger.capacity, empty, torch.where(place < ledger.capacity, place, -1)
     )
 
 
 def last_writers(ledger: Ledger, slots: Tensor) -> Tensor:
     """For each entry, the position of the last with the same slot. CUDA scatters in any order."""
+    if is_dynamo_compiling():  # where a scatter would copy all of the scratch array
+        ordered, order = slots.sort(stable=True)
+        return take(order, torch.searchsorted(ordered, slots, right=True) - 1)
     order = ledger.ramp(slots.shape[0], short=True)
     return take(ledger.scratch.scatter_reduce_(0, slots, order, "amax", include_self=False), slots)
 
 
 def admit(
-    ledger: Ledger, rows: "Rows", slots: Tensor, in_order: bool
-) -> tuple[Tensor, Tensor, Any]:
-    """Plans a write: the final slots, the new ids, and a note for `stamp`. May overwrite `slots`.
+    ledger: Ledger, slots: Tensor, mask: Tensor | None, ring: bool, as_given: bool, holes: bool
+) -> Admission:
+    """Plans a write to `slots`, which are valid or -1.
 
-    Accepted rows fill empty room first. A row that is rejected, masked or overwritten by a later
-    one gets the spare slot and the id -1. `in_order` promises that `slots` are the ring's next.
-    The note starts with the first slot if the others are known to follow it, else with -1.
+    Accepted rows go to unwritten room first; with `as_given`, only those that name some. A row
+    that is rejected, masked or overwritten by a later one gets the spare slot and the id -1.
+    `ring` says that `slots` are known to be the ring's next, `holes` that rows have been removed.
     """
-    capacity, count = ledger.capacity, rows.count
-    simple = in_order and rows.mask is None and count <= capacity
-    accepted: Tensor | int = count
-    if not simple:
-        kept = slots >= 0 if rows.mask is None else (slots >= 0) & rows.mask
-        room = kept.cumsum(0) - 1 + ledger.size
-        slots = torch.where(kept, torch.where(room < capacity, room, slots), capacity)
-        slots = torch.where(last_writers(ledger, slots) == ledger.ramp(count), slots, capacity)
-        accepted = kept.sum()
-    ids = torch.maximum(take(ledger.ids, slots).add_(ledger.spare), slots + ledger.id_floor)
-    if not simple:
+    capacity, count, spare = ledger.capacity, slots.shape[0], ledger.spare
+    arrived = ledger.arrived + (count if mask is None else mask.sum())
+    distinct = ring and count <= capacity
+    if distinct:
+        size = ledger.size + (count if mask is None else arrived - ledger.arrived)
+        slots = slots if mask is None else torch.where(mask, slots, spare)
+    else:
+        kept = slots >= 0 if mask is None else (slots >= 0) & mask
+        entering = kept & (slots >= ledger.size) if as_given else kept
+        room = entering.cumsum(0) + (ledger.size - 1)
+        size = room[-1] + 1
+        slots = torch.where(entering & (room < capacity), room, torch.where(kept, slots, spare))
+        slots = torch.where(last_writers(ledger, slots) == ledger.ramp(count), slots, spare)
+    earlier = take(ledger.ids, slots)
+    if holes:
+        earlier = torch.where(earlier < NO_ID, earlier ^ REMOVED, earlier)
+    ids = torch.maximum(earlier.add_(spare), slots + ledger.id_floor)
+    if mask is not None or not distinct:
         ids = torch.where(slots < capacity, ids, -1)
-    arrived = ledger.arrived + (count if rows.mask is None else rows.mask.sum())
-    return slots, ids, (-1, rows.arrivals, ledger.size + accepted, arrived)
+    return slots, ids, (-1, ring, size, number_rows(ledger, count), arrived)
 
 
-def stamp(ledger: Ledger, slots: Tensor, ids: Tensor, note: Any) -> None:
+def stamp(ledger: Ledger, admission: Admission) -> None:
     """Carries out a plan from `admit`. Doing so twice does no harm."""
-    _, arrivals, size, arrived = note
+    slots, ids, (_, _, size, arrivals, arrived) = admission
     put(ledger.ids, slots, ids)
     put(ledger.arrivals, slots, arrivals)
     torch.minimum(size, ledger.spare, out=ledger.size)
     ledger.arrived.copy_(arrived)
+    ledger.vouched.clear()
 
 
-def locate(ledger: Ledger, ids: Tensor, fleeting: bool = False) -> tuple[Tensor, bool]:
-    """The slot of each id, the spare if its row has left; and whether all are known to be held.
-
-    `fleeting` promises that the slots are not kept beyond the table's call.
-    """
+def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
+    """The slot of each id, the spare if its row has left; and whether all are known to be held."""
     slots = ids.remainder(ledger.spare)
     return torch.where(take(ledger.ids, slots).eq(ids), slots, ledger.spare), False
-
-
-def first_outside(values: Tensor, least: float, most: float) -> int:
-    """The position of the first value that is NaN or out of bounds, or -1. For the CPU."""
-    array = values.numpy()
-    # `argmin` finds a NaN too, and takes a fraction of the time that `min` does.
-    if not array.size or least <= array.item(array.argmin()) <= array.item(array.argmax()) <= most:
-        return -1
-    return next(at for at, value in enumerate(array.ravel().tolist()) if not least <= value <= most)

@@ -18,16 +18,26 @@ def _unit(ledger: Ledger, bits: Tensor) -> Tensor:
     )
 
 
+def _stepped(ledger: Ledger, start: Tensor, numbers: Tensor) -> Tensor:
+    """`start + numbers * GOLDEN`. Inductor would fold a constant into an index, which overflows."""
+    return torch.addcmul(start, numbers, ledger.shared.golden)
+
+
 def random(ledger: Ledger, count: int) -> Tensor:
     """The next `count` numbers of the table's stream: float64 in [0, 1)."""
-    bits = torch.add(ledger.draws, ledger.ramp(count), alpha=GOLDEN)
+    bits = _stepped(ledger, ledger.draws, ledger.ramp(count))
     ledger.draws.add_(wrap(count * GOLDEN))
     return _unit(ledger, bits)
 
 
-def keyed_random(ledger: Ledger, salt: int, arrivals: Tensor) -> Tensor:
-    """One number in [0, 1) for each arrival, the same however the calls were split."""
-    return _unit(ledger, arrivals * GOLDEN + (ledger.key + salt))
+def hashed(ledger: Ledger, salt: int, numbers: Tensor) -> Tensor:
+    """One number in [0, 1) for each of `numbers`, the same whenever it is asked for."""
+    return _unit(ledger, _stepped(ledger, ledger.key + salt, numbers))
+
+
+def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
+    """A number in [0, 1) for each of the next rows, the same however the calls were split."""
+    return hashed(ledger, salt, ledger.ramp(count) + ledger.arrived)
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
@@ -37,8 +47,7 @@ def random_slots(ledger: Ledger, count: int) -> Tensor:
 def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
     """The next slots of a shuffle, and of new shuffles after it. `progress` is advanced.
 
-    `progress` holds the epoch, the slots yielded in it, and its size. The shuffle is
-    swap-or-not, which maps each position alone: no stored order, and any size.
+    `progress` holds the epoch, the slots yielded in it, and its size.
     """
     epoch, done, size = progress.unbind()
     left = torch.where(size > ledger.size, 0, size - done).clamp(min=0)
@@ -48,7 +57,12 @@ def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
     sizes = torch.where(beyond < 0, size, held)
     slots = torch.where(beyond < 0, size + beyond, beyond % held)
     progress.copy_(torch.stack([epochs[-1], slots[-1] + 1, sizes[-1]]))
-    key = _mix(ledger, epochs * GOLDEN + ledger.key)
+    return shuffle(ledger, slots, epochs, sizes)
+
+
+def shuffle(ledger: Ledger, slots: Tensor, epochs: Tensor, sizes: Tensor) -> Tensor:
+    """Where each position goes, by swap-or-not, which needs no stored order and takes any size."""
+    key = _mix(ledger, _stepped(ledger, ledger.key, epochs))
     for _ in range(ledger.capacity.bit_length() + 16):
         key = key + GOLDEN
         bits = _mix(ledger, key)

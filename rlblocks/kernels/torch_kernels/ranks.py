@@ -1,17 +1,14 @@
-"""Rank trees: finding the rows that leave."""
+"""Rank trees: finding the lowest rows."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlblocks.kernels.indexing import lexical_order, put
 from rlblocks.kernels.structures import Ledger, RankTree, Recent
-
-if TYPE_CHECKING:
-    from rlblocks.table.rows import Rows
+from rlblocks.kernels.torch_kernels.placing import empty_slots
+from rlblocks.storage.indexing import lexical_order, put
 
 
 def _children(tree: RankTree, level: int, groups: Tensor, nodes: Tensor) -> tuple[Tensor, ...]:
@@ -33,7 +30,8 @@ def rank(
     groups: Tensor | None,
 ) -> None:
     """Ranks `slots` by `values`, leaving out the `exempt`. All three others are by slot."""
-    absent = slots == tree.count if exempt is None else (slots == tree.count) | exempt[slots]
+    absent = (slots == tree.count) | (ledger.arrivals[slots] < 0)
+    absent = absent if exempt is None else absent | exempt[slots]
     put(tree.keys[0], slots, values[slots].masked_fill(absent, math.inf))
     put(tree.arrivals[0], slots, ledger.arrivals[slots])
     nodes, owners = slots, tree.groups[slots]
@@ -49,15 +47,13 @@ def rank(
         put(tree.arrivals[level], flat, arrivals.masked_fill(keys > lowest, 2**62).amin(1))
 
 
-def _outrank(
-    ledger: Ledger, tree: RankTree, keys: Tensor, arrivals: Tensor, groups: Tensor, drops: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Drops the lowest `drops[g]` of group g's ranked rows and contenders; the older on a tie.
+def _search(
+    ledger: Ledger, tree: RankTree, count: int, drops: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The lowest `drops[g]` rows of each group g, in order: slots, groups, keys and arrivals.
 
-    A contender with an infinite key takes no part. Returns the freed slots `[n]`, padded with the
-    spare slot, and which contenders stay `[n]`.
+    Each is `[count]`. Entries that are left over have the spare slot and an infinite key.
     """
-    count, keys = keys.shape[0], keys.double()
     # Walk down with one beam entry for each drop: a group's k lowest lie under its k lowest nodes.
     entry, ends = ledger.ramp(count), drops.cumsum(0)
     owners = torch.searchsorted(ends, entry, right=True).clamp(max=tree.group_count - 1)
@@ -71,77 +67,83 @@ def _outrank(
         best = order[first * tree.fan_out + entry - first]
         alive = low_keys[best].isfinite()
         nodes = torch.where(alive, children.view(-1)[best], 0)
-    owners, keys = torch.cat([owners, groups]), torch.cat([low_keys[best], keys])
-    order = lexical_order(owners, keys, torch.cat([low_arrivals.view(-1)[best], arrivals]))
-    owners = owners[order]
-    losing = ledger.ramp(2 * count) - torch.searchsorted(owners, owners) < drops[owners]
-    lost = torch.empty_like(losing).scatter_(0, order, losing) | keys.isinf()
-    return torch.where(lost[:count] & alive, nodes, ledger.capacity), ~lost[count:]
+    slots = torch.where(alive, nodes, ledger.capacity)
+    return slots, owners, low_keys[best], low_arrivals.view(-1)[best]
 
 
-def _fill(ledger: Ledger, staying: Tensor, freed: Tensor) -> Tensor:
-    """Slots for the rows that stay, -1 for others: empty room first, then `freed` in order."""
-    room = staying.cumsum(0) - 1 + ledger.size
-    reused = freed.sort().values[(room - ledger.capacity).clamp(min=0)]
-    return torch.where(staying, torch.where(room < ledger.capacity, room, reused), -1)
+def lowest(ledger: Ledger, tree: RankTree, count: int, freed: Tensor | None) -> Tensor:
+    """The `empty_slots`, then those of the lowest rows of a tree with one group, then -1."""
+    empty = empty_slots(ledger, count, freed)
+    held = _search(ledger, tree, count, ledger.ids.new_full((1,), count))[0]
+    ranks = ledger.ramp(count) - (empty < ledger.capacity).sum()
+    slots = torch.where(ranks < 0, empty, held[ranks.clamp(min=0)])
+    return slots.masked_fill_(slots == ledger.capacity, -1)
 
 
-def _real(rows: "Rows", keys: Tensor) -> Tensor:
-    return torch.ones_like(keys, dtype=torch.bool) if rows.mask is None else rows.mask
-
-
-def _excess(ledger: Ledger, real: Tensor) -> Tensor:
-    return (ledger.size + real.sum() - ledger.capacity).clamp(min=0)[None]
-
-
-def drop_lowest(ledger: Ledger, tree: RankTree, rows: "Rows", keys: Tensor) -> Tensor:
-    """Slots for newcomers with `keys`, -1 if rejected, such that the lowest rows leave."""
-    real, groups = _real(rows, keys), torch.zeros_like(rows.arrivals)
-    keys = keys.masked_fill(~real, math.inf)
-    freed, staying = _outrank(ledger, tree, keys, rows.arrivals, groups, _excess(ledger, real))
-    return _fill(ledger, staying, freed)
-
-
-def drop_graduates(
-    ledger: Ledger, tree: RankTree, recent: Recent, column: Tensor, rows: "Rows", keys: Tensor
-) -> Tensor:
-    """As `drop_lowest`, but each newcomer pushes the oldest `recent` row into the contest."""
-    real, held = _real(rows, keys), min(recent.count, rows.count)
-    arrivals = rows.arrivals - recent.count
-    homes = recent.slots[arrivals[:held] % recent.count]
-    # A checkpoint from a shorter short-term memory may lack some of the newest rows.
-    found = (ledger.arrivals[homes] == arrivals[:held]) & (homes < ledger.capacity)
-    present = torch.cat([found & real[:held], real[held:]])
-    keys = torch.cat([column[homes], keys[: rows.count - held]]).masked_fill(~present, math.inf)
-    groups = torch.zeros_like(arrivals)
-    freed, staying = _outrank(ledger, tree, keys, arrivals, groups, _excess(ledger, real))
-    lost = present & ~staying
-    freed = torch.cat([freed, torch.where(lost[:held], homes, ledger.capacity)])
-    return _fill(ledger, real & ~pad(lost[held:], (0, held)), freed)
-
-
-def drop_fairly(
+def place_by_rank(
     ledger: Ledger,
     tree: RankTree,
-    counts: Tensor,
-    ids: Tensor,
-    groups: Tensor,
-    rows: "Rows",
     keys: Tensor,
+    entering: Tensor | None,
+    freed: Tensor | None,
+    recent: Recent | None,
+    column: Tensor,
+    groups: Tensor | None,
+    drops: Tensor | None,
 ) -> Tensor:
-    """As `drop_lowest` within each group, with all filled to one level.
+    """Slots for the newcomers that are `entering`, -1 if rejected, so that the lowest rows leave.
 
-    The rows left over go to the tasks with the lowest `ids`. A row of no group is rejected.
+    `freed` `[count]` are slots to use first, padded with the spare. With `recent`, a newcomer is
+    exempt, and the row that it pushes out of the newest competes in its place, by its key in
+    `column`. With `groups`, each group g loses `drops[g]` rows. On a tie the older row leaves.
     """
-    limit = tree.group_count
+    count, spare = keys.shape[0], ledger.capacity
+    entering = torch.ones_like(keys, dtype=torch.bool) if entering is None else entering
+    vacated = [] if freed is None else [freed]
+    if drops is None:
+        excess = ledger.size + entering.sum() - spare
+        drops = (excess if freed is None else excess - (freed < spare).sum()).clamp(min=0)[None]
+    groups = torch.zeros_like(entering, dtype=torch.int64) if groups is None else groups
+    arrivals, keys, present, held = ledger.ramp(count) + ledger.arrived, keys.double(), entering, 0
+    if recent is not None:
+        arrivals, held = arrivals - recent.count, min(recent.count, count)
+        homes = recent.slots[arrivals[:held] % recent.count]
+        found = (
+            (ledger.arrivals[homes] == arrivals[:held]) & (homes < spare) & (arrivals[:held] >= 0)
+        )
+        # What is pushed out after the last entering row has nothing to make room for.
+        present = torch.cat([found, entering[: count - held]])
+        present &= entering.flip(0).cumsum(0).flip(0) > 0
+        keys = torch.cat([column[homes], keys[: count - held]])
+    slots, owners, low_keys, low_arrivals = _search(ledger, tree, count, drops)
+    owners = torch.cat([owners, groups.clamp(max=tree.group_count - 1)])
+    keys = torch.cat([low_keys, keys.masked_fill(~present, math.inf)])
+    order = lexical_order(owners, keys, torch.cat([low_arrivals, arrivals]))
+    owners = owners[order]
+    losing = ledger.ramp(2 * count) - torch.searchsorted(owners, owners) < drops[owners]
+    lost = torch.empty_like(losing).scatter_(0, order, losing)
+    vacated.append(torch.where(lost[:count], slots, spare))
+    lost = lost[count:] & present
+    if recent is not None:
+        vacated.append(torch.where(lost[:held], homes, spare))
+    staying = entering & ~pad(lost[held:], (0, held))
+    room = staying.cumsum(0) - 1 + ledger.size
+    reused = torch.cat(vacated).sort().values[(room - spare).clamp(min=0)]
+    slots = torch.where(room < spare, room, reused)
+    return torch.where(staying & (slots < spare), slots, -1)
+
+
+def fair_drops(ledger: Ledger, counts: Tensor, values: Tensor, groups: Tensor) -> Tensor:
+    """How many of each group's rows and newcomers must go, so that all are filled to one level.
+
+    The room left over goes to the groups with the lowest `values`.
+    """
+    limit = counts.shape[0] - 1
     totals = counts.index_add(0, groups, torch.ones_like(groups))[:-1]
     ordered = totals.sort().values
     sharing = limit - ledger.ramp(limit)
     level = ((ledger.capacity - ordered.cumsum(0) + ordered) // sharing).max()
-    shares, order = totals.clamp(max=level), ids[:-1].argsort(stable=True)
+    shares, order = totals.clamp(max=level), values[:-1].argsort(stable=True)
     wanting = (totals > level)[order]
     extra = wanting & (wanting.cumsum(0) <= ledger.capacity - shares.sum())
-    drops = totals - shares.index_add(0, order, extra.long())
-    keys, groups = keys.masked_fill(groups == limit, math.inf), groups.clamp(max=limit - 1)
-    freed, staying = _outrank(ledger, tree, keys, rows.arrivals, groups, drops)
-    return _fill(ledger, staying, freed)
+    return totals - shares.index_add(0, order, extra.long())

@@ -4,10 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from rlblocks.kernels.indexing import put, take
 from rlblocks.kernels.structures import LEAST_MASS, MOST_MASS, Ledger, SumTree
 from rlblocks.kernels.torch_kernels.randomness import random
+from rlblocks.storage.indexing import put, take
 
 
 def weigh(
@@ -20,15 +21,21 @@ def weigh(
 ) -> None:
     """Sets the mass of `slots` to `(values + eps) ** alpha`, and updates the paths above them.
 
-    `values` (1 if `None`) and `gate` (no mass where false) are by slot. Slots may repeat.
+    `values` (1 if `None`) and `gate` (no mass where false, as at the spare slot) are by slot.
+    Slots may repeat.
     """
     if values is None:
         mass = torch.ones_like(slots, dtype=torch.float64)
     else:
         mass = take(values, slots).add_(eps).pow_(alpha).clamp_(LEAST_MASS, MOST_MASS)
-    put(tree.sums[0], slots, mass if gate is None else torch.where(take(gate, slots), mass, 0))
     by_node, _, spare_leaf = tree.views()
-    spare_leaf.zero_()
+    if gate is not None:
+        put(tree.sums[0], slots, mass * take(gate, slots))
+    elif is_dynamo_compiling():  # where a write through a view would copy the whole level
+        put(tree.sums[0], slots, mass * (slots < tree.count))
+    else:
+        put(tree.sums[0], slots, mass)
+        spare_leaf.zero_()
     nodes = slots
     for level in range(1, len(tree.sums)):
         children = by_node[level - 1]
@@ -85,6 +92,12 @@ def importance(tree: SumTree, slots: Tensor, beta: Tensor) -> Tensor:
     mass = take(tree.sums[0], slots)
     least = torch.minimum(tree.minima[-1].min(), mass) if tree.minima else mass.min()
     return (least / mass).pow_(beta).float()
+
+
+def probabilities(tree: SumTree, slots: Tensor) -> Tensor:
+    """float64: each slot's share of the total mass; 0 for a number that is no slot."""
+    slots = slots.clamp(-1, tree.count).remainder(tree.count + 1)
+    return take(tree.sums[0], slots) / tree.sums[-1].sum().clamp(min=LEAST_MASS)
 
 
 def draw(

@@ -1,0 +1,338 @@
+"""A table with its timeline. A step goes down once: parse, join, assign, place, write."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlblocks.batch import Batch, Episode, mapped, reshaped
+from rlblocks.checks import whole_number
+from rlblocks.engine import episodes, forks, sampling, updates, writing
+from rlblocks.engine.layout import Layout, reading_for_call, with_slices
+from rlblocks.engine.listeners import Listeners
+from rlblocks.storage.fields import Field
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import chosen_first, pick, take
+from rlblocks.storage.inputs import as_flags, as_integers
+from rlblocks.storage.nesting import Key, keys_under, nest
+from rlblocks.storage.schema import Schema
+from rlblocks.table.steps import Steps
+from rlblocks.table.store import Store
+from rlblocks.time.direct import Direct, Offer
+from rlblocks.time.fields import TimeFields
+from rlblocks.time.flags import check_flags, flag_names
+from rlblocks.time.linked import Linked
+from rlblocks.time.reading import Reading, checked_readers
+from rlblocks.time.staged import Staged
+from rlblocks.time.streams import Streams
+from rlblocks.time.window import Window
+from rlblocks.view import TableView
+
+
+class Engine:
+    """What `Buffer` and `Table` share. The eviction policy and the sampler come with each call.
+
+    `required` are the fields that blocks will ask of the rows, perhaps only long after the first.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        reading: Reading,
+        layout: Layout,
+        segment: int,
+        time: TimeFields,
+        max_streams: int,
+        required: list[str],
+    ) -> None:
+        self.store, self.reading, self.layout, self.time = store, reading, layout, time
+        self.streams = Streams(store.device, max_streams)
+        self.view, self.listeners = TableView(store, reading.readers), Listeners()
+        parts = store, reading, time, self.streams
+        self.joiner: Direct | Linked | Staged
+        if layout in (Layout.DIRECT, Layout.LINKED):
+            self.joiner = Direct(*parts) if layout is Layout.DIRECT else Linked(*parts)
+        else:
+            self.joiner = Staged(*parts, segment if layout is Layout.SEGMENTS else None)
+        self.joins_steps = reading.joins or store.links is not None
+        self._on_read = None if layout is Layout.STAGED or not reading.readers else reading
+        self._fixed = flag_names(time) if self.joins_steps else []
+        self._fixed += [time.obs, time.next_obs] * bool(store.links and store.links.shares_frames)
+        self._required, self._process = required, forks.process
+        self.epoch: object = None  # the one that drew last
+        self._draws = store.ledger.draws.numpy() if store.on_host else None
+
+    # Writing
+
+    def extend(self, data: Any, streams: Any, mask: Any, eviction: Any) -> Tensor:
+        streams = 0 if streams is None else streams
+        if type(data) is not Episode:
+            return self.write(data, False, streams, mask, eviction)
+        if self.store.schema is not None:  # so that a refusal comes before the first cut
+            writing.parse(self.store, self.store.schema, data, False)
+        self.cut(streams, False, eviction)
+        ids = self.write(data, False, streams, mask, eviction)
+        self.cut(streams, False, eviction)
+        return ids
+
+    def write(self, data: Any, single: bool, streams: Any, mask: Any, eviction: Any) -> Any:
+        """Returns the steps' ids, unless there is a `single` one."""
+        store = self.store
+        if self._process != forks.process:
+            self.note_change()
+        schema = store.schema or Schema.infer(
+            data, single, store.declared, store.columns, store.reward
+        )
+        rows = writing.parse(store, schema, data, single)
+        count, streams = rows.count, self.streams.numbers(streams, rows.count)
+        mask = None if mask is None else as_flags("mask", mask, count, store.device)
+        if not store.on_host and isinstance(streams, Tensor):
+            known = streams < self.streams.count
+            store.faults.count("stream", ~known, mask)
+            if self.layout is not Layout.DIRECT:
+                mask = known if mask is None else mask & known
+        order = None
+        if mask is not None:
+            order, real = chosen_first(mask)
+            rows, streams = (
+                rows.select(order, real),
+                streams if isinstance(streams, int) else streams[order],
+            )
+        if not rows.count:
+            return store.ledger.ids.new_full((count,), -1)
+        steps, draws = store.steps, self._random_state()
+        try:
+            if rows.carried:
+                writing.screen_carried(store, rows)
+            if store.schema is None:
+                store.steps = self.prepare(schema.fields, rows)
+            offer = self.joiner.join(rows, streams)
+            ids = self._offer(schema, offer, eviction, draws)
+        except BaseException:
+            if store.schema is None and store.unfinished is None:
+                store.steps = steps
+            raise
+        if single:
+            return None
+        ids = ids if offer.step_ids is None else offer.step_ids(ids)
+        return ids if order is None else ids.new_full((count,), -1).scatter_(0, order, ids)
+
+    def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
+        """Checks the fields of the first steps. Returns the table's room for their rows."""
+        store, steps = self.store, self.joiner.prepare(fields, sample)
+        for name in (*self._required, *store.compress):
+            keys_under(name, [*steps.keys, *store.columns])
+        for index in store.indexes.values():
+            if hasattr(index, "check_fields"):
+                index.check_fields(steps.fields)
+        return steps
+
+    def _offer(self, schema: Schema, offer: Offer, eviction: Any, draws: int | None) -> Tensor:
+        store = self.store
+        bound = store.id_bound
+        if store.changes is not None:
+            self.listeners.tell(store, self.view)
+        try:
+            ids = writing.write(store, self.view, schema, offer, eviction)
+        except BaseException as error:
+            if store.id_bound == bound and store.unfinished is None:
+                self._restore(draws)
+                waits = isinstance(self.joiner, Staged) and self.joiner.reach.after
+                if waits and store.schema is not None and isinstance(error, ValueError | TypeError):
+                    error.add_note(
+                        f"The cause may be one of a stream's last {waits} steps, which blocks see "
+                        "only now. end_episode(discard=True) drops the steps that wait."
+                    )
+            raise
+        if store.changes:
+            self.listeners.tell(store, self.view)
+        return ids
+
+    def cut(self, streams: Any, discard: bool, eviction: Any) -> None:
+        self.note_change()
+        numbers, schema, draws = (
+            self.streams.named(streams),
+            self.store.schema,
+            self._random_state(),
+        )
+        if schema is not None:
+            self._offer(schema, self.joiner.cut(numbers, discard), eviction, draws)
+
+    def update(self, ids: Any, values: Mapping[str, Any], reduce: str | None) -> None:
+        store = self.store
+        if self._process != forks.process and store.directory:
+            self.note_change()
+        updates.update(store, ids, values, self._fixed, reduce)
+        if store.changes:
+            self.listeners.tell(store, self.view)
+
+    def clear(self, clear_blocks: list[Callable[[], None]]) -> None:
+        self.note_change()
+        left = list(clear_blocks)
+
+        def change() -> None:
+            self.streams.clear()
+            self.store.empty()
+            while left:
+                try:
+                    left[0]()
+                except Exception:  # trying a user's block again would fail every later call
+                    del left[0]
+                    raise
+                del left[0]
+
+        self.store.commit(change)
+        self.listeners.tell(self.store, self.view)
+
+    def refresh(self, name: str, ids: Any, limit: int | None) -> None:
+        updates.refresh(self.store, self.view, name, ids, limit)
+        self.listeners.tell(self.store, self.view)
+
+    def remove(self, ids: Any) -> None:
+        updates.remove(self.store, ids)
+        self.listeners.tell(self.store, self.view)
+
+    def note_change(self) -> None:
+        """Raises or warns in a forked process, before a change to the rows."""
+        if self._process != forks.process:
+            forks.object_to_change(self.store.directory)
+            self._process = forks.process
+
+    def _random_state(self) -> int | None:
+        return self._draws.item() if self._draws is not None and self.store.on_host else None
+
+    def _restore(self, draws: int | None) -> None:
+        """Takes back the random numbers of a call that was refused."""
+        if draws is not None and self._draws is not None:
+            self._draws[...] = draws
+
+    # Reading
+
+    def sample(
+        self, batch_size: int, sampler: Any, readers: Any = None, batches: int | None = None
+    ) -> Batch:
+        """`readers` are those of the call, if they differ from the table's own."""
+        store, view, reading = self.store, self.view, self._on_read
+        batch_size = whole_number("batch_size", batch_size)
+        if readers is not None:
+            reading = reading_for_call(self.reading, self.layout, readers)
+            view = TableView(store, readers)
+        if not store.steps.keys or (store.on_host and not store.count_drawable()):
+            raise ValueError(
+                f"cannot sample: {self._why_empty()}; add rows until can_sample is true"
+            )
+        if store.changes is not None:
+            self.listeners.tell(store, self.view)
+        draws = self._random_state()
+        try:
+            if batches is None:
+                return self._read(*sampling.draw(store, view, sampler, batch_size), reading)
+            shape = whole_number("batches", batches), batch_size
+            parts = []
+            for _ in range(shape[0]):  # copied, as a sampler may fill one tensor again and again
+                slots, weights, void = sampling.draw(store, view, sampler, batch_size)
+                parts.append((slots.clone(), weights, void))
+            slots, weights = (
+                torch.cat([part[0] for part in parts]),
+                torch.cat([part[1] for part in parts]),
+            )
+            voids = [void.expand(batch_size) for _, _, void in parts if void is not None]
+            batch = self._read(slots, weights, torch.cat(voids) if voids else None, reading)
+            return reshaped(batch, shape)
+        except BaseException:
+            self._restore(draws)
+            raise
+
+    def readers_for(self, sampler: Any, readers: Any) -> tuple[Any, ...] | None:
+        """The readers of a call with these blocks; `None` if they are the table's own."""
+        own = self.reading
+        if readers is not None:
+            return with_slices(checked_readers(readers), sampler)
+        brought = getattr(sampler, "slice_reader", None)
+        if brought is None or brought in own.readers:
+            return None
+        return (*(reader for reader in own.readers if reader is not own.slicer), brought)
+
+    def _read(
+        self, slots: Tensor, weights: Tensor, void: Tensor | None, reading: Reading | None
+    ) -> Batch:
+        store, steps = self.store, self.store.steps
+        if reading is None:
+            values, ids = steps.read(store.kernels, slots, steps.keys, -1, True)
+            fields = nest(values) if steps.nested else values
+        else:
+            links, after = store.links, reading.reach.after
+            if links is None:
+                places = slots[None]
+            else:
+                places = store.kernels.window(links, slots, reading.centre, after)
+            window = Window(store, store.kernels, steps, self.time, places, reading.centre)
+            values, ids = reading(window, links is not None and links.reach.crosses)
+            fields = values if _FLAT.issuperset(map(type, values)) else nest(values)
+        if void is not None:
+            ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
+        return Batch(fields, ids, weights)  # type: ignore[arg-type]
+
+    def get(self, ids: Any) -> Batch:
+        store, reading = self.store, self._on_read
+        ids = as_integers("ids", ids, store.device)
+        slicer = reading and reading.slicer
+        if slicer and ids.ndim > 1 and ids.shape[-1] == slicer.before + 1 + slicer.after:
+            ids = ids[..., slicer.before]  # a batch's own ids name each slice by its first step
+        slots = store.locate(ids).view(-1)
+        if not store.steps.keys:
+            raise ValueError("cannot get rows: the buffer has had none, and so has no fields")
+        void = store.kernels.undrawable(store.ledger, store.gate, slots)
+        batch = self._read(slots.masked_fill(void, 0), (~void).float(), void, reading)
+        if not (store.on_host and not void.any()):
+            batch = Batch(
+                mapped(batch, lambda values: pick(~void, values)).fields, batch.ids, batch.weights
+            )
+        return batch if ids.ndim == 1 else reshaped(batch, tuple(ids.shape))
+
+    def contents(self) -> Batch:
+        store, held = self.store, self.store.step_slots()
+        values = store.steps.read(store.kernels, held, store.steps.keys)[0]
+        values |= {name: column.values[held] for name, column in store.columns.items()}
+        weights = store.kernels.repeat(store.ledger.shared.one, len(held))
+        return Batch(nest(values), store.ledger.ids[held], weights)
+
+    def episode_ids(self) -> list[Tensor]:
+        if self.layout is not Layout.LINKED:
+            raise ValueError(
+                "episodes need steps that are stored once and joined on read: build the buffer "
+                "with "
+                'join="read", and without segments'
+            )
+        if self.store.steps.keys:
+            check_flags(self.time, self.store.steps.fields, "episodes()")
+        return episodes.episode_ids(self.store)
+
+    def episode(self, ids: Tensor) -> list[Batch]:
+        """What is still held of the steps `ids`, in unbroken parts."""
+        store, steps, parts = self.store, self.store.steps, []
+        for slots in episodes.held_runs(store, ids):
+            values = steps.as_given(steps.read(store.kernels, slots, steps.keys)[0])
+            weights = store.kernels.repeat(store.ledger.shared.one, len(slots))
+            parts.append(Episode(values, take(store.ledger.ids, slots), weights))
+        return parts  # type: ignore[return-value]
+
+    def _why_empty(self) -> str:
+        store, reach, slicer = self.store, self.reading.reach, self.reading.slicer
+        if not store.steps.keys or not self.reading.joins:
+            return "the buffer is empty"
+        scattered = store.links is not None and not store.in_ring_order
+        advice = '; this eviction policy parts neighbours, which join="write" allows' * scattered
+        if slicer is not None:
+            return (
+                f"there is no valid slice yet: no episode has {slicer.after + 1} consecutive steps "
+                f'held (pad=True or ends="pad" also draws shorter episodes{advice})'
+            )
+        return (
+            f"no step has its window of {reach.width} steps yet (on read, the capacity must hold "
+            f"that many for every stream{advice})"
+        )
+
+
+_FLAT = {str}

@@ -1,0 +1,187 @@
+"""Random numbers, sum trees and sets of slots."""
+
+import numpy as np
+import torch
+from torch import Tensor, from_numpy
+
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, REAL, at, empty
+from rlblocks.kernels.numba_loops import checks, common, randomness, sets, sums
+from rlblocks.kernels.numba_loops.pointers import Entries
+from rlblocks.kernels.structures import HashChains, Ledger, SlotSet, SumTree
+
+_checks, _random, _sets, _sums = map(Entries, (checks, randomness, sets, sums))
+
+
+def fan_out(leaves: int) -> int:
+    return common.WIDTH
+
+
+def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
+    """Here a check costs less than remembering that it is not needed."""
+    return tensor
+
+
+def is_vouched(ledger: Ledger, kind: str, tensor: Tensor) -> bool:
+    return False
+
+
+def first_outside(values: Tensor, least: float, most: float) -> int:
+    dtype = values.dtype
+    if dtype is torch.int64:
+        return _checks.first_int_outside(values.data_ptr(), values.numel(), least, most)
+    double = dtype is torch.float64
+    return _checks.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
+
+
+def first_undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> int:
+    return _checks.first_undrawable(ledger.address, at(drawable), slots.data_ptr(), slots.numel())
+
+
+def copy_weights(weights: Tensor) -> tuple[Tensor, int]:
+    count, double = weights.numel(), weights.dtype is torch.float64
+    out = empty(count, FLOAT)
+    return out, _checks.copy_weights(weights.data_ptr(), double, out.data_ptr(), count)
+
+
+def random(ledger: Ledger, count: int) -> Tensor:
+    out = empty(count, REAL)
+    _random.random(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
+    out = empty(count, REAL)
+    _random.arrival_random(ledger.address, salt, out.data_ptr(), count)
+    return out
+
+
+def random_slots(ledger: Ledger, count: int) -> Tensor:
+    out = empty(count)
+    _random.random_slots(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
+    out, rounds = empty(count), ledger.capacity.bit_length() + 16
+    _random.shuffled_slots(ledger.address, progress.data_ptr(), rounds, out.data_ptr(), count)
+    return out
+
+
+def shuffled_members(
+    ledger: Ledger, members: SlotSet, progress: Tensor, count: int, one_epoch: bool
+) -> Tensor:
+    out, rounds = empty(count), ledger.capacity.bit_length() + 16
+    given = ledger.address, members.address, progress.data_ptr(), rounds
+    _sets.shuffled_members(*given, out.data_ptr(), count, one_epoch)
+    return out
+
+
+def mark_held(ledger: Ledger, members: SlotSet, slots: Tensor, held: bool) -> None:
+    _sets.mark_held(ledger.address, members.address, slots.data_ptr(), slots.numel(), held)
+
+
+def mark_flagged(
+    ledger: Ledger,
+    members: SlotSet,
+    slots: Tensor,
+    flags: Tensor,
+    wanted: bool,
+    drawable: Tensor | None,
+) -> None:
+    given = slots.data_ptr(), slots.numel(), flags.data_ptr(), wanted, at(drawable)
+    _sets.mark_flagged(ledger.address, members.address, *given)
+
+
+def random_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
+    out = empty(count)
+    _sets.random_members(ledger.address, members.address, out.data_ptr(), count)
+    return out
+
+
+def newest_in_ring(ledger: Ledger, members: SlotSet | None, ranks: Tensor) -> Tensor:
+    out, set_at = empty(ranks.shape), 0 if members is None else members.address
+    _sets.newest_in_ring(ledger.address, set_at, ranks.data_ptr(), out.data_ptr(), ranks.numel())
+    return out
+
+
+def new_chains(ledger: Ledger) -> HashChains | None:
+    return HashChains(ledger.capacity, ledger.device)
+
+
+def rehash(ledger: Ledger, chains: HashChains, slots: Tensor, column: Tensor) -> None:
+    _sets.rehash(ledger.address, chains.address, slots.data_ptr(), slots.numel(), column.data_ptr())
+
+
+def look_up(ledger: Ledger, chains: HashChains, column: Tensor, keys: Tensor) -> Tensor:
+    out, given = empty(keys.shape), (column.data_ptr(), keys.data_ptr())
+    _sets.look_up(ledger.address, chains.address, *given, out.data_ptr(), keys.numel())
+    return out
+
+
+def weigh(
+    tree: SumTree,
+    slots: Tensor,
+    values: Tensor | None,
+    gate: Tensor | None,
+    alpha: float,
+    eps: float,
+) -> None:
+    _sums.weigh(
+        tree.address,
+        len(tree.sums),
+        bool(tree.minima),
+        tree.count,
+        slots.data_ptr(),
+        slots.numel(),
+        at(values),
+        at(gate),
+        alpha,
+        eps,
+    )
+
+
+def total(tree: SumTree) -> float:
+    return _sums.total(tree.address, len(tree.sums))
+
+
+def find(tree: SumTree, fractions: Tensor) -> Tensor:
+    count = fractions.numel()
+    out = empty(count)
+    _sums.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
+    return out
+
+
+def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
+    out = empty(count, REAL)
+    _sums.spread(ledger.address, stratified, out.data_ptr(), count)
+    return out
+
+
+def probabilities(tree: SumTree, slots: Tensor) -> Tensor:
+    out, given = empty(slots.shape, REAL), (tree.address, len(tree.sums), tree.count)
+    _sums.probabilities(*given, slots.data_ptr(), out.data_ptr(), slots.numel())
+    return out
+
+
+def draw(
+    ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    slots, weights = empty(count), empty(count, FLOAT)
+    _sums.draw(
+        ledger.address,
+        tree.address,
+        len(tree.sums),
+        bool(tree.minima),
+        stratified,
+        beta.data_ptr(),
+        slots.data_ptr(),
+        weights.data_ptr(),
+        count,
+    )
+    return slots, weights
+
+
+def repeat(value: Tensor, count: int) -> Tensor:
+    out = np.empty(count, REAL if value.dtype is torch.float64 else FLOAT)
+    out.fill(value.item())
+    return from_numpy(out)

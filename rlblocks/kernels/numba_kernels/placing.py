@@ -1,0 +1,127 @@
+"""Where new rows go: rings, reservoirs, ranks and groups."""
+
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.numba_kernels.outputs import at, empty
+from rlblocks.kernels.numba_loops import groups as group_loops
+from rlblocks.kernels.numba_loops import placing as placing_loops
+from rlblocks.kernels.numba_loops import ranks as rank_loops
+from rlblocks.kernels.numba_loops.pointers import Entries
+from rlblocks.kernels.structures import Admission, Ledger, RankTree, Recent
+
+_groups, _placing, _ranks = map(Entries, (group_loops, placing_loops, rank_loops))
+
+
+def number_rows(ledger: Ledger, count: int) -> Tensor:
+    out = empty(count)
+    _placing.number_rows(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def ring_slots(ledger: Ledger, count: int) -> Tensor:
+    out = empty(count)
+    _placing.ring_slots(ledger.address, out.data_ptr(), count)
+    return out
+
+
+def reservoir_slots(ledger: Ledger, count: int, run: int, freed: Tensor | None) -> Tensor:
+    out = empty(count)
+    _placing.reservoir_slots(ledger.address, run, at(freed), out.data_ptr(), count)
+    return out
+
+
+def admit(
+    ledger: Ledger, wanted: Tensor, mask: Tensor | None, ring: bool, as_given: bool, holes: bool
+) -> Admission:
+    count = wanted.numel()
+    slots, ids = empty(count), empty(count)
+    notes = _placing.admit(
+        ledger.address, wanted.data_ptr(), as_given, slots.data_ptr(), ids.data_ptr(), count
+    )
+    return slots, ids, notes
+
+
+def stamp(ledger: Ledger, admission: Admission) -> None:
+    slots, ids, (_, _, size, first) = admission
+    _placing.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), size, first)
+
+
+def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
+    count = ids.numel()
+    out = empty(count)
+    return out, _placing.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
+
+
+def rank(
+    ledger: Ledger,
+    tree: RankTree,
+    slots: Tensor,
+    values: Tensor,
+    exempt: Tensor | None,
+    groups: Tensor | None,
+) -> None:
+    given = slots.data_ptr(), slots.numel(), values.data_ptr(), at(exempt), at(groups)
+    _ranks.rank(ledger.address, tree.address, len(tree.keys), tree.group_count, *given)
+
+
+def lowest(ledger: Ledger, tree: RankTree, count: int, freed: Tensor | None) -> Tensor:
+    out = empty(count)
+    _ranks.lowest(ledger.address, tree.address, len(tree.keys), at(freed), out.data_ptr(), count)
+    return out
+
+
+def place_by_rank(
+    ledger: Ledger,
+    tree: RankTree,
+    keys: Tensor,
+    entering: Tensor | None,
+    freed: Tensor | None,
+    recent: Recent | None,
+    column: Tensor,
+    groups: Tensor | None,
+    drops: Tensor | None,
+) -> Tensor:
+    count = keys.numel()
+    out = empty(count)
+    ranks = tree.address, len(tree.keys), tree.group_count
+    rows = keys.data_ptr(), keys.dtype is torch.float64, at(entering), at(freed)
+    newest = (0, 0, 0) if recent is None else (recent.count, at(recent.slots), at(column))
+    shares = at(groups), at(drops)
+    _ranks.place_by_rank(ledger.address, *ranks, *rows, *newest, *shares, out.data_ptr(), count)
+    return out
+
+
+def fair_drops(ledger: Ledger, counts: Tensor, values: Tensor, groups: Tensor) -> Tensor:
+    drops, given = counts.clone(), (groups.data_ptr(), groups.numel())
+    _ranks.fair_drops(ledger.capacity, at(drops), at(values), counts.numel() - 1, *given)
+    return drops
+
+
+def advance(ledger: Ledger, recent: Recent, slots: Tensor) -> Tensor:
+    count = slots.numel()
+    out, state = empty(3 * count), (recent.count, at(recent.slots), at(recent.flags))
+    _groups.advance(ledger.address, *state, slots.data_ptr(), out.data_ptr(), count)
+    return out
+
+
+def assign_groups(
+    counts: Tensor, values: Tensor, given: Tensor, real: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    count, counts, values = given.numel(), counts.clone(), values.clone()
+    out, state = empty(count), (counts.data_ptr(), values.data_ptr(), counts.numel() - 1)
+    _groups.assign_groups(*state, given.data_ptr(), at(real), out.data_ptr(), count)
+    return out, values
+
+
+def regroup(
+    ledger: Ledger,
+    counts: Tensor,
+    values: Tensor,
+    groups: Tensor,
+    slots: Tensor,
+    given: Tensor,
+    gate: Tensor | None,
+) -> None:
+    state = counts.data_ptr(), values.data_ptr(), counts.numel() - 1, groups.data_ptr()
+    _groups.regroup(ledger.address, *state, at(slots), at(given), at(gate), slots.numel())

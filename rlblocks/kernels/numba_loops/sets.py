@@ -1,0 +1,170 @@
+"""Sets of slots: keeping them, drawing from them, and looking slots up."""
+
+import numpy as np
+
+from rlblocks.kernels.numba_loops.common import (
+    ARRIVALS,
+    ARRIVED,
+    CAPACITY,
+    KEY,
+    ORIGIN,
+    SIZE,
+    counter,
+)
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64
+from rlblocks.kernels.numba_loops.randomness import claim, mix, shuffle, unit, wrapped
+from rlblocks.kernels.numba_loops.sums import find, total
+from rlblocks.kernels.structures import GOLDEN
+
+FLAGS, LEVELS, DEPTH = range(3)
+"""What `set_at` points to: two addresses and a number."""
+
+
+@compiled
+def set_member(set_at: int, slot: int, member: bool) -> bool:
+    """Returns whether that is a change. Counts are whole numbers, so adding to them cannot
+    drift."""
+    parts = i64(set_at)
+    if (i8(parts[FLAGS])[slot] != 0) == member:
+        return False
+    i8(parts[FLAGS])[slot] = member
+    for level in range(parts[DEPTH]):
+        f64(i64(parts[LEVELS])[level])[slot >> (4 * level)] += 1.0 if member else -1.0
+    return True
+
+
+@compiled
+def mark_held(ledger_at: int, set_at: int, slots_at: int, count: int, held: bool) -> None:
+    arrivals, size = i64(i64(ledger_at)[ARRIVALS]), counter(ledger_at, SIZE)
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        set_member(set_at, slot, slot < size and (arrivals[slot] >= 0) == held)
+
+
+@compiled
+def mark_flagged(
+    ledger_at: int,
+    set_at: int,
+    slots_at: int,
+    count: int,
+    flags_at: int,
+    wanted: bool,
+    gate_at: int,
+) -> None:
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        usable = i8(gate_at)[slot] != 0 if gate_at else slot < counter(ledger_at, SIZE)
+        set_member(set_at, slot, usable and (i8(flags_at)[slot] != 0) == wanted)
+
+
+@compiled
+def random_members(ledger_at: int, set_at: int, out_at: int, count: int) -> None:
+    parts, out, size = i64(set_at), i64(out_at), counter(ledger_at, SIZE)
+    state, misses = claim(ledger_at, 2 * count), 0
+    fractions, work = np.empty(count), np.empty(2 * count, np.int64)
+    for i in range(count):
+        out[i] = int(unit(wrapped(state, 2 * i, GOLDEN)) * size)
+    for i in range(count):
+        if not i8(parts[FLAGS])[out[i]]:
+            fractions[misses], work[count + misses] = 1 - unit(wrapped(state, 2 * i + 1, GOLDEN)), i
+            misses += 1
+    fractions_at, found_at = np.int64(fractions.ctypes.data), np.int64(work.ctypes.data)
+    find(parts[LEVELS], parts[DEPTH], fractions_at, found_at, misses)
+    for i in range(misses):
+        fractions[i] = 0  # keeps the array alive up to here
+        out[work[count + i]] = work[i]
+
+
+@compiled
+def newest_in_ring(ledger_at: int, set_at: int, ranks_at: int, out_at: int, count: int) -> None:
+    capacity, ranks, out = i64(ledger_at)[CAPACITY], i64(ranks_at), i64(out_at)
+    head = (counter(ledger_at, ARRIVED) - counter(ledger_at, ORIGIN)) % capacity
+    members, fractions = counter(ledger_at, SIZE), np.empty(count)
+    if set_at:
+        levels_at, depth, below = i64(set_at)[LEVELS], i64(set_at)[DEPTH], 0
+        members = int(total(levels_at, depth))
+        for level in range(depth):
+            node = head >> (4 * level)
+            for sibling in range(node & -16, node):
+                below += int(f64(i64(levels_at)[level])[sibling])
+        for i in range(count):
+            fractions[i] = ((below - 1 - ranks[i]) % max(members, 1) + 0.5) / max(members, 1)
+        find(levels_at, depth, np.int64(fractions.ctypes.data), out_at, count)
+    for i in range(count):
+        fractions[i] = 0  # keeps the array alive up to here
+        if not 0 <= ranks[i] < members:
+            out[i] = -1
+        elif not set_at:
+            out[i] = (head - 1 - ranks[i]) % capacity
+
+
+@compiled
+def shuffled_members(
+    ledger_at: int, set_at: int, progress_at: int, rounds: int, out_at: int, count: int, one: bool
+) -> None:
+    progress, out, held = i64(progress_at), i64(out_at), counter(ledger_at, SIZE)
+    epoch, done, size, found = progress[0], progress[1], progress[2], 0
+    members = int(total(i64(set_at)[LEVELS], i64(set_at)[DEPTH]))
+    for i in range(count):
+        out[i] = -1
+    renewed = False
+    while found < count and members:
+        if done >= size or done < 0 or size > held:
+            if one:
+                break
+            if not renewed:
+                epoch += 1 + (count - found - 1) // members
+            done, size, renewed = 0, held, True
+        out[found], done = done, done + 1
+        shuffle(counter(ledger_at, KEY), epoch, size, rounds, out_at + 8 * found, 1)
+        if i8(i64(set_at)[FLAGS])[out[found]]:
+            found += 1
+        else:
+            out[found] = -1
+    if not one:
+        progress[0], progress[1], progress[2] = epoch, done, size
+
+
+# `chains_at` points to the addresses of the heads and the entries, and to a mask for the buckets.
+# An entry is the next one, and the one before it or else `-1 - bucket`; 0 stands for none.
+
+
+@compiled
+def _bucket(chains_at: int, key: float) -> int:
+    bits = np.float64(key + 0.0).view(np.int64)
+    return (mix(mix(bits)) >> 20) & i64(chains_at)[2]
+
+
+@compiled
+def rehash(ledger_at: int, chains_at: int, slots_at: int, count: int, column_at: int) -> None:
+    heads, entries = i64(i64(chains_at)[0]), i64(i64(chains_at)[1])
+    for i in range(count):
+        slot = i64(slots_at)[i]
+        entry = slot + 1
+        later, earlier = entries[2 * entry], entries[2 * entry + 1]
+        if earlier:
+            entries[2 * later + 1], entries[2 * entry + 1] = earlier, 0
+            if earlier > 0:
+                entries[2 * earlier] = later
+            else:
+                heads[-1 - earlier] = later
+        if slot < i64(ledger_at)[CAPACITY] and i64(i64(ledger_at)[ARRIVALS])[slot] >= 0:
+            bucket = _bucket(chains_at, f64(column_at)[slot])
+            entries[2 * entry], entries[2 * entry + 1] = heads[bucket], -1 - bucket
+            entries[2 * heads[bucket] + 1], heads[bucket] = entry, entry
+
+
+@compiled
+def look_up(
+    ledger_at: int, chains_at: int, column_at: int, keys_at: int, out_at: int, count: int
+) -> None:
+    heads, entries = i64(i64(chains_at)[0]), i64(i64(chains_at)[1])
+    arrivals = i64(i64(ledger_at)[ARRIVALS])
+    for i in range(count):
+        key, found, newest = f64(keys_at)[i], -1, -1
+        entry = heads[_bucket(chains_at, key)]
+        while entry:
+            if f64(column_at)[entry - 1] == key and arrivals[entry - 1] > newest:
+                found, newest = entry - 1, arrivals[entry - 1]
+            entry = entries[2 * entry]
+        i64(out_at)[i] = found

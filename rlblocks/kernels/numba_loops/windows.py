@@ -1,0 +1,147 @@
+"""The steps around rows. `places_at` points to `[steps, count]` slots."""
+
+import numpy as np
+
+from rlblocks.kernels.numba_loops.common import AHEAD
+from rlblocks.kernels.numba_loops.links import NEXT, PREVIOUS, SHARES_FRAMES, SPARE, STEPS
+from rlblocks.kernels.numba_loops.pointers import (
+    compiled,
+    copy,
+    f32,
+    f64,
+    i8,
+    i64,
+    prefetch,
+    threaded,
+)
+from rlblocks.kernels.structures import ANY, FINAL
+
+
+@compiled
+def window(links_at: int, slots_at: int, count: int, before: int, after: int, out_at: int) -> None:
+    """A step at a time for all rows, so that their cache misses overlap."""
+    links, out = i64(links_at), i64(out_at)
+    copy(out_at + 8 * before * count, slots_at, 8 * count)
+    for at in range(before * count - 1, -1, -1):
+        earlier = i64(links[PREVIOUS])[out[at + count]]
+        is_step = not links[SHARES_FRAMES] or i8(links[STEPS])[earlier] != 0
+        out[at] = earlier if is_step else out[at + count]
+    for at in range(before * count, (before + after) * count):
+        out[at + count] = i64(links[NEXT])[out[at]]
+
+
+@compiled
+def discounted_sum(
+    field_at: int,
+    stride: int,
+    width: int,
+    places_at: int,
+    count: int,
+    steps: int,
+    gamma: float,
+    out_at: int,
+) -> None:
+    """For a field of `width` float32 numbers."""
+    places = i64(places_at)
+    for i in range(count):
+        for step in range(min(steps, 8) if i + AHEAD < count else 0):
+            prefetch(field_at + places[step * count + i + AHEAD] * stride)
+        for k in range(width):
+            total, factor, earlier = 0.0, 1.0, -1
+            for step in range(steps):
+                slot = places[step * count + i]
+                if slot == earlier:
+                    break
+                total += factor * f32(field_at + slot * stride)[k]
+                factor, earlier = factor * gamma, slot
+            f32(out_at)[i * width + k] = total
+
+
+@compiled
+def discount(
+    flags_at: int, stride: int, places_at: int, count: int, steps: int, gamma: float, out_at: int
+) -> None:
+    """For a flag of one byte."""
+    places = i64(places_at)
+    for i in range(count):
+        factor, earlier = 1.0, -1
+        for step in range(steps):
+            slot = places[step * count + i]
+            if slot == earlier:
+                break
+            factor, earlier = factor * gamma * (i8(flags_at + slot * stride)[0] == 0), slot
+        f32(out_at)[i] = factor
+
+
+@threaded
+def stack(
+    field_at: int,
+    stride: int,
+    width: int,
+    previous_at: int,
+    newest_at: int,
+    newest_stride: int,
+    places_at: int,
+    count: int,
+    start: int,
+    end: int,
+    depth: int,
+    out_at: int,
+) -> None:
+    places, own = i64(places_at), depth - (newest_at != 0)
+    for i in range(count):
+        last = end
+        while last > start and places[last * count + i] == places[(last - 1) * count + i]:
+            last -= 1
+        for k in range(own):
+            slot = places[(last + 1 - own + k) * count + i]
+            slot = i64(previous_at)[slot] if previous_at else slot
+            copy(out_at + (i * depth + k) * width, field_at + slot * stride, width)
+        if newest_at:
+            newest = newest_at + places[last * count + i] * newest_stride
+            copy(out_at + (i * depth + own) * width, newest, width)
+
+
+@compiled
+def _walk(links_at: int, way: int, among_at: int, at: np.ndarray, left: np.ndarray) -> None:
+    """Moves each of `at` along its links, taking 1 from `left` at each slot flagged in `among`.
+
+    Stops where that falls below 0, or at the last link. All move together, so that misses overlap.
+    """
+    neighbours, active, moving = i64(i64(links_at)[way]), np.arange(len(at)), len(at)
+    for _ in range(i64(links_at)[SPARE] + 1):
+        if not moving:
+            break
+        walking, moving = moving, 0
+        for k in range(walking):
+            i = active[k]
+            slot = at[i]
+            left[i] -= i8(among_at)[slot]
+            if left[i] >= 0 and neighbours[slot] != slot:
+                at[i], active[moving], moving = neighbours[slot], i, moving + 1
+
+
+@compiled
+def pick_steps(
+    links_at: int,
+    among_at: int,
+    slots_at: int,
+    which: int,
+    fractions_at: int,
+    out_at: int,
+    count: int,
+) -> None:
+    at, left, endless = np.empty(count, np.int64), np.empty(count, np.int64), 2**62
+    for i in range(count):
+        at[i], left[i] = i64(slots_at)[i], endless
+    if which == ANY:
+        _walk(links_at, PREVIOUS, among_at, at, left)
+        for i in range(count):
+            left[i] = endless
+    _walk(links_at, NEXT, among_at, at, left)
+    for i in range(count):
+        choices = endless - left[i]
+        left[i] = 0 if which == FINAL else max(choices - 1 - int(f64(fractions_at)[i] * choices), 0)
+    _walk(links_at, PREVIOUS, among_at, at, left)
+    for i in range(count):
+        i64(out_at)[i] = at[i] if left[i] < 0 else i64(slots_at)[i]

@@ -1,0 +1,209 @@
+"""The links between steps, and which rows they make drawable.
+
+A row's `follows` names the row before it in its stream: an id, -1 for none, or `-2 - i` for row
+`i` of the same call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rlblocks.kernels.structures import FILLER, REMOVED, STEP, Ledger, Links
+from rlblocks.kernels.torch_kernels.placing import last_writers
+from rlblocks.kernels.torch_kernels.sets import set_members
+from rlblocks.storage.arrays import Storage
+from rlblocks.storage.indexing import pick, put, take
+from rlblocks.storage.inputs import as_tensor
+from rlblocks.storage.nesting import Key
+
+_WALKED_AT_ONCE = 2**19
+
+
+def number_steps(
+    ledger: Ledger,
+    newest: Tensor,
+    lengths: Tensor,
+    streams: Tensor | int,
+    ends: Tensor,
+    starts: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """What each row follows, and its position in its episode.
+
+    `newest` and `lengths` hold each stream's last id, and the rows of its open episode. An episode
+    begins after a row that `ends` one, and at a row that `starts` one.
+    """
+    order = ledger.ramp(ends.shape[0])
+    if isinstance(streams, int):
+        if ends.shape[0] == 1 and starts is None:
+            return newest[streams, None].clone(), lengths[streams, None].clone()
+        follows = torch.cat([newest[streams, None], -2 - order[:-1]])
+        begins = pad(ends[:-1], (1, 0)) if starts is None else pad(ends[:-1], (1, 0)) | starts
+        return follows, order - torch.where(begins, order, -lengths[streams]).cummax(0).values
+    ordered, by_stream = streams.sort(stable=True)
+    same = pad(ordered[1:] == ordered[:-1], (1, 0))
+    follows = torch.where(same, -2 - by_stream.roll(1), take(newest, ordered))
+    begins = take(ends, by_stream).roll(1) & same
+    if starts is not None:
+        begins |= take(starts, by_stream)
+    firsts = order.masked_fill(same & ~begins, 0).cummax(0).values
+    positions = order - firsts + take(take(lengths, ordered).masked_fill_(begins, 0), firsts)
+    return tuple(torch.empty_like(order).scatter_(0, by_stream, x) for x in (follows, positions))  # type: ignore[return-value]
+
+
+def remember_steps(
+    newest: Tensor | None,
+    lengths: Tensor | None,
+    streams: Tensor | int,
+    ids: Tensor,
+    positions: Tensor,
+    ends: Tensor,
+    mask: Tensor | None,
+) -> None:
+    """Sets each stream's `newest` and `lengths`, where given, from its last row."""
+    pairs = [] if newest is None else [(newest, ids)]
+    if lengths is not None:
+        pairs.append((lengths, (positions + 1).masked_fill_(ends, 0)))
+    if isinstance(streams, int):
+        real = None if mask is None else mask.sum(0, keepdim=True)
+        for state, values in pairs:
+            entry = state[streams, None]
+            entry.copy_(values[-1:] if real is None else take(torch.cat([entry, values]), real))
+        return
+    for state, values in pairs:
+        at = streams if mask is None else torch.where(mask, streams, state.shape[0] - 1)
+        order = torch.arange(at.shape[0], device=at.device)
+        last = torch.empty_like(state).scatter_reduce_(0, at, order, "amax", include_self=False)
+        put(state, at, take(values, take(last, at)))
+
+
+def _held_slots(ledger: Ledger, follows: Tensor, or_removed: bool) -> tuple[Tensor, Tensor]:
+    slots = follows.remainder(ledger.spare)
+    ids = take(ledger.ids, slots)
+    return slots, (ids & ~REMOVED if or_removed else ids) == follows
+
+
+def compare_frames(
+    ledger: Ledger,
+    storage: Storage,
+    next_key: Key,
+    frames: Any,
+    next_frames: Any,
+    follows: Tensor,
+    positions: Tensor,
+) -> bool:
+    """Sets `positions` to -1 where a row's frame is not the previous row's next frame.
+
+    Returns false only if it is known that no position is below 1.
+    """
+    count, device = follows.shape[0], follows.device
+    frames = as_tensor(frames, device).reshape(count, -1)
+    slots, known = _held_slots(ledger, follows, True)
+    previous = take(storage[next_key], slots).reshape(count, -1)
+    if count > 1:
+        rows = take(as_tensor(next_frames, device).reshape(count, -1), (-2 - follows).clamp(min=0))
+        in_call = follows < -1
+        previous, known = pick(in_call, rows, previous), known | in_call
+    differs = (_bytes(frames) != _bytes(previous)).any(1)
+    positions.masked_fill_(differs & known & (positions > 0), -1)
+    return not positions.is_cpu or bool(positions.numpy().min() < 1)
+
+
+def _bytes(frames: Tensor) -> Tensor:
+    """`[n, bytes]`, in which NaN equals itself."""
+    dense = frames if frames.stride(1) == 1 else frames.new_empty(frames.shape).copy_(frames)
+    return dense.view(torch.uint8)
+
+
+def link(
+    ledger: Ledger,
+    links: Links,
+    slots: Tensor,
+    follows: Tensor,
+    positions: Tensor,
+    ends: Tensor,
+    roles: Tensor | None,
+) -> Tensor:
+    """Unlinks the rows that `slots` held, and links in the new ones, which have their ids by now.
+
+    Without `roles`, all are steps. Returns as `review` does. Doing so twice does no harm.
+    """
+    spare = ledger.spare
+    earlier, later = take(links.previous, slots), take(links.next, slots)
+    put(links.previous, later, later)
+    put(links.next, earlier, earlier)
+    previous, held = _held_slots(ledger, follows, links.shares_frames)
+    previous = torch.where(held, previous, spare)
+    if slots.shape[0] > 1:
+        previous = torch.where(follows < -1, take(slots, (-2 - follows).clamp(min=0)), previous)
+    joined = torch.maximum(previous, slots) < spare
+    if not links.reach.crosses:
+        joined &= positions > 0
+    put(links.previous, slots, torch.where(joined, previous, slots))
+    put(links.next, slots, slots)
+    put(links.next, torch.where(joined, previous, spare), torch.where(joined, slots, spare))
+    put(links.positions, slots, positions)
+    put(links.ended, slots, ends)
+    put(links.roles, slots, links.roles.new_full(slots.shape, STEP) if roles is None else roles)
+    links.roles[-1:].fill_(FILLER)
+    return review(ledger, links, torch.cat([slots, earlier, later]))
+
+
+def walk(neighbours: Tensor, slots: Tensor, hops: int) -> list[Tensor]:
+    """The slots after 1, 2, ... `hops` hops."""
+    path = [slots]
+    for _ in range(hops):
+        path.append(take(neighbours, path[-1]))
+    return path[1:]
+
+
+def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
+    """Works out again which rows are drawable, in every window that holds one of `slots`.
+
+    Returns slots that include the given ones, and all that changed.
+    """
+    width = links.before + links.reach.after + 1
+    parts = slots.split(max(1, _WALKED_AT_ONCE // width))
+    if slots.shape[0] * width <= ledger.capacity:
+        touched = [_review(ledger, links, part) for part in parts]
+        return touched[0] if len(touched) == 1 else torch.cat(touched)
+    for part in parts:
+        _review(ledger, links, part)
+    return torch.arange(ledger.capacity, device=slots.device)
+
+
+def _review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
+    reach, first = links.reach, int(links.shares_frames)
+    before, after, span = links.before, reach.after, links.before + reach.after
+    past, future = walk(links.previous, slots, span), walk(links.next, slots, span)
+    chain = torch.stack([*past[::-1], slots, *future])
+    moves = chain[1:] != chain[:-1]
+    behind, ahead = moves[:span].sum(0), moves[span:].sum(0)
+    rows = chain[before : 2 * span + 1 - after].reshape(-1, slots.shape[0])
+    offsets = (ledger.ramp(span + 1) - after)[:, None].clamp(-behind, ahead)
+    positions, ahead = take(links.positions, rows), ahead - offsets
+    if reach.crosses:
+        ends = take(links.ended, chain).flip(0).cumsum(0).flip(0)
+        closed = ends.gather(0, (offsets + span + reach.shortest).clamp(max=2 * span)) > 0
+    else:
+        closed = take(links.ended, chain[-1])
+    if reach.shortest:
+        long_enough = ahead >= reach.shortest
+        closed = closed & (
+            long_enough | (positions == first) if reach.short_episodes else long_enough
+        )
+    drawable = (take(links.roles, rows) == STEP) & (closed | (ahead >= after))
+    if before:
+        drawable &= behind + offsets >= positions.clamp(max=before)
+    if reach.stride > 1:
+        drawable &= (positions - first) % reach.stride == 0
+    set_members(links.drawable, rows.view(-1), drawable.view(-1))
+    steps = take(links.roles, slots) != FILLER
+    if links.shares_frames:
+        steps &= past[0] != slots
+    if slots.is_cpu:
+        once = last_writers(ledger, slots) == ledger.ramp(slots.shape[0])
+        links.step_count.add_((steps & once).sum() - (take(links.steps, slots) & once).sum())
+    put(links.steps, slots, steps)
+    return rows.view(-1)

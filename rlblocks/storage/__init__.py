@@ -1,0 +1,1 @@
+"""Where values lie, and how values from outside are checked on their way there."""

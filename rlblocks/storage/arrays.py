@@ -1,0 +1,115 @@
+"""Where the fields of the rows lie."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlblocks.storage.compressed import Compressed
+from rlblocks.storage.fields import NUMPY_DTYPES, Field
+from rlblocks.storage.free_memory import require_room
+from rlblocks.storage.memory import host_bytes, zeros
+from rlblocks.storage.nesting import Key, label, root
+
+_POINTER_BYTES = 8  # a field no larger than this cannot shrink
+_PACKED_BYTES = 512  # larger fields gain nothing from their neighbours' cache lines
+
+
+def blank(count: int, field: Field, device: torch.device) -> Any:
+    """Zeros `[count, *shape]`, or as many `None`."""
+    if field.dtype is None:
+        return np.full((count, *field.shape), None, object)
+    return zeros((count, *field.shape), field.dtype, device)
+
+
+class Storage:
+    """A tensor `[count, ...]` for each field; for objects a numpy array, or else a `Compressed`.
+
+    With `packed`, a row's small fields lie side by side, so that reading it misses the cache once.
+    Raises `DoesNotFitError` before anything is allocated.
+
+    Attributes:
+        arrays: On the CPU, the tensors' memory.
+        spans: On the CPU, each tensor's address, the bytes between its rows, and a row's bytes.
+        blocks: On the CPU, the address and a row's bytes of each piece of memory.
+        plans: For kernels to keep what they work out from the layout.
+    """
+
+    def __init__(
+        self,
+        fields: dict[Key, Field],
+        count: int,
+        device: torch.device,
+        packed: bool,
+        directory: Path | None = None,
+        compress: Collection[str] = (),
+    ) -> None:
+        self.fields, self.keys, self.count = fields, tuple(fields), count
+        self.tensors: dict[Key, torch.Tensor] = {}
+        self.arrays: dict[Key, np.ndarray] = {}
+        self.spans: dict[Key, tuple[int, int, int]] = {}
+        self.blocks: list[tuple[int, int]] = []
+        self.plans: dict[Any, Any] = {}
+        objects = [key for key in fields if fields[key].dtype is None]
+        if objects and device.type != "cpu":
+            raise ValueError(
+                f"field {label(objects[0])} holds objects, which cannot live on {device}; "
+                'use device="cpu" with deliver_to='
+            )
+        if unfit := [key for key in objects if root(key) in compress]:
+            raise ValueError(f"field {label(unfit[0])} holds objects, which cannot be compressed")
+        squeezed = [k for k in fields if root(k) in compress and fields[k].nbytes > _POINTER_BYTES]
+        numeric = [key for key in fields if key not in objects and key not in squeezed]
+        small = [key for key in numeric if packed and fields[key].nbytes <= _PACKED_BYTES]
+        self.packed_keys, self.packed = small, np.empty((0, 0), np.uint8)  # their bytes by row
+        groups = [small] * bool(small) + [[key] for key in numeric if key not in small]
+        self._fixed_bytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(objects))
+        require_room(self._fixed_bytes, device, directory)
+        self.objects = {key: blank(count, fields[key], device) for key in objects}
+        self.compressed = {k: Compressed(fields[k], np.empty(count, object)) for k in squeezed}
+        with torch.inference_mode(False):
+            for group in groups:
+                if device.type == "cpu":
+                    self._lay_out(group, count, directory)
+                else:
+                    self.tensors[group[0]] = blank(count, fields[group[0]], device)
+        self.targets = [(key, self.arrays.get(key)) for key in fields]
+        self.all_tensors = len(self.tensors) == len(fields)
+        self._by_key: dict[Key, Any] = {**self.tensors, **self.objects, **self.compressed}
+
+    def __getitem__(self, key: Key) -> Any:
+        return self._by_key[key]
+
+    @property
+    def nbytes(self) -> int:
+        return self._fixed_bytes + sum(each.nbytes for each in self.compressed.values())
+
+    def forget(self) -> None:
+        """Frees the memory that objects and compressed rows take."""
+        for array in [*self.objects.values(), *(each.blocks for each in self.compressed.values())]:
+            array.fill(None)
+
+    def _item_bytes(self, key: Key) -> int:
+        return getattr(self.fields[key].dtype, "itemsize", 8)
+
+    def _row_bytes(self, group: list[Key]) -> int:
+        total = max(1, sum(self.fields[key].nbytes for key in group))
+        return total + -total % max(map(self._item_bytes, group))
+
+    def _lay_out(self, group: list[Key], count: int, directory: Path | None) -> None:
+        stride, offset = self._row_bytes(group), 0
+        memory = host_bytes(count * stride, directory).reshape(count, stride)
+        self.blocks.append((memory.ctypes.data, stride))
+        if group is self.packed_keys:
+            self.packed = memory
+        for key in sorted(group, key=self._item_bytes, reverse=True):  # which aligns every field
+            field = self.fields[key]
+            assert field.dtype is not None
+            dtype = NUMPY_DTYPES.get(field.dtype, f"i{field.dtype.itemsize}")
+            part = memory[:, offset : offset + field.nbytes].view(dtype)
+            self.arrays[key] = part.reshape(count, *field.shape)
+            self.tensors[key] = torch.from_numpy(self.arrays[key]).view(field.dtype)
+            self.spans[key] = memory.ctypes.data + offset, stride, field.nbytes
+            offset += field.nbytes

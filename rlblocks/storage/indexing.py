@@ -1,0 +1,92 @@
+"""Fixed-shape indexing that treats every dtype, objects and compressed rows alike."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+# torch stores these dtypes but does not index them on every device.
+_SAME_BITS = {
+    dtype: {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    for name, dtype in vars(torch).items()
+    if name in ("uint16", "uint32", "uint64", "complex32") or name.startswith("float8_")
+    if isinstance(dtype, torch.dtype)
+}
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view with a dtype that torch can index and pickle."""
+    return tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
+
+
+def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def take(source: Any, index: Tensor) -> Any:
+    """A copy of `source[index]`."""
+    if not isinstance(source, Tensor):
+        return source[index.numpy()]
+    if source.dtype in _SAME_BITS:
+        return take(as_bits(source), index).view(source.dtype)
+    if index.ndim == 1:
+        return source.index_select(0, index)
+    return source.index_select(0, index.reshape(-1)).view(index.shape + source.shape[1:])
+
+
+def put(target: Any, index: Tensor, values: Any) -> None:
+    """`target[index] = values`. A repeated index must get one value, or be the spare slot."""
+    if not isinstance(target, Tensor):
+        target[index.numpy()] = values
+    elif target.dtype in _SAME_BITS:
+        put(as_bits(target), index, as_bits(values))
+    elif target.ndim == index.ndim == values.ndim == 1 and not is_dynamo_compiling():
+        target.scatter_(0, index, values)  # a third faster, but a compiled one copies its target
+    else:
+        target.index_put_((index,), values)
+
+
+def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
+    """`chosen` where `condition` holds on the leading axes, else `other`, zeros or `None`."""
+    if isinstance(chosen, np.ndarray):
+        return np.where(_widened(condition, chosen).numpy(), chosen, other)
+    condition = _widened(condition, chosen)
+    other = as_bits(chosen).new_zeros(()) if other is None else as_bits(other)
+    return _typed(torch.where(condition, as_bits(chosen), other), chosen.dtype)
+
+
+def _widened(condition: Tensor, values: Any) -> Tensor:
+    missing = values.ndim - condition.ndim
+    return condition.reshape(condition.shape + (1,) * missing) if missing else condition
+
+
+def concatenate(parts: list[Any], axis: int = 0) -> Any:
+    """Joins tensors, or arrays of objects, and keeps their dtype under autocast too."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts, axis)
+    dtype = parts[0].dtype
+    if dtype.itemsize == 2 and all(part.dtype == dtype for part in parts):
+        return torch.cat([part.view(torch.int16) for part in parts], axis).view(dtype)
+    return torch.cat(parts, axis)
+
+
+def lexical_order(*keys: Tensor) -> Tensor:
+    """The stable order by the first key, then the second, and so on."""
+    order = keys[-1].argsort(stable=True)
+    for key in reversed(keys[:-1]):
+        order = order[key[order].argsort(stable=True)]
+    return order
+
+
+def chosen_first(mask: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor | None]:
+    """The positions where `mask` holds, in order, and which entries of the result are real.
+
+    On the CPU all are, and the second result is `None`. Elsewhere counting them would stall the
+    device, so the result keeps a fixed length: `limit`, or that of the mask.
+    """
+    if mask.device.type == "cpu":
+        return mask.nonzero()[:, 0], None
+    order = (~mask).to(torch.int8).argsort(stable=True)[:limit]
+    return order, mask[order]

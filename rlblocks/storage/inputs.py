@@ -1,0 +1,158 @@
+"""Values from outside, made safe for kernels that read raw memory."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rlblocks.storage.devices import moved
+from rlblocks.storage.fields import NUMPY_DTYPES, TORCH_DTYPES, cast
+from rlblocks.storage.indexing import concatenate
+from rlblocks.storage.nesting import Key, label, path
+
+
+def plain(key: Key, tensor: Tensor) -> Tensor:
+    """`tensor` without gradients and, on the CPU, of torch's own class with its values in memory.
+
+    Raises `TypeError` for a tensor that has no such form.
+    """
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"field {label(key)} must be a dense tensor, or declared an object")
+    if is_dynamo_compiling():
+        return tensor.detach()
+    wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if type(tensor) is not Tensor and not wraps_others:
+        tensor = Tensor.as_subclass(tensor, Tensor)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not tensor.is_cpu:
+        return tensor
+    if not wraps_others:
+        if tensor._is_zerotensor() or not tensor.numel():  # some gradients are zeros with no memory
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        spans = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
+        if _has_memory(tensor, (last + 1) * tensor.itemsize):
+            return tensor.resolve_conj().resolve_neg()
+    raise TypeError(
+        f"{label(key)} is a {type(tensor).__name__} without memory of its own (it is fake, "
+        "wrapped, freed or inside a torch.func transform); pass an ordinary tensor"
+    )
+
+
+def _has_memory(tensor: Tensor, nbytes: Any) -> bool:
+    try:
+        return tensor.untyped_storage().nbytes() >= nbytes and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def _is_ready(values: Any, device: torch.device) -> bool:
+    """A quick yes for the usual tensor, which a kernel can read as it is."""
+    if type(values) is not Tensor or values.requires_grad or values.device != device:
+        return False
+    try:
+        if is_dynamo_compiling():
+            return values.is_contiguous()
+        end = values.nbytes + values.storage_offset() * values.itemsize
+        return values.is_contiguous() and not values.is_neg() and _has_memory(values, end)
+    except RuntimeError:  # sparse and nested tensors have no such properties
+        return False
+
+
+def as_integers(name: str, values: Any, device: torch.device) -> Tensor:
+    """`values` as a contiguous int64 tensor on `device`. Raises `TypeError` for other numbers."""
+    if _is_ready(values, device) and values.dtype is torch.int64:
+        return values
+    values = _converted(name, values, device, f"{name} must be integers")
+    dtype = values.dtype
+    if values.numel() and (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        raise TypeError(f"{name} must be integers, got {dtype}")
+    return values.long().contiguous()
+
+
+def as_reals(name: str, values: Any, device: torch.device) -> Tensor:
+    """`values` as a contiguous float32 or float64 tensor on `device`, without gradients."""
+    if not _is_ready(values, device):
+        values = _converted(name, values, device, f"priority {name!r} must be numbers").contiguous()
+    dtype = values.dtype
+    if dtype is torch.float32 or dtype is torch.float64:
+        return values
+    if dtype.is_complex:
+        raise TypeError(f"priority {name!r} must be real numbers, got {dtype}")
+    return values.double()
+
+
+def as_flags(name: str, values: Any, count: int, device: torch.device) -> Tensor:
+    """`values` as a contiguous bool tensor `[count]` on `device`."""
+    flags = as_tensor(cast(name, as_numbers(name, values), torch.bool), device)
+    if flags.shape != (count,):
+        raise ValueError(
+            f"{name} must have shape [{count}], one flag a row; got {list(flags.shape)}"
+        )
+    return flags.contiguous()
+
+
+def _converted(name: str, values: Any, device: torch.device, demand: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return as_tensor(plain(name, values), device)
+    try:
+        return as_tensor(as_numbers(name, values), device)
+    except TypeError:
+        raise TypeError(f"{demand}, got {str(values)[:60]!r} ({type(values).__name__})") from None
+
+
+def as_numbers(key: Key, value: Any) -> Tensor | np.ndarray:
+    """`value` as a numpy array if it is on the host and numpy has its dtype, else as a tensor."""
+    if isinstance(value, list | tuple) and all(map(torch.is_tensor, value)):
+        value = [plain(key, part) for part in value]
+        if len({(part.shape, part.device) for part in value}) == 1:
+            value = concatenate([part[None] for part in value])
+    if isinstance(value, Tensor):
+        value = plain(key, value)
+        if value.is_cpu and value.dtype in NUMPY_DTYPES and not is_dynamo_compiling():
+            return value.numpy()
+        return value
+    try:
+        array = np.asarray(value)
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+    except (ValueError, TypeError, RuntimeError):
+        array = None
+    if array is None or array.dtype not in TORCH_DTYPES or np.ma.is_masked(value):
+        declaration = "object"
+        for name in reversed(path(key)):
+            declaration = f"{{{name!r}: {declaration}}}"
+        raise TypeError(
+            f"field {label(key)} must hold numbers of one shape, got {str(value)[:60]!r} "
+            f"({type(value).__name__}); to store it as it is, pass fields={declaration}"
+        )
+    return array
+
+
+def as_objects(key: Key, value: Any, single: bool) -> np.ndarray:
+    """An array of shape `[rows]`."""
+    if not single and (isinstance(value, str | bytes | dict) or not hasattr(value, "__len__")):
+        raise TypeError(f"field {label(key)} must be a sequence of one object a row, got {value!r}")
+    items = [value] if single else value
+    items = [str(x) if type(x) is np.str_ else x for x in items]  # which `torch.load` accepts
+    return np.fromiter(items, object, len(items))
+
+
+def copied(objects: np.ndarray) -> np.ndarray:
+    items = [item if type(item) is str else copy.deepcopy(item) for item in objects.flat]
+    return np.fromiter(items, object, objects.size).reshape(objects.shape)
+
+
+def as_tensor(values: Any, device: torch.device) -> Tensor:
+    """A result of `as_numbers` on `device`; a view of it where that is possible."""
+    if type(values) is np.ndarray or not isinstance(values, Tensor):
+        values = np.asarray(values)
+        try:
+            values = torch.from_numpy(values if values.flags.carray else values.copy())
+        except ValueError:  # numpy calls an axis of length 1 contiguous whatever its stride
+            values = torch.from_numpy(values.copy())
+    return values if values.device == device else moved(values, device)

@@ -1,0 +1,80 @@
+"""The flags that end an episode. Each is one a step, or one for each agent."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.structures import Ledger
+from rlblocks.storage.fields import Field
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.nesting import Key, names
+from rlblocks.time.fields import TimeFields
+
+
+def flag_names(time: TimeFields) -> list[str]:
+    return [time.terminated] if time.truncated is None else [time.terminated, time.truncated]
+
+
+def missing_field(block: Any, name: str, time: TimeFields, fields: Mapping[Key, Any]) -> ValueError:
+    message = f"{block} needs a field {name!r}, and the rows have {names(fields)}"
+    for role, called in attrs.asdict(time).items():
+        if called == name:
+            other = "None if episodes are never cut short, or " if role == "truncated" else ""
+            message += (
+                f". Add it, or pass time_fields=TimeFields({role}=...) with {other}your name for it"
+            )
+    return ValueError(message)
+
+
+def check_flags(time: TimeFields, fields: Mapping[Key, Field], needed_by: Any) -> list[str]:
+    """The flags among `fields`. Raises `ValueError` for an unfit one, or one that is needed."""
+    present = [name for name in flag_names(time) if name in names(fields)]
+    for name in flag_names(time):
+        if name not in present and needed_by is not None:
+            raise missing_field(needed_by, name, time, fields)
+    for name in present:
+        field, agents = fields.get(name), getattr(fields.get(time.terminated), "shape", ())
+        if not (field and field.dtype and (math.prod(field.shape) == 1 or field.shape == agents)):
+            raise ValueError(
+                f"field {name!r} must be one flag a row, or one for each agent as "
+                f"{time.terminated!r} has; got {field or 'a nest'}"
+            )
+    return present
+
+
+def episode_ends(ledger: Ledger, flags: list[str], rows: Incoming) -> Tensor:
+    """bool `[count]`, not to be written to: whether every agent has one of the `flags` set."""
+    if not flags:
+        return ledger.shared.flags[0].repeat(rows.count)
+    one, other = rows.values[flags[0]], rows.values[flags[-1]]
+    if rows.single and type(one) in _SCALARS and type(other) in _SCALARS:
+        return ledger.shared.flags[1 if one or other else 0]
+    if type(one) is type(other) is np.ndarray and one.ndim == other.ndim == 1 - rows.single:
+        ends = torch.from_numpy(np.logical_or(one, other).reshape(-1))
+        if ledger.device.type == "cpu":
+            return ends
+    one, other = rows.tensor(flags[0]), rows.tensor(flags[-1])
+    if one.ndim == other.ndim == 1:
+        return torch.logical_or(one, other)
+    return torch.logical_or(one.reshape(rows.count, -1), other.reshape(rows.count, -1)).all(1)
+
+
+_SCALARS = {bool, int, float, np.bool_}
+
+
+def as_truncated(time: TimeFields, flags: Mapping[Key, Tensor]) -> Tensor:
+    """The `truncated` flags `[n, ...]` of steps whose episodes are cut, unless they terminated."""
+    assert time.truncated is not None
+    truncated, terminated = flags[time.truncated], flags.get(time.terminated)
+    if terminated is None or not terminated.numel():
+        return torch.ones_like(truncated)
+    going_on = terminated == 0
+    if terminated.numel() != truncated.numel():
+        going_on = going_on.reshape(truncated.shape[0], -1).any(1)
+        return truncated.masked_fill(going_on.view(-1, *[1] * (truncated.ndim - 1)), 1)
+    return truncated.masked_fill(going_on.reshape(truncated.shape), 1)

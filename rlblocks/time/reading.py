@@ -1,0 +1,259 @@
+"""A list of readers: how far they reach together, and making rows with them."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlblocks.checks import one_of, whole_number
+from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.structures import Reach
+from rlblocks.storage.arrays import blank
+from rlblocks.storage.fields import Field
+from rlblocks.storage.free_memory import require_room
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import take
+from rlblocks.storage.nesting import Key, MissingFieldError, flatten, label, root
+from rlblocks.table.steps import Steps
+from rlblocks.time.fields import TimeFields
+from rlblocks.time.flags import missing_field
+from rlblocks.time.window import Window
+
+
+def checked_readers(readers: Any) -> tuple[Any, ...]:
+    found = tuple(readers) if isinstance(readers, Iterable) else (None,)
+    for reader in found:
+        is_reader = callable(reader) and hasattr(reader, "before") and hasattr(reader, "after")
+        if not is_reader or isinstance(reader, type):
+            raise TypeError(
+                "readers must list blocks such as NStep(3, 0.99): callables of a window, with the "
+                f"attributes before and after; got {readers!r}"
+            )
+    return found
+
+
+class Reading:
+    """Raises `ValueError` for readers that cannot work together.
+
+    Attributes:
+        slicer: The reader that makes slices, if any. The others then read each of its steps.
+        reach: The steps that a row needs.
+        joins: Whether it needs any but its own.
+    """
+
+    def __init__(self, readers: tuple[Any, ...]) -> None:
+        self.readers = readers
+        spans = [
+            (r, whole_number("before", r.before, 0), whole_number("after", r.after, 0))
+            for r in readers
+        ]
+        slicers = [span for span in spans if hasattr(span[0], "slice_ends")]
+        self.slicer: Any
+        self.slicer, burn_in, later = slicers[0] if slicers else (None, 0, 0)
+        # A stack must know where its row ends, so the readers that look ahead go first.
+        self._spans = sorted((s for s in spans if s[0] is not self.slicer), key=lambda s: not s[2])
+        self._relabellers = [reader for reader in readers if hasattr(reader, "relabel")]
+        self._before = max((span[1] for span in self._spans), default=0)
+        self._after = max((span[2] for span in self._spans), default=0)
+        self.reads_episode = any(getattr(reader, "reads_episode", False) for reader in readers)
+        self.stacks_frames = any(getattr(reader, "stacks_frames", False) for reader in readers)
+        returned = [name for r in readers for name in getattr(r, "returned_fields", ())]
+        if len(set(returned)) < len(returned) or len(slicers) > 1:
+            raise ValueError(f"two of the readers {list(readers)} would write the same field")
+        self.reach = Reach(before=self._before, burn_in=burn_in, after=self._after + later)
+        if self.slicer is not None:
+            if self.reads_episode:
+                raise ValueError(
+                    "slices cannot be combined with a reader of whole episodes, which would choose "
+                    "anew for each step; use NStep(n, gamma) with it instead"
+                )
+            ends = one_of("ends", self.slicer.slice_ends, "avoid", "pad", "pad_short", "cross")
+            self.reach = attrs.evolve(
+                self.reach,
+                shortest=0 if ends == "pad" else later,
+                short_episodes=ends == "pad_short",
+                stride=whole_number("stride", getattr(self.slicer, "slice_stride", 1)),
+                crosses=ends == "cross",
+            )
+            self._masks_ids = bool(burn_in) or ends.startswith("pad")
+        self.joins = self.reach.width > 1 or self.slicer is not None or self.reads_episode
+        self.centre, self._slice = self._before + burn_in, (burn_in, later)
+        require_room(64 * self.reach.width, torch.device("cpu"))
+        self._unread: dict[Any, Any] = {}
+
+    def __call__(self, window: Window, crosses: bool) -> tuple[dict[Key, Any], Any]:
+        """The rows' values, and their ids if the steps have any.
+
+        `crosses` says that the window's places run on past the ends of episodes.
+        """
+        if self.slicer is None:
+            return self._rows(self._within_episode(window) if crosses else window, True)
+        window.before, window.after = self._slice
+        window._lead, window._read_rows = self._before, lambda _: self._each_step(window, crosses)
+        values, ids = self._returned(self.slicer, self.slicer(window), window), window._steps.ids
+        if ids is not None:
+            ids = take(ids, window._own_places().T)
+            if self._masks_ids:
+                ids.masked_fill_(~window.real, -1)[:, : window.before].fill_(-1)
+        return values, ids
+
+    def _each_step(self, window: Window, crosses: bool) -> dict[Key, Any]:
+        """The rows `[count, length, ...]` of a slice's steps, each read in a window of its own."""
+        shape, steps = (window.count, sum(self._slice) + 1), window._steps
+        if not self._spans:
+            return steps.read(window._kernels, window._places.T.contiguous(), steps.keys)[0]
+        places = window._places.unfold(0, shape[1], 1).reshape(-1, shape[0] * shape[1]).contiguous()
+        inner = Window(window._store, window._kernels, steps, window.names, places, self._before)
+        rows = self._rows(self._within_episode(inner) if crosses else inner, False)[0]
+        window._end, window._covered = inner._end, inner._covered
+        return {key: values.reshape(*shape, *values.shape[1:]) for key, values in rows.items()}
+
+    def _within_episode(self, window: Window) -> Window:
+        if self._before or self._after:
+            positions = window._positions(window._places)
+            offsets = torch.arange(-self._before, self._after + 1, device=positions.device)[:, None]
+            same = positions - positions[self._before] == offsets
+            first, last = -same[: self._before].sum(0), same[self._before + 1 :].sum(0)
+            window._places = window._places.gather(0, offsets.clamp(first, last) + self._before)
+        return window
+
+    def _rows(self, window: Window, with_ids: bool) -> tuple[dict[Key, Any], Any]:
+        for reader in self._relabellers:
+            self._relabel(reader, window)
+        returned: dict[Key, Any] = {}
+        for reader, window.before, window.after in self._spans:
+            values = self._returned(reader, reader(window), window)
+            for key in values:
+                if key in returned:
+                    raise ValueError(f"{reader} and another write the same field, {label(key)}")
+            returned.update(values)
+        steps, kernels, places, centre = (
+            window._steps,
+            window._kernels,
+            window._places,
+            self._before,
+        )
+        own, last, order = self._left_to_read(steps, tuple(returned), window._covered)
+        values, ids = steps.read(kernels, places, own, centre, with_ids)
+        if last:
+            values.update(steps.read(kernels, places, last, centre + window._end)[0])
+        values.update(returned)
+        return {key: values[key] for key in order}, ids
+
+    def _left_to_read(
+        self, steps: Steps, returned: tuple[Key, ...], covered: tuple[str, ...]
+    ) -> tuple[tuple[Key, ...], ...]:
+        """The keys to read at a row's own step and at its last, and all its keys in order."""
+        found = self._unread.get((steps.keys, returned, covered))
+        if found is None:
+            replaced = set(map(root, returned))
+            last = [key for name in covered for key in steps.keys_of(name) if name not in replaced]
+            own = [key for key in steps.keys if root(key) not in replaced and key not in last]
+            order = [key for key in steps.keys if key in (*own, *last, *returned)] + [*returned]
+            found = tuple(own), tuple(last), tuple(dict.fromkeys(order))
+            if not torch.compiler.is_dynamo_compiling():
+                self._unread[steps.keys, returned, covered] = found
+        return found
+
+    def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
+        """What a reader returned, by key, once checked."""
+        count, device = window._places.shape[1], window._places.device
+        if type(result) is dict:
+            for name, values in result.items():
+                usual = type(values) is Tensor and type(name) is str and not values.requires_grad
+                if not (
+                    usual and values.ndim and values.shape[0] == count and values.device == device
+                ):
+                    break
+            else:
+                return result
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"{reader} must return a mapping of fields, got {type(result).__name__}"
+            )
+        flat = flatten(result, lambda *_: False)
+        for key, values in flat.items():
+            objects = isinstance(values, np.ndarray) and values.dtype.hasobject
+            if not (objects or isinstance(values, Tensor)):
+                kind = type(values).__name__
+                raise TypeError(f"{reader} must return tensors, but {label(key)} is a {kind}")
+            if values.shape[:1] != (count,):
+                raise ValueError(
+                    f"{reader} must return {label(key)} with the shape [{count}, ...], one entry "
+                    f"for each of the window's rows; got {list(values.shape)}"
+                )
+            flat[key] = values if objects else values.detach().to(device)
+        return flat
+
+    def _relabel(self, reader: Any, window: Window) -> None:
+        """Puts a copy of the steps, with the reader's changes, under `window`."""
+        steps, width, count = window._steps, *window._places.shape
+        window.before, window.after = self._before, self._after
+        changed, places = self._returned(reader, reader.relabel(window), window), window._places
+        for key, values in changed.items():
+            wanted = (count, width, *steps.fields[key].shape) if key in steps.fields else None
+            if values.shape != wanted:
+                raise ValueError(
+                    f"{reader} must relabel fields that the steps have, in their shapes; "
+                    f"{label(key)} is {list(values.shape)}, not {wanted and list(wanted)}"
+                )
+        by_row = places.T.contiguous()
+        unchanged = tuple(key for key in steps.keys if key not in changed)
+        values, ids = steps.read(window._kernels, by_row, unchanged, with_ids=True)
+        values = {k: v.reshape(count * width, *v.shape[2:]) for k, v in (values | changed).items()}
+        positions = None if steps.positions is None or width == 1 else window._positions(by_row)
+        columns = torch.arange(count * width, device=places.device).view(count, width).T
+        if width > 1:
+            ahead = window.real[:, self._before + 1 :]
+            if window.names.terminated in changed:  # the new goal may end the episode sooner
+                flags = changed[window.names.terminated].reshape(count, width, -1).ne(0).all(2)
+                ahead = ahead & (flags[:, self._before : -1].cumsum(1) == 0)
+            own = columns[self._before]
+            columns = columns.clamp(own - window.real[:, : self._before].sum(1), own + ahead.sum(1))
+        window._steps = Steps(
+            values,
+            steps.fields,
+            ids=None if ids is None else ids.view(-1),
+            positions=None if positions is None else positions.view(-1),
+        )
+        window._kernels, window._places = torch_kernels, columns
+
+    def try_out(
+        self, fields: Mapping[Key, Field], sample: Incoming | None, time: TimeFields, device: Any
+    ) -> SimpleNamespace:
+        """Reads copies of one step, so that unfit fields are refused before any row is taken.
+
+        Returns the `fields` of a row as read, and whether it has the `last_flags` of its window.
+        """
+        require_room(16 * self.reach.width * sum(f.nbytes for f in fields.values()), device)
+        step = {
+            key: blank(1, field, device) if sample is None else sample.tensor(key)[:1]
+            for key, field in fields.items()
+        }
+        width = self.reach.width
+        widths = {
+            width,
+            sum(self._slice) + 1,
+            *(before + 1 + after for _, before, after in self._spans),
+        }
+        count = next(
+            n for n in itertools.count(7, 2) if n not in widths
+        )  # so that a wrong axis shows
+        places = torch.zeros(width, count, dtype=torch.int64, device=device)
+        steps = Steps(step, fields, positions=places[0])
+        window = Window(None, torch_kernels, steps, time, places, self.centre)
+        try:
+            values = self(window, False)[0]
+        except MissingFieldError as error:
+            readers = self.readers[0] if len(self.readers) == 1 else f"one of {list(self.readers)}"
+            raise missing_field(readers, error.name, time, fields) from None
+        ends_with_window = window._end == self._after
+        return SimpleNamespace(
+            fields={key: Field.of(value) for key, value in values.items()},
+            last_flags=ends_with_window and (not self._after or time.truncated in window._covered),
+        )

@@ -1,0 +1,257 @@
+"""What a block may know of its table."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlblocks.checks import whole_number
+from rlblocks.indexes.episodes import EpisodeHeads
+from rlblocks.indexes.groups import Groups
+from rlblocks.indexes.keyed import Keyed
+from rlblocks.indexes.ranked import Ranked
+from rlblocks.indexes.recent import SplitByAge, Subset, newest
+from rlblocks.indexes.weighted import Weighted
+from rlblocks.storage.inputs import as_integers
+from rlblocks.storage.nesting import MissingFieldError, keys_under, names, nest
+from rlblocks.table.store import Store
+
+
+class TableView:
+    """The table by slot, and its indexes.
+
+    Tensors by slot are views of the table's own memory on its device: read them, never write to
+    them. An index is built on first use, which takes a pass over the rows; the table then keeps it
+    current, and never saves it. No other call takes a pass or waits for the device unless it says
+    so. A compiled or captured step cannot build an index, so ask for it in your block's `setup`.
+    """
+
+    __slots__ = ("_readers", "_store")
+
+    def __init__(self, store: Store, readers: tuple[Any, ...] = ()) -> None:
+        self._store, self._readers = store, readers
+
+    # What it holds
+
+    def __getitem__(self, name: str) -> Any:
+        """A priority column (float64 `[capacity]`) or a field (`[capacity, ...]`).
+
+        Raises a `KeyError`, which is also a `ValueError`, if there is none of that name, and a
+        `ValueError` for a compressed field, which only `rows` can read.
+        """
+        store, storage = self._store, self._store.steps.storage
+        if name in store.columns:
+            return self._exposed(store.columns[name].values)
+        if name not in self:
+            raise MissingFieldError(name, [*self.fields, *self.columns])
+        keys = keys_under(name, storage.keys)
+        if any(key in storage.compressed for key in keys):
+            raise ValueError(f"field {name!r} is compressed: read it with table.rows(slots)")
+        return nest({key: self._exposed(storage[key]) for key in keys})[name]
+
+    def _exposed(self, values: Any) -> Any:
+        if not self._store.exposed and not torch.compiler.is_dynamo_compiling():
+            self._store.exposed = True
+        return values[:-1]
+
+    def rows(self, slots: Any, *fields: str) -> dict[str, Any]:
+        """Copies of these fields, all by default, at `slots`: each `[*slots.shape, ...]`.
+
+        Raises `ValueError` for a number that is no slot; off the CPU it is clamped.
+        """
+        store, steps = self._store, self._store.steps
+        slots = as_integers("slots", slots, store.device)
+        if not store.on_host:
+            slots = slots.clamp(0, store.capacity - 1)
+        elif (position := store.kernels.first_outside(slots, 0, store.capacity - 1)) >= 0:
+            got = slots.view(-1)[position].item()
+            raise ValueError(f"slots must be from 0 to {store.capacity - 1}, got {got}")
+        keys = tuple(key for name in fields for key in steps.keys_of(name)) or steps.keys
+        return steps.as_given(steps.read(store.kernels, slots, keys)[0])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._store.columns or name in self.fields
+
+    __iter__ = None
+
+    def __len__(self) -> int:
+        """How many slots hold a row. Waits for the device."""
+        store = self._store
+        return int(store.ledger.size - store.freed.count() if store.freed else store.ledger.size)
+
+    @property
+    def capacity(self) -> int:
+        """How many slots there are."""
+        return self._store.capacity
+
+    @property
+    def device(self) -> torch.device:
+        """Where the table's tensors are, and those that a block returns should be."""
+        return self._store.device
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the stored fields; none before the first row."""
+        return names(self._store.steps.storage.keys)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the priority columns."""
+        return list(self._store.columns)
+
+    @property
+    def readers(self) -> tuple[Any, ...]:
+        """The readers that make rows of what a sampler draws."""
+        return self._readers
+
+    @property
+    def size(self) -> Tensor:
+        """int64 `[]`: slots `0 .. size - 1` hold rows, except where one was removed."""
+        return self._store.ledger.size.clone()
+
+    @property
+    def arrived(self) -> Tensor:
+        """int64 `[]`: how many rows were offered so far, rejected ones included."""
+        return self._store.ledger.arrived.clone()
+
+    @property
+    def arrivals(self) -> Tensor:
+        """int64 `[capacity]`: how many rows were offered before each; -1 for an empty slot."""
+        return self._exposed(self._store.ledger.arrivals)
+
+    @property
+    def ids(self) -> Tensor:
+        """int64 `[capacity]`: the id of each slot's row; negative for an empty slot."""
+        return self._exposed(self._store.ledger.ids)
+
+    def locate(self, ids: Any) -> Tensor:
+        """int64, shaped like `ids`: their slots; -1 for -1 and for a row that has left."""
+        slots = self._store.locate(ids)
+        return slots.masked_fill_(slots == self._store.capacity, -1)
+
+    @property
+    def held(self) -> Tensor:
+        """bool `[capacity]`: which slots hold a row. Each use takes a pass."""
+        return self._store.ledger.arrivals[:-1] >= 0
+
+    @property
+    def drawable(self) -> Tensor:
+        """bool `[capacity]`: the slots that a sampler may return.
+
+        Those are the held ones or, where steps are joined on read, those whose whole window is.
+        """
+        return self._store.drawable_set().flags[:-1]
+
+    @property
+    def drawable_count(self) -> Tensor:
+        """int64 `[]`: how many slots are drawable."""
+        return self._store.drawable_count().clone()
+
+    def highest(self, name: str, count: int | None = None) -> Tensor:
+        """float64 `[]`, or `[count]`: the highest priority that a column has seen, at least 1."""
+        store, highest = self._store, self._store.column(name).highest
+        if count is None:
+            return highest.clone()
+        repeated = store.kernels.repeat(highest, whole_number("count", count, 0))
+        return store.kernels.vouch(store.ledger, "priorities", repeated)
+
+    # For samplers
+
+    def random(self, count: int) -> Tensor:
+        """float64 `[count]` in [0, 1), from the table's own stream."""
+        return self._store.kernels.random(self._store.ledger, int(count))
+
+    def random_slots(self, count: int) -> Tensor:
+        """int64 `[count]`: drawable slots, uniformly and with replacement."""
+        store, kernels = self._store, self._store.kernels
+        if store.gate is None:
+            slots = kernels.random_slots(store.ledger, int(count))
+        else:
+            slots = kernels.random_members(store.ledger, store.drawable, int(count))
+        return kernels.vouch(store.ledger, "slots", slots)
+
+    def episode_slots(self, count: int) -> Tensor:
+        """int64 `[count]`: drawable slots, with every episode equally likely, then each of its
+        rows.
+
+        With numba this walks along the drawn episodes; the other back ends take a pass. Raises
+        `ValueError` unless steps are joined on read.
+        """
+        index = self._store.index(EpisodeHeads)
+        return index.draw(self._store, int(count)) if count else self._store.ledger.ids[:0].clone()
+
+    def shuffled_slots(self, count: int, progress: Tensor, peek: bool = False) -> Tensor:
+        """int64 `[count]`: the next drawable slots of an endless series of shuffles.
+
+        `progress` is int64 `[3]` on the device, zeros at first, and is advanced: the shuffle's
+        number, how far it has come, and its length. With `peek` it stays, and the slots past the
+        current shuffle's end are -1. Without numba, skipping undrawable slots takes a pass.
+        """
+        store, count = self._store, whole_number("count", count)
+        if as_integers("progress", progress, store.device) is not progress or progress.shape != (
+            3,
+        ):
+            raise ValueError(f"progress must be a contiguous int64 tensor [3] on {store.device}")
+        if store.gate is None and not peek:
+            return store.kernels.shuffled_slots(store.ledger, progress, count)
+        return store.kernels.shuffled_members(
+            store.ledger, store.drawable_set(), progress, count, peek
+        )
+
+    def weighted(
+        self, name: str, alpha: float = 1.0, eps: float = 0.0, normalize: str = "batch"
+    ) -> Weighted:
+        """The drawable rows by `(priority + eps) ** alpha` of the column `name`.
+
+        The column must not be negative from then on. Several settings can be in use on one column,
+        and each new one takes a pass. `normalize="buffer"` also tracks the least mass.
+        """
+        return Weighted(self._store, name, alpha, eps, normalize)
+
+    def newest(self, ranks: Any) -> Tensor:
+        """int64, shaped like `ranks`: the slots of the drawable rows by age, 0 being the newest.
+
+        Takes a pass unless the rows were written as a ring, as `FIFO` does, or on the CPU lie
+        within a `keep_newest`. Raises `ValueError` for a rank that is not below `drawable_count`;
+        off the CPU that gives -1.
+        """
+        return newest(self._store, ranks)
+
+    def split_by_age(self, count: int) -> tuple[Subset, Subset]:
+        """The drawable rows among the newest `count` that were offered, and all the others."""
+        split = self._store.index(SplitByAge, count)
+        return Subset(self._store, split.newer), Subset(self._store, split.older)
+
+    def groups(self, field: str, limit: int = 64) -> Groups:
+        """The drawable rows by an integer `field`, which has at most `limit` values at once."""
+        return Groups(self._store, field, whole_number("limit", limit))
+
+    # For assigners and eviction policies
+
+    def ranked(
+        self, name: str, *, keep_newest: int = 0, by: str | None = None, limit: int = 64
+    ) -> Ranked:
+        """The held rows in the order of the column `name`.
+
+        The newest `keep_newest` arrivals are left out. With `by`, rows are ranked within each
+        value of that integer field, which has at most `limit` values at once.
+        """
+        return Ranked(self._store, name, keep_newest, by, limit)
+
+    def keyed(self, name: str) -> Keyed:
+        """The held rows by their exact value in the column `name`."""
+        return Keyed(self._store, name)
+
+    def ring_slots(self, count: int) -> Tensor:
+        """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""
+        return self._store.kernels.ring_slots(self._store.ledger, int(count))
+
+    def reservoir_slots(self, count: int, segment: int = 1) -> Tensor:
+        """int64 `[count]`: the slots that reservoir sampling gives the next rows, or -1.
+
+        Empty slots are used first. Runs of `segment` rows are kept or dropped together, and those
+        do not use the slots of removed rows.
+        """
+        store, count, segment = self._store, int(count), whole_number("segment", segment)
+        freed = store.freed_slots(count) if segment == 1 else None
+        return store.kernels.reservoir_slots(store.ledger, count, segment, freed)
