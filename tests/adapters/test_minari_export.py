@@ -1,5 +1,7 @@
 """What Minari itself reads back."""
 
+import functools
+
 import gymnasium as gym
 import minari
 import numpy as np
@@ -7,11 +9,11 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 
-from rlblocks import Batch, presets
+from rlblocks import Batch, Buffer, FrameStack, NStep, presets
 from rlblocks.adapters.common import map_leaves, to_numpy
 from rlblocks.adapters.gymnasium import Recorder
 from rlblocks.adapters.offline import fill_from_dataset, fill_from_minari, save_to_minari
-from tests.adapters.walk import Walk, length, places
+from tests.adapters.walk import Walk, assert_true_to_walk, length, places
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")  # It asks for an author.
 
@@ -150,3 +152,25 @@ def test_refusals_leave_an_earlier_dataset():
             save_to_minari(*arguments, **options)
     assert list(minari.list_local_datasets()) == ["walk-v0"]
     assert_read_back("walk-v0", episodes)
+
+
+@pytest.mark.parametrize(
+    "options", [{"join": "read"}, {"readers": [NStep(3, 0.5), FrameStack(2)]}], ids=str
+)
+def test_a_wrapped_buffer_of_several_streams(options):
+    walks = gym.vector.SyncVectorEnv([functools.partial(Walk, env) for env in range(3)])
+    env = Recorder(walks, Buffer(50, **options))
+    env.reset()
+    for _ in range(40):
+        env.step([0, 1, 0])
+    save_to_minari(env.buffer, "walk-v0", env=env)
+    dataset = minari.load_dataset("walk-v0")
+    assert dataset.total_steps == len(env.buffer) > 30
+    for episode in dataset:
+        seen = episode.observations
+        stream, number, last = places(seen)[-1].tolist()
+        rows = {"obs": seen[:-1], "next_obs": seen[1:], "reward": episode.rewards}
+        rows |= {"terminated": episode.terminations, "truncated": episode.truncations}
+        assert_true_to_walk(rows, cuts={(stream, number): last})
+        assert set(episode.actions.tolist()) == {stream % 2}
+    assert len({tuple(places(e.observations)[0, :2]) for e in dataset}) == len(dataset)
