@@ -60,6 +60,7 @@ class Mix:
 
     @property
     def loss_shares(self) -> tuple[float, ...] | None:
+        """Scaled to a sum of 1, or `None` to follow `shares`. Can be set mid-run."""
         return self._loss_shares
 
     @loss_shares.setter

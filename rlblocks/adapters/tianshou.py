@@ -298,6 +298,7 @@ class ReplayBuffer(data.ReplayBufferManager):
         )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises `TypeError`, as rows have no positions."""
         raise TypeError(_NO_POSITIONS)
 
     # Inherited, these would act on the latest sample as if it were the stored rows.

@@ -45,6 +45,7 @@ class DropLowest:
     keep_newest: int = setting(whole_number, 0, default=0)
 
     def setup(self, table: TableView) -> None:
+        """Builds the ranking."""
         table.ranked(self.name, keep_newest=self.keep_newest)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
@@ -65,6 +66,7 @@ class TaskBalanced:
     max_tasks: int = setting(whole_number, default=64)
 
     def setup(self, table: TableView) -> None:
+        """Builds each task's ranking."""
         table.ranked(self.name, by=self.field, limit=self.max_tasks)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:

@@ -73,18 +73,22 @@ class MixedSampler:
             sampler.on_change(slots, table)
 
     def setup(self, table: TableView) -> None:
+        """Sets up each sampler."""
         for sampler in self._having("setup"):
             sampler.setup(table)
 
     def clear(self) -> None:
+        """Clears each sampler."""
         for sampler in self._having("clear"):
             sampler.clear()
 
     def state_dict(self) -> dict[str, Any]:
+        """The shares, and the state of each sampler that has one."""
         states = [sampler.state_dict() for sampler in self._having("state_dict")]
         return {"shares": list(self._shares), "samplers": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state_dict`."""
         self.shares = state["shares"]
         for sampler, own in zip(self._having("state_dict"), state["samplers"], strict=True):
             sampler.load_state_dict(own)

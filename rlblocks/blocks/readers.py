@@ -32,6 +32,7 @@ class NStep:
 
     @property
     def after(self) -> int:
+        """How many later steps a row may cover."""
         return self.n - 1
 
     def __call__(self, window: Window) -> dict[str, Any]:
@@ -70,6 +71,7 @@ class FrameStack:
 
     @property
     def before(self) -> int:
+        """How many earlier frames a stack has."""
         return self.k - 1
 
     @property
@@ -98,6 +100,7 @@ class DiscountedReturn:
 
     @property
     def after(self) -> int:
+        """How many later steps the sum may cover."""
         return self.horizon - 1
 
     @property

@@ -40,6 +40,7 @@ class SamplerWithoutReplacement:
     )
 
     def setup(self, table: TableView) -> None:
+        """Moves its state to the table's device."""
         self._progress = _state(self._progress, torch.int64, table.device)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
@@ -62,9 +63,11 @@ class SamplerWithoutReplacement:
         self._progress[1:].zero_()
 
     def state_dict(self) -> dict[str, Any]:
+        """How far the current epoch has come."""
         return {"progress": self._progress.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state_dict`."""
         self._progress.copy_(state["progress"])
 
 
@@ -106,6 +109,7 @@ class PrioritizedSampler:
         return _state(self.beta, torch.float64)
 
     def setup(self, table: TableView) -> None:
+        """Builds the sum tree."""
         self._beta = _state(self.beta, torch.float64, table.device)
         self._weighted(table)
 
@@ -127,9 +131,11 @@ class PrioritizedSampler:
         return table.weighted(self.name, self.alpha, self.eps, self.normalize)
 
     def state_dict(self) -> dict[str, Any]:
+        """`alpha`, `beta` and `eps`, which may have been annealed."""
         return {"alpha": self.alpha, "beta": self.beta, "eps": self.eps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state_dict`."""
         self.alpha, self.beta, self.eps = state["alpha"], state["beta"], state["eps"]
 
 
@@ -150,6 +156,7 @@ class DualSampler:
         return self.short_term
 
     def setup(self, table: TableView) -> None:
+        """Builds the index of newer and older rows."""
         table.split_by_age(self.short_term)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
@@ -170,6 +177,7 @@ class TaskSampler:
     max_tasks: int = setting(whole_number, default=64)
 
     def setup(self, table: TableView) -> None:
+        """Builds the index of tasks."""
         table.groups(self.field, self.max_tasks)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:

@@ -35,10 +35,12 @@ class Slice:
 
     @property
     def before(self) -> int:
+        """The burn-in steps."""
         return self.burn_in
 
     @property
     def after(self) -> int:
+        """The steps that follow a slice's first."""
         return self.length - 1
 
     @property
@@ -101,6 +103,7 @@ class SliceSampler:
         return _slice(self.length, self.pad, self.burn_in, self.stride, self.ends)
 
     def setup(self, table: TableView) -> None:
+        """Builds the index of episodes, if `by="episode"`."""
         if self.by == "episode":
             table.episode_slots(0)
 
@@ -150,6 +153,7 @@ class PrioritizedSliceSampler:
         return f"PrioritizedSliceSampler({self._starts}, {self.slice_reader})"
 
     def setup(self, table: TableView) -> None:
+        """Builds the sum tree."""
         self._starts.setup(table)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
@@ -167,7 +171,9 @@ class PrioritizedSliceSampler:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """`alpha`, `beta` and `eps`, which may have been annealed."""
         return self._starts.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state_dict`."""
         self._starts.load_state_dict(state)

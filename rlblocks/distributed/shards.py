@@ -249,10 +249,12 @@ class Shards:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the priority columns."""
         return list(self._traits[0].columns)
 
     @property
     def tracks_episodes(self) -> bool:
+        """Whether the shards join steps, so that a break in a stream needs `end_episode`."""
         return self._traits[0].tracks_episodes
 
     def sizes(self) -> list[int | None]:
