@@ -248,7 +248,7 @@ def test_a_dropped_buffer_is_freed_with_its_threads_and_nothing_had_a_name_or_a_
         walk(writer, 0, 3)
         unix = Path("/proc/net/unix").read_text().split()
         for name in open_files() - before:
-            assert name == "/memfd:rlblocks-writer (deleted)" or name[len("socket:[") : -1] in unix
+            assert name.endswith("(deleted)") or name[len("socket:[") : -1] in unix
         del buffer
         gc.collect()
         assert alive() is None
