@@ -505,6 +505,7 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(shards.sample, 1)
             assert not wait([waiting], 0.2).done
+            until(lambda: not inside(shards._coordinator, lambda self: self._write_is_due))
             kill(shards._coordinator)
             assert shards.failures() == []
             assert not wait([waiting], 0.2).done
