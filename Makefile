@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test bench test-versions test-lowest test-newest test-trainers
 
 demo: .venv/demo.installed
-	$(BIN)/python -m rlblocks.experiments --buffers fifo reservoir --seeds 0 1 --out results/demo
+	$(BIN)/python -m rlblocks.experiments --methods fifo lifelong --seeds 0 1 --out results/demo
 
 test: .venv/test.installed
 	$(BIN)/ruff check .

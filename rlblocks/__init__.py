@@ -6,6 +6,7 @@ from rlblocks.batch import Batch
 from rlblocks.blocks.coverage import CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
 from rlblocks.blocks.hindsight import Hindsight
+from rlblocks.blocks.merging import CountSampler, HashPriority, MergeAlike, MergedPriority
 from rlblocks.blocks.mixed import MixedSampler
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
 from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
@@ -21,16 +22,21 @@ from rlblocks.blocks.slices import PrioritizedSliceSampler, Slice, SliceSampler
 from rlblocks.buffer import Buffer
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.learning import (
+    EWC,
     DoubleQLoss,
     LinearSchedule,
     LossResult,
     QLoss,
+    agem_project,
     blend_errors,
     epsilon_greedy,
     generalized_advantages,
     hard_update,
     lambda_returns,
+    policy_distillation,
     soft_update,
+    td_targets,
+    value_distillation,
 )
 from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
@@ -40,11 +46,13 @@ from rlblocks.time.window import Window
 from rlblocks.view import TableView
 
 __all__ = [
+    "EWC",
     "FIFO",
     "AgePriority",
     "Batch",
     "Buffer",
     "CheckpointError",
+    "CountSampler",
     "CoveragePriority",
     "DiscountedReturn",
     "DoubleQLoss",
@@ -52,9 +60,12 @@ __all__ = [
     "DualSampler",
     "EvictionPolicy",
     "FrameStack",
+    "HashPriority",
     "Hindsight",
     "LinearSchedule",
     "LossResult",
+    "MergeAlike",
+    "MergedPriority",
     "Mix",
     "MixedSampler",
     "NStep",
@@ -79,12 +90,16 @@ __all__ = [
     "TimeFields",
     "UniformSampler",
     "Window",
+    "agem_project",
     "blend_errors",
     "epsilon_greedy",
     "generalized_advantages",
     "hard_update",
     "lambda_returns",
+    "policy_distillation",
     "prefetch",
     "presets",
     "soft_update",
+    "td_targets",
+    "value_distillation",
 ]

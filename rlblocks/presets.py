@@ -8,7 +8,7 @@ Every preset takes `Buffer`'s keyword arguments, `device` and `seed` among them.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +16,14 @@ from torch import Tensor
 from rlblocks.blocks.coverage import CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
 from rlblocks.blocks.hindsight import Hindsight
+from rlblocks.blocks.merging import CountSampler, HashPriority, MergeAlike, MergedPriority
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
 from rlblocks.blocks.samplers import DualSampler, PrioritizedSampler, TaskSampler, UniformSampler
 from rlblocks.blocks.slices import PrioritizedSliceSampler, SliceSampler
 from rlblocks.buffer import Buffer
-from rlblocks.checks import not_among, one_of, whole_number
+from rlblocks.checks import not_among, one_of, real_number, whole_number
 from rlblocks.time.fields import TimeFields
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "dual_memory",
     "fifo",
     "hindsight",
+    "lifelong",
     "prioritized",
     "prioritized_slices",
     "reservoir",
@@ -108,11 +110,12 @@ def reward(capacity: int, **options: Any) -> Buffer:
 
 
 def coverage(
-    capacity: int, field: str | None = None, *, refresh: int = 0, **options: Any
+    capacity: int, field: str | Sequence[str] | None = None, *, refresh: int = 0, **options: Any
 ) -> Buffer:
     """Keeps the rows with the fewest neighbours in `field`, by default `obs`; replays uniformly.
 
-    After each write, `refresh` held rows have their neighbours counted again.
+    `field` may list several, such as `["obs", "action"]`. After each write, `refresh` held rows
+    have their neighbours counted again.
     """
     return _buffer(
         capacity,
@@ -150,6 +153,40 @@ def dual_memory(
         eviction=DropLowest(column, keep_newest=short_term),
         sampler=DualSampler(short_term, short_term_share),
         refresh={column: refresh} if refresh else None,
+    )
+
+
+def lifelong(
+    capacity: int,
+    short_term: int | None = None,
+    *,
+    short_term_share: float = 0.3,
+    key: Any = None,
+    alpha: float = 0.5,
+    **options: Any,
+) -> Buffer:
+    """Keeps one copy of each transition: the newest, and a random sample of all earlier ones.
+
+    Equal transitions share a row, which has the newest one's fields and the column `"count"`. The
+    more often a transition was seen, the likelier it stays. `short_term_share` of a batch comes
+    from the last `short_term` steps, by default three tenths of the capacity, and the rest from
+    all rows by `count ** alpha`, with weights of 1. `key` says which rows are alike; see
+    `HashPriority`. It needs no task labels, and does best with `value_distillation` in the loss.
+    """
+    if short_term is None:
+        short_term = max(1, whole_number("capacity", capacity) * 3 // 10)
+    short_term = whole_number("short_term", short_term)
+    share = real_number("short_term_share", short_term_share, 0, 1)
+    return _buffer(
+        capacity,
+        options,
+        priorities={
+            "hash": HashPriority(_names(options) if key is None else key),
+            "count": MergedPriority("hash"),
+            "random_key": MergedPriority("hash", RandomPriority(), "max"),
+        },
+        eviction=MergeAlike("hash", "random_key", keep_newest=short_term),
+        sampler=CountSampler("count", alpha, short_term, share),
     )
 
 

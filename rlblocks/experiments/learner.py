@@ -24,7 +24,7 @@ class Learner:
         method = compared(experiment)[0]
         offers: dict[str, Any] = {"seed": seed, "total_steps": experiment.total_steps}
         offers |= {} if experiment.device == "cpu" else {"device": experiment.device}
-        recipe = method.agent(experiment.agent, experiment.capacity / experiment.total_steps)
+        recipe = method.agent(experiment.agent, experiment.capacity)
         self.agent = recipe.build(env.observation_space, env.action_space, **offers)
         self._update_takes = _update_parameters(self.agent)
         learns = [] if self._update_takes else ["learn"]

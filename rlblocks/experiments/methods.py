@@ -13,7 +13,7 @@ from rlblocks.experiments.names import unknown
 from rlblocks.experiments.recipes import Recipe
 
 _KEYS = ("name", "use", "agent", "buffer")
-_SCARCE = 1 / 30  # of a run's steps
+_SCARCE = 1000  # transitions: fewer cannot pin down what an earlier task taught
 
 
 @attrs.frozen
@@ -36,9 +36,7 @@ _COMBINED = {
 def built_in_methods() -> dict[str, Any]:
     """The buffer of every method that has a name."""
     buffers = built_in_buffers()
-    return buffers | {
-        name: buffers[each.buffer] for name, each in _COMBINED.items() if each.buffer in buffers
-    }
+    return buffers | {name: buffers[each.buffer] for name, each in _COMBINED.items()}
 
 
 @attrs.frozen
@@ -86,13 +84,13 @@ class Method:
         """Whether its agent differs from `default` by more than options."""
         return self.own_agent is not None and self.own_agent.factory is not default.factory
 
-    def agent(self, default: Recipe, memory: float = 1.0) -> Recipe:
-        """Its agent, if `default` is the experiment's and `memory` the share of steps held."""
+    def agent(self, default: Recipe, capacity: int = _SCARCE) -> Recipe:
+        """Its agent at this capacity, in an experiment whose agent is `default`."""
         agent = self.own_agent or default
         takes = inspect.signature(agent.factory).parameters
         options = {} if self.has_other_agent(default) else dict(default.options)
         wanted = self.base.needs | self.base.if_offered
-        wanted |= self.base.if_scarce if memory < _SCARCE else {}
+        wanted |= self.base.if_scarce if capacity < _SCARCE else {}
         options |= {key: value for key, value in wanted.items() if key in takes}
         options |= self.own_agent.options if self.own_agent else self.agent_options
         return attrs.evolve(agent, options=options)

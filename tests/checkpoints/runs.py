@@ -95,6 +95,8 @@ KINDS = {
     "surprise": presets.surprise,
     "reward": presets.reward,
     "coverage": partial(presets.coverage, refresh=3),
+    "lifelong": presets.lifelong,
+    "lifelong-merging": partial(presets.lifelong, key=lambda rows: rows.arrivals**2 % 199),
     **{
         f"dual_memory {keep}": partial(presets.dual_memory, short_term=4, keep=keep, gamma=0.3)
         for keep in ("reservoir", "surprise", "reward", "coverage", "return")

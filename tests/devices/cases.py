@@ -17,6 +17,7 @@ _CASES = [
     ("reward", {}),
     ("coverage", {"refresh": 4}),
     ("dual_memory", {"keep": "surprise"}),
+    ("lifelong", {}),
     ("task_balanced", {"by": "task", "keep": "surprise", "max_tasks": 4}),
     ("slices", {"length": 3, "by": "episode", "pad": True, "burn_in": 1}),
     ("prioritized_slices", {"length": 3}),

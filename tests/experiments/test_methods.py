@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlblocks import presets
-from rlblocks.experiments import Results, Task, plot_capacities, plot_results, run
+from rlblocks.experiments import DoubleDQN, Results, Task, plot_capacities, plot_results, run
 from tests.experiments.toys import AlwaysFirst, Guess, tiny
 
 
@@ -253,3 +253,21 @@ def test_a_seed_that_diverges_is_recorded_and_the_others_go_on(tmp_path, symptom
     assert built == [0, 0, 1, 0]  # each call's trial, and each run once
     assert "1 (+1 failed)" in results.table()
     assert "0 (+1 failed)" in results.select(["prioritized"], [0]).table("prioritized")
+
+
+@pytest.mark.parametrize(("capacity", "frozen"), [(1000, 0), (2, 2)])
+def test_lifelong_freezes_anchors_only_when_memory_is_scarce(capacity, frozen):
+    built = []
+
+    class Watched(DoubleDQN):
+        def end_stage(self, task, buffer):
+            super().end_stage(task, buffer)
+            built.append(buffer.contents())
+
+    agent = {"use": Watched, "hidden": [4]}
+    quietly(tiny(buffers=["lifelong"], agent=agent, capacity=capacity))
+    assert (built[-1].anchor_from < 0).sum() == frozen
+    assert torch.equal(built[-1]["return"], built[-1].reward)
+    assert frozen or (len(built[-1]), built[-1]["count"].sum()) == (8, 80)
+    with pytest.warns(UserWarning, match="'anchor': AlwaysFirst goes without"):
+        quietly(tiny(buffers=["lifelong"], agent=AlwaysFirst))

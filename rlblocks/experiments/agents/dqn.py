@@ -81,7 +81,7 @@ class DoubleDQN:
         if not isinstance(floor, bool):
             raise ValueError(f"floor must be true or false, got {floor!r}")
         self._floor = floor
-        horizon = {"horizon": _LONGEST_RETURN} if self.gamma > 0.995 else {}
+        horizon: dict[str, Any] = {"horizon": _LONGEST_RETURN} if self.gamma > 0.995 else {}
         self.needed_readers = [DiscountedReturn(self.gamma, **horizon)] if floor else []
         self._extra_loss = loss_function(extra_loss)
         self._consolidation = Consolidation(

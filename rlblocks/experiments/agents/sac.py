@@ -19,6 +19,7 @@ from rlblocks.learning import policy_distillation, td_targets
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _FIRST_TEMPERATURE = 0.1
+_ANCHOR_SCALE = 0.2  # so that the weights that suit DoubleDQN suit this agent too
 
 
 class SAC:
@@ -29,7 +30,8 @@ class SAC:
     learned fastest. Raises ValueError for a bad setting, or actions that are no bounded `Box`.
 
     Args:
-        anchor: The weight of `policy_distillation` toward the policy stored with each transition.
+        anchor: The weight of a fifth of `policy_distillation`, toward the policy stored with
+            each transition.
         anchor_rate: How far a replay moves the stored policy toward the present one.
         frozen_anchor: If above 0, a stage's end freezes its anchors, with this weight.
         consolidate: "ewc", with `ewc_strength`, or "agem". Both act on the actor alone.
@@ -129,7 +131,8 @@ class SAC:
         loss = loss + (errors.square() * rows.weights()).mean()
         if self._anchors:
             (strengths, rates), anchors = self._anchors.terms(rows), rows["anchor"]
-            loss = loss + policy_distillation(_gaussian(policy), _gaussian(anchors), strengths)
+            distance = policy_distillation(_gaussian(policy), _gaussian(anchors), strengths)
+            loss = loss + _ANCHOR_SCALE * distance
         if self._extra_loss is not None:
             loss = loss + self._extra_loss(self, batch)
         self._optimizer.zero_grad()
