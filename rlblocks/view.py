@@ -26,7 +26,7 @@ class TableView:
     so. A compiled or captured step cannot build an index, so ask for it in your block's `setup`.
     """
 
-    __slots__ = ("_readers", "_store")
+    __slots__ = ("__weakref__", "_readers", "_store")
 
     def __init__(self, store: Store, readers: tuple[Any, ...] = ()) -> None:
         self._store, self._readers = store, readers

@@ -35,7 +35,8 @@ class Listeners:
         while store.changes:
             slots, spare = store.changes[0], store.capacity
             slots = slots[slots < spare] if store.on_host else slots.masked_fill(slots == spare, 0)
-            self._blocks = {key: ref for key, ref in self._blocks.items() if ref() is not None}
+            for key in [key for key, ref in self._blocks.items() if ref() is None]:
+                del self._blocks[key]  # in place: dynamo would rebuild a new dict without weakrefs
             self._untold += [(ref(), slots) for ref in self._blocks.values()]
             del store.changes[0]
         while self._untold:

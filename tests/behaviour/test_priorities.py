@@ -278,3 +278,37 @@ def test_coverage_compares_no_more_than_its_cap(kit):
     buffer.extend({"obs": np.arange(499.0)})
     buffer.add({"obs": 0.5})
     assert seen == [16, 9]
+
+
+@pytest.mark.parametrize(("capacity", "call"), [(2000, 400), (600, 4)])
+def test_coverage_finds_twins_that_its_sample_misses(kit, capacity, call):
+    obs = np.random.default_rng(0).normal(size=(capacity, 32)).astype("f")
+    buffer = kit.preset("coverage", capacity)
+    buffer.extend({"obs": obs})
+    for part in np.split(obs[: 10 * call][:400], min(10, 400 // call)):
+        buffer.extend({"obs": part})
+    assert len(np.unique(buffer.held("obs"), axis=0)) == capacity
+
+
+def test_coverage_has_a_radius_that_reaches_the_nearest_rows_of_a_grid(kit):
+    # One-hot cells: those of a cluster differ in one cell, and the loners in about thirty.
+    cells = np.random.default_rng(0).integers(5, size=(30, 40))
+    cells[:24], cells[:24, 0] = cells[0], np.arange(24) % 4
+    cells[:24] = (cells[:24] + np.arange(24)[:, None] // 4 * (np.arange(40) > 0)) % 5
+    cells[20:24, 1:] = np.arange(39) % 5
+    buffer = kit.preset("coverage", 30)
+    buffer.extend({"obs": np.eye(5)[cells]})
+    scores = buffer.held("coverage")
+    assert max(scores[:24]) < 0.5 and min(scores[24:]) > 0.95
+
+
+def test_coverage_compares_several_fields_and_may_be_shared(kit):
+    assigner = CoveragePriority(["obs", "action"], max_compared=2)
+    buffers = [kit.buffer(4, priorities={"c": assigner}) for _ in range(2)]
+    for buffer, actions in zip(buffers, ([0, 0, 0, 1], [0, 1, 2, 3]), strict=True):
+        buffer.extend({"obs": np.zeros(4), "action": np.array(actions)})
+    buffers[1].update_items(buffers[1].contents().ids[:1], {"action": np.array([1])})
+    for buffer, twins in zip(buffers, ([2, 2, 2, 0], [1, 1, 0, 0]), strict=True):
+        buffer.load_state_dict(buffer.state_dict())
+        buffer.refresh("c")
+        np.testing.assert_allclose(buffer.held("c"), 1 / (1 + np.array(twins) * 4 / 3), atol=0.01)

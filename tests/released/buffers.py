@@ -124,6 +124,8 @@ LAYOUTS = {
     "segments": "reservoir_slices-plain reservoir_slices-pad_burn_in",
 }
 STORED = " ".join(LAYOUTS.values()).split()
+# The release's coverage scores missed twins. What it stored opens as it was, but new rows differ.
+RESCORED = [*(name for name in BUFFERS if name.startswith("coverage")), "tasks"]
 
 
 def build(name, capacity=CAPACITY, seed=0, **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.buffers import BUFFERS, STORED, build
+from tests.released.buffers import BUFFERS, RESCORED, STORED, build
 from tests.released.scope import EVERYTHING, each_on_a_backend
 from tests.released.script import assert_as_released, whole_run
 
@@ -18,7 +18,7 @@ def traces():
     return json.loads(gzip.decompress(Path(__file__).with_name("traces.json.gz").read_bytes()))
 
 
-@each_on_a_backend(BUFFERS if EVERYTHING else STORED)
+@each_on_a_backend([name for name in (BUFFERS if EVERYTHING else STORED) if name not in RESCORED])
 def test_a_run_is_as_released(name, backend):
     assert_as_released(whole_run(build(name, backend=backend)), traces()[name])
 
