@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,7 +31,7 @@ class _Outputs:
         self.arrays = [np.empty((*shape, *each.shape[1:]), each.dtype) for each in sources]
         self.nbytes = sum(array.nbytes for array in self.arrays)
         self._plan = np.array(plan, np.int64)
-        self._plan[7::4] = [array.ctypes.data for array in self.arrays]
+        self._plan[5 : 2 + 4 * len(sources) : 4] = [array.ctypes.data for array in self.arrays]
         self.plan_at = self._plan.ctypes.data
         # A tensor's storage refers to its array, so these counts return only when all are gone.
         self.idle = sum(map(sys.getrefcount, self.arrays))
@@ -48,23 +49,21 @@ class Gather:
             if from_numpy(storage.arrays[key][:0]).dtype != storage.tensors[key].dtype
         }
         spans = [storage.spans[key] for key in keys]
-        # The fields with the least stride are the packed ones, if there are any.
-        stride = min((span[1] for span in spans), default=0)
-        packed = [span for span in spans if span[1] == stride] or [(0, 0, 0)]
-        start, stop = min(span[0] for span in packed), max(span[0] + span[2] for span in packed)
         if ids is not None:
-            self._sources.insert(0, ids.numpy())
-            spans.insert(0, (ids.data_ptr(), 8, 8))
-        self._plan = [len(spans), start, stride, min(stop - start, _PREFETCHED_BYTES)]
-        self._plan += [number for span in spans for number in (*span, 0)]
+            self._sources.append(ids.numpy())
+            spans.append((ids.data_ptr(), 8, 8))
+        ranges = _merged(span for span in spans if span[2] <= _PREFETCHED_BYTES)
+        self._plan = [len(spans), len(ranges), *(number for span in spans for number in (*span, 0))]
+        self._plan += [number for each in ranges for number in each]
         self._kept: list[_Outputs] = []
 
     def __call__(self, slots: Tensor, row: int) -> tuple[dict[Any, Tensor], Tensor | None]:
         if not self._sources:
             return {}, None
-        shape, slots_at = tuple(slots.shape), slots.data_ptr()
+        shape: Any = slots.shape
+        slots_at = slots.data_ptr()
         if row >= 0:
-            shape, slots_at = shape[1:], slots_at + 8 * row * shape[1]
+            shape, slots_at = (shape[1],), slots_at + 8 * row * shape[1]
         for outputs in self._kept:
             if outputs.shape == shape and sum(map(sys.getrefcount, outputs.arrays)) == outputs.idle:
                 break
@@ -77,7 +76,7 @@ class Gather:
             row_loops.gather_rows(outputs.plan_at, slots_at, 0, outputs.count)
         else:
             self._in_two_threads(outputs, slots_at, [slots, *tensors])
-        ids = tensors.pop(0) if self._with_ids else None
+        ids = tensors.pop() if self._with_ids else None
         values = dict(zip(self._keys, tensors))  # noqa: B905  (a keyword doubles its cost)
         if self._foreign:
             values |= {key: values[key].view(dtype) for key, dtype in self._foreign.items()}
@@ -95,6 +94,17 @@ class Gather:
             return fill(0, outputs.count)
         fill(0, half)
         return other.result()
+
+
+def _merged(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Joins the spans that lie next to each other in one row."""
+    merged: list[tuple[int, int, int]] = []
+    for start, stride, width in sorted(spans):
+        if merged and merged[-1][1] == stride and start <= merged[-1][0] + merged[-1][2] + 32:
+            first = merged.pop()[0]
+            start, width = first, start + width - first
+        merged.append((start, stride, width))
+    return merged
 
 
 @functools.cache

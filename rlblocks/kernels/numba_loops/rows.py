@@ -69,16 +69,17 @@ def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
 
 @threaded
 def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
-    """The plan: the count of arrays; the address, stride and bytes to prefetch of a row; then the
-    address, stride, bytes and target of each array, of which the first is prefetched too."""
+    """The plan: the counts of arrays and of ranges to prefetch; the address, stride, bytes and
+    target of each array; then the address, stride and bytes of each range."""
     plan, slots = i64(plan_at), i64(slots_at)
+    ranges = 2 + 4 * plan[0]
     for block in range(start - AHEAD, stop, AHEAD):
-        for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
-            prefetch(plan[4] + plan[5] * slots[i])
-            _prefetch_row(plan[1] + plan[2] * slots[i], plan[3])
+        for k in range(ranges, ranges + 3 * plan[1], 3):
+            for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
+                _prefetch_row(plan[k] + plan[k + 1] * slots[i], plan[k + 2])
         if block >= start:
             end = min(block + AHEAD, stop)
-            for k in range(4, 4 + 4 * plan[0], 4):
+            for k in range(2, ranges, 4):
                 _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
 
 
