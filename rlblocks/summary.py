@@ -127,7 +127,9 @@ def _bytes_in(part: Any, seen: set[int]) -> int:
     if own and hasattr(part, "__dict__"):
         # What is shared with other tables, or only kept to be reused, is not the table's.
         part = {
-            n: v for n, v in vars(part).items() if n not in ("shared", "vouched", "_kept_views")
+            n: v
+            for n, v in vars(part).items()
+            if n not in ("shared", "vouched", "reused", "_kept_views")
         }
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(_bytes_in(each, seen) for each in parts)

@@ -121,7 +121,8 @@ class TableView:
 
     @property
     def ids(self) -> Tensor:
-        """int64 `[capacity]`: the id of each slot's row; negative for an empty slot."""
+        """int64 `[capacity]`: the id of each slot's row; for an empty slot a negative number, which
+        calls that take ids skip."""
         return self._exposed(self._store.ledger.ids)
 
     def locate(self, ids: Any) -> Tensor:
@@ -149,11 +150,11 @@ class TableView:
 
     def highest(self, name: str, count: int | None = None) -> Tensor:
         """float64 `[]`, or `[count]`: the highest priority that a column has seen, at least 1."""
-        store, highest = self._store, self._store.column(name).highest
+        store = self._store
+        highest = (store.columns.get(name) or store.column(name)).highest
         if count is None:
             return highest.clone()
-        repeated = store.kernels.repeat(highest, whole_number("count", count, 0))
-        return store.kernels.vouch(store.ledger, "priorities", repeated)
+        return store.kernels.repeat_highest(store.ledger, highest, int(count))
 
     # For samplers
 
@@ -165,9 +166,8 @@ class TableView:
         """int64 `[count]`: drawable slots, uniformly and with replacement."""
         store, kernels = self._store, self._store.kernels
         if store.gate is None:
-            slots = kernels.random_slots(store.ledger, int(count))
-        else:
-            slots = kernels.random_members(store.ledger, store.drawable, int(count))
+            return kernels.random_slots(store.ledger, int(count))
+        slots = kernels.random_members(store.ledger, store.drawable, int(count))
         return kernels.vouch(store.ledger, "slots", slots)
 
     def episode_slots(self, count: int) -> Tensor:
@@ -229,14 +229,21 @@ class TableView:
     # For assigners and eviction policies
 
     def ranked(
-        self, name: str, *, keep_newest: int = 0, by: str | None = None, limit: int = 64
+        self,
+        name: str,
+        *,
+        keep_newest: int = 0,
+        by: str | None = None,
+        limit: int = 64,
+        drawable: bool = False,
     ) -> Ranked:
         """The held rows in the order of the column `name`.
 
         The newest `keep_newest` arrivals are left out. With `by`, rows are ranked within each
-        value of that integer field, which has at most `limit` values at once.
+        value of that integer field, which has at most `limit` values at once. With `drawable`, only
+        drawable rows are ranked, and no empty slots are given: the choice for a sampler.
         """
-        return Ranked(self._store, name, keep_newest, by, limit)
+        return Ranked(self._store, name, keep_newest, by, limit, drawable)
 
     def keyed(self, name: str) -> Keyed:
         """The held rows by their exact value in the column `name`."""

@@ -41,9 +41,9 @@ class NStep:
         names, row = window.names, {}
         if self.n > 1:
             row[names.reward] = window.discounted_sum(names.reward, self.gamma, self.n)
-            last = self.from_last
+            last: Any = self.from_last
             if last is None:
-                last = tuple([name for name in window.fields if name.startswith("next_")])
+                last = [name for name in window.fields if name[:5] == "next_"]
             flags = [names.terminated, names.truncated] if names.truncated else [names.terminated]
             window.cover(self.n, (names.next_obs, *flags, *last))
         for name in self.sums:

@@ -114,7 +114,8 @@ class PrioritizedSampler:
         self._weighted(table)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
-        return self._weighted(table).draw_with_weights(batch_size, self._beta, self.stratified)
+        weighted = table.weighted(self.name, self.alpha, self.eps, self.normalize)
+        return weighted.draw_with_weights(batch_size, self._beta, self.stratified)
 
     def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
         """float64 `[]` each: the sum of the drawable rows' `(priority + eps) ** alpha`, and the

@@ -15,7 +15,7 @@ from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, pick, take
 from rlblocks.storage.inputs import as_flags, as_integers
-from rlblocks.storage.nesting import Key, keys_under, nest
+from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, nest
 from rlblocks.storage.schema import Schema
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
@@ -26,7 +26,7 @@ from rlblocks.time.linked import Linked
 from rlblocks.time.reading import Reading, checked_readers
 from rlblocks.time.staged import Staged
 from rlblocks.time.streams import Streams
-from rlblocks.time.window import Window
+from rlblocks.time.window import Window, named
 from rlblocks.view import TableView
 
 
@@ -61,7 +61,8 @@ class Engine:
         self._fixed += [time.obs, time.next_obs] * bool(store.links and store.links.shares_frames)
         self._required, self._process = required, forks.process
         self.epoch: object = None  # the one that drew last
-        self._draws = store.ledger.draws.numpy() if store.on_host else None
+        # So that a refused call can take its random numbers back. A device's cannot be read.
+        self._draws: Any = store.ledger.draws.numpy() if store.on_host else None
 
     # Writing
 
@@ -85,38 +86,31 @@ class Engine:
             data, single, store.declared, store.columns, store.reward
         )
         rows = writing.parse(store, schema, data, single)
-        count, streams = rows.count, self.streams.numbers(streams, rows.count)
-        mask = None if mask is None else as_flags("mask", mask, count, store.device)
+        count, order = rows.count, None
+        if type(streams) is not int or not 0 <= streams < self.streams.count:
+            streams = self.streams.numbers(streams, count)
+        if mask is not None or not store.on_host:
+            rows, streams, order = self._unmasked(rows, streams, mask)
+        if not rows.count:
+            return store.ledger.ids.new_full((count,), -1)
+        ids = self._offer(schema, eviction, self.joiner.join, rows, streams)
+        if order is None or single:
+            return ids
+        return ids.new_full((count,), -1).scatter_(0, order, ids)
+
+    def _unmasked(self, rows: Incoming, streams: Any, mask: Any) -> tuple[Incoming, Any, Any]:
+        """The rows that count, their streams, and where they stood if any were left out."""
+        store = self.store
+        mask = None if mask is None else as_flags("mask", mask, rows.count, store.device)
         if not store.on_host and isinstance(streams, Tensor):
             known = streams < self.streams.count
             store.faults.count("stream", ~known, mask)
             if self.layout is not Layout.DIRECT:
                 mask = known if mask is None else mask & known
-        order = None
-        if mask is not None:
-            order, real = chosen_first(mask)
-            rows, streams = (
-                rows.select(order, real),
-                streams if isinstance(streams, int) else streams[order],
-            )
-        if not rows.count:
-            return store.ledger.ids.new_full((count,), -1)
-        steps, draws = store.steps, self._random_state()
-        try:
-            if rows.carried:
-                writing.screen_carried(store, rows)
-            if store.schema is None:
-                store.steps = self.prepare(schema.fields, rows)
-            offer = self.joiner.join(rows, streams)
-            ids = self._offer(schema, offer, eviction, draws)
-        except BaseException:
-            if store.schema is None and store.unfinished is None:
-                store.steps = steps
-            raise
-        if single:
-            return None
-        ids = ids if offer.step_ids is None else offer.step_ids(ids)
-        return ids if order is None else ids.new_full((count,), -1).scatter_(0, order, ids)
+        if mask is None:
+            return rows, streams, None
+        order, real = chosen_first(mask)
+        return rows.select(order, real), streams if type(streams) is int else streams[order], order
 
     def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
         """Checks the fields of the first steps. Returns the table's room for their rows."""
@@ -128,36 +122,47 @@ class Engine:
                 index.check_fields(steps.fields)
         return steps
 
-    def _offer(self, schema: Schema, offer: Offer, eviction: Any, draws: int | None) -> Tensor:
-        store = self.store
-        bound = store.id_bound
+    def _offer(self, schema: Schema, eviction: Any, join: Any, given: Any, option: Any) -> Tensor:
+        """Writes the rows that `join(given, option)` makes of new steps, or of a cut."""
+        store, rows = self.store, given if type(given) is Incoming else None
         if store.changes is not None:
             self.listeners.tell(store, self.view)
+        steps, bound = store.steps, store.id_bound
+        draws = self._draws.item() if store.on_host else None
         try:
+            if rows is not None and rows.carried:
+                writing.screen_carried(store, rows)
+            if store.schema is None:
+                store.steps = self.prepare(schema.fields, rows)
+            offer = join(given, option)
             ids = writing.write(store, self.view, schema, offer, eviction)
         except BaseException as error:
-            if store.id_bound == bound and store.unfinished is None:
-                self._restore(draws)
-                waits = isinstance(self.joiner, Staged) and self.joiner.reach.after
-                if waits and store.schema is not None and isinstance(error, ValueError | TypeError):
-                    error.add_note(
-                        f"The cause may be one of a stream's last {waits} steps, which blocks see "
-                        "only now. end_episode(discard=True) drops the steps that wait."
-                    )
+            if store.unfinished is None and store.id_bound == bound:
+                self._after_refusal(error, steps, draws)
             raise
         if store.changes:
             self.listeners.tell(store, self.view)
-        return ids
+        return ids if offer.step_ids is None or given.single else offer.step_ids(ids)
+
+    def _after_refusal(self, error: BaseException, steps: Steps, draws: int | None) -> None:
+        store, waits = self.store, isinstance(self.joiner, Staged) and self.joiner.reach.after
+        if draws is not None:
+            self._draws[...] = draws
+        if isinstance(error, MissingFieldError) and self._on_read is not None:
+            error.add_note('Blocks see the fields that a reader adds only with join="write".')
+        if store.schema is None:
+            store.steps = steps
+        elif waits and isinstance(error, ValueError | TypeError):
+            error.add_note(
+                f"The cause may be one of a stream's last {waits} steps, which blocks see only "
+                "now. end_episode(discard=True) drops the steps that wait."
+            )
 
     def cut(self, streams: Any, discard: bool, eviction: Any) -> None:
         self.note_change()
-        numbers, schema, draws = (
-            self.streams.named(streams),
-            self.store.schema,
-            self._random_state(),
-        )
-        if schema is not None:
-            self._offer(schema, self.joiner.cut(numbers, discard), eviction, draws)
+        numbers = self.streams.named(streams)
+        if self.store.schema is not None:
+            self._offer(self.store.schema, eviction, self.joiner.cut, numbers, discard)
 
     def update(self, ids: Any, values: Mapping[str, Any], reduce: str | None) -> None:
         store = self.store
@@ -199,14 +204,6 @@ class Engine:
             forks.object_to_change(self.store.directory)
             self._process = forks.process
 
-    def _random_state(self) -> int | None:
-        return self._draws.item() if self._draws is not None and self.store.on_host else None
-
-    def _restore(self, draws: int | None) -> None:
-        """Takes back the random numbers of a call that was refused."""
-        if draws is not None and self._draws is not None:
-            self._draws[...] = draws
-
     # Reading
 
     def sample(
@@ -214,7 +211,8 @@ class Engine:
     ) -> Batch:
         """`readers` are those of the call, if they differ from the table's own."""
         store, view, reading = self.store, self.view, self._on_read
-        batch_size = whole_number("batch_size", batch_size)
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = whole_number("batch_size", batch_size)
         if readers is not None:
             reading = reading_for_call(self.reading, self.layout, readers)
             view = TableView(store, readers)
@@ -224,25 +222,29 @@ class Engine:
             )
         if store.changes is not None:
             self.listeners.tell(store, self.view)
-        draws = self._random_state()
+        draws = self._draws.item() if store.on_host else None
         try:
-            if batches is None:
-                return self._read(*sampling.draw(store, view, sampler, batch_size), reading)
-            shape = whole_number("batches", batches), batch_size
-            parts = []
-            for _ in range(shape[0]):  # copied, as a sampler may fill one tensor again and again
-                slots, weights, void = sampling.draw(store, view, sampler, batch_size)
-                parts.append((slots.clone(), weights, void))
-            slots, weights = (
-                torch.cat([part[0] for part in parts]),
-                torch.cat([part[1] for part in parts]),
-            )
-            voids = [void.expand(batch_size) for _, _, void in parts if void is not None]
-            batch = self._read(slots, weights, torch.cat(voids) if voids else None, reading)
-            return reshaped(batch, shape)
+            if batches is not None:
+                return self._sample_many(batches, batch_size, sampler, view, reading)
+            slots, weights, void = sampling.draw(store, view, sampler, batch_size)
+            return self._read(slots, weights, void, reading)
         except BaseException:
-            self._restore(draws)
+            if draws is not None:
+                self._draws[...] = draws
             raise
+
+    def _sample_many(
+        self, batches: int, size: int, sampler: Any, view: TableView, reading: Reading | None
+    ) -> Batch:
+        shape, slots, weights, voids = (whole_number("batches", batches), size), [], [], []
+        for _ in range(shape[0]):
+            drawn = sampling.draw(self.store, view, sampler, size)
+            slots.append(drawn[0].clone())  # a sampler may fill one tensor again and again
+            weights.append(drawn[1])
+            if drawn[2] is not None:
+                voids.append(drawn[2].expand(size))
+        void = torch.cat(voids) if voids else None
+        return reshaped(self._read(torch.cat(slots), torch.cat(weights), void, reading), shape)
 
     def readers_for(self, sampler: Any, readers: Any) -> tuple[Any, ...] | None:
         """The readers of a call with these blocks; `None` if they are the table's own."""
@@ -259,7 +261,7 @@ class Engine:
     ) -> Batch:
         store, steps = self.store, self.store.steps
         if reading is None:
-            values, ids = steps.read(store.kernels, slots, steps.keys, -1, True)
+            values, ids = steps.read(store.kernels, slots, steps.keys, (), True)
             fields = nest(values) if steps.nested else values
         else:
             links, after = store.links, reading.reach.after
@@ -269,7 +271,7 @@ class Engine:
                 places = store.kernels.window(links, slots, reading.centre, after)
             window = Window(store, store.kernels, steps, self.time, places, reading.centre)
             values, ids = reading(window, links is not None and links.reach.crosses)
-            fields = values if _FLAT.issuperset(map(type, values)) else nest(values)
+            fields = named(values)
         if void is not None:
             ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
         return Batch(fields, ids, weights)  # type: ignore[arg-type]
@@ -283,12 +285,17 @@ class Engine:
         slots = store.locate(ids).view(-1)
         if not store.steps.keys:
             raise ValueError("cannot get rows: the buffer has had none, and so has no fields")
-        void = store.kernels.undrawable(store.ledger, store.gate, slots)
-        batch = self._read(slots.masked_fill(void, 0), (~void).float(), void, reading)
-        if not (store.on_host and not void.any()):
-            batch = Batch(
-                mapped(batch, lambda values: pick(~void, values)).fields, batch.ids, batch.weights
-            )
+        weights = store.kernels.repeat(store.ledger.shared.one, slots.shape[0])
+        if (
+            store.on_host
+            and store.kernels.first_bad_draw(store.ledger, store.gate, slots, weights) < 0
+        ):
+            batch = self._read(slots, weights, None, reading)
+        else:
+            void = store.kernels.undrawable(store.ledger, store.gate, slots)
+            batch = self._read(slots.masked_fill(void, 0), weights, void, reading)
+            zeroed = mapped(batch, lambda values: pick(~void, values))
+            batch = Batch(zeroed.fields, batch.ids, zeroed.weights)
         return batch if ids.ndim == 1 else reshaped(batch, tuple(ids.shape))
 
     def contents(self) -> Batch:
@@ -333,6 +340,3 @@ class Engine:
             f"no step has its window of {reach.width} steps yet (on read, the capacity must hold "
             f"that many for every stream{advice})"
         )
-
-
-_FLAT = {str}

@@ -51,7 +51,7 @@ def choose_layout(
                 f"{what} steps is longer than the capacity, {capacity}; raise the capacity"
             )
         if segment > 1 or (by_sampler and not in_order):
-            return _segments(width, eviction, sampler)
+            return _segments(width, eviction)
         return Layout.LINKED
     if join == "read" or reading.reads_episode:
         return Layout.LINKED
@@ -64,15 +64,13 @@ def choose_layout(
     return Layout.LINKED if on_read else Layout.STAGED
 
 
-def _segments(width: int, eviction: Any, sampler: Any) -> Layout:
+def _segments(width: int, eviction: Any) -> Layout:
     if getattr(eviction, "segment", 0) < width:
         raise ValueError(
             f"{eviction} does not keep {width} consecutive steps together, so it has no slices; "
             f"use FIFO(), or Reservoir(segment={2 * width}) as presets.reservoir_slices does, or "
             'join="write" to store each slice as one row'
         )
-    if getattr(sampler, "by", None) == "episode":
-        raise ValueError('a reservoir holds segments, not episodes: use by="start", or FIFO()')
     return Layout.SEGMENTS
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlblocks.kernels.structures import MOST_WEIGHT, RIGHT, UNKNOWN
 from rlblocks.storage.inputs import as_integers, as_reals
 from rlblocks.table.store import Store
 from rlblocks.view import TableView
@@ -20,27 +21,31 @@ def draw(
     kernels, ledger, result = store.kernels, store.ledger, sampler(count, view)
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"a sampler must return (slots, weights), got {type(result).__name__}")
-    slots, weights = as_integers("a sampler's slots", result[0], store.device), result[1]
+    slots, weights = result
+    known_slots = kernels.trust(ledger, "slots", slots)
+    if known_slots == UNKNOWN:
+        slots = as_integers("a sampler's slots", slots, store.device)
     if slots.shape != (count,):
         raise ValueError(f"a sampler's slots must have shape [{count}], got {list(slots.shape)}")
-    known_slots = kernels.is_vouched(ledger, "slots", slots)
     if weights is None:
-        weights, known_weights = kernels.repeat(ledger.shared.one, count), True
+        weights, known_weights = kernels.repeat(ledger.shared.one, count), RIGHT
     else:
-        weights = as_reals("weights", weights, store.device)
+        known_weights = kernels.trust(ledger, "weights", weights)
+        if known_weights == UNKNOWN:
+            weights = as_reals("weights", weights, store.device)
         if weights.shape != (count,):
             shape = list(weights.shape)
             raise ValueError(f"a sampler's weights must have shape [{count}], got {shape}")
-        known_weights = kernels.is_vouched(ledger, "weights", weights)
     if not store.on_host:
-        return _counted(store, slots, weights, known_slots, known_weights)
-    if not known_slots and (at := kernels.first_undrawable(ledger, store.gate, slots)) >= 0:
-        raise _not_drawable(store, int(slots[at]))
-    if not known_weights:
-        weights, at = kernels.copy_weights(weights)
-        if at >= 0:
-            got = weights[at].item()
-            raise ValueError(f"a sampler's weights must be finite and not negative; got {got}")
+        return _counted(store, slots, weights, known_slots == RIGHT, known_weights == RIGHT)
+    if known_weights == UNKNOWN:
+        weights = kernels.copy_as_float(weights)
+    right = known_slots == known_weights == RIGHT
+    if not right and (at := kernels.first_bad_draw(ledger, store.gate, slots, weights)) >= 0:
+        if kernels.undrawable(ledger, store.gate, slots)[at]:
+            raise _not_drawable(store, int(slots[at]))
+        got = weights[at].item()
+        raise ValueError(f"a sampler's weights must be finite and not negative; got {got}")
     return slots, weights, None
 
 
@@ -52,7 +57,7 @@ def _counted(
     if not (known_slots and known_weights):
         weights = weights.to(torch.float32)
         bad = store.kernels.undrawable(store.ledger, store.gate, slots)
-        bad = bad if known_weights else bad | store.kernels.bad_weights(weights)
+        bad = bad if known_weights else bad | (weights.clamp(0, MOST_WEIGHT) != weights)
         store.faults.count("slot", bad, ~empty)
         slots, void = slots.masked_fill(bad, 0), empty | bad
     return slots, weights.masked_fill(void, 0), void

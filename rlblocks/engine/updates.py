@@ -11,7 +11,7 @@ from rlblocks.checks import not_among, one_of
 from rlblocks.engine.writing import assign
 from rlblocks.kernels.structures import FILLER, REMOVED
 from rlblocks.storage.fields import cast
-from rlblocks.storage.indexing import pick, put, take
+from rlblocks.storage.indexing import put, take
 from rlblocks.storage.inputs import as_numbers, as_objects, as_reals, as_tensor, copied
 from rlblocks.storage.nesting import Key, flatten, label, names, root
 from rlblocks.table.columns import Column
@@ -19,7 +19,7 @@ from rlblocks.table.rows import HeldRows, Rows
 from rlblocks.table.store import Store
 from rlblocks.view import TableView
 
-_REDUCTIONS = {"add": "sum", "max": "amax"}
+_TENSORS = {Tensor}
 
 
 def update(
@@ -29,15 +29,22 @@ def update(
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"values must map names to values, got {type(values).__name__}")
     if reduce is not None:
-        one_of("reduce", reduce, *_REDUCTIONS)
-    slots, priorities, fields = store.locate(ids), [], {}
+        one_of("reduce", reduce, "add", "max")
+    # Reading any other values may run the user's code, and that another update.
+    briefly = type(values) is dict and _TENSORS.issuperset(map(type, values.values()))
+    slots, priorities, fields = store.locate(ids, briefly and store.changes is None), [], {}
     for name, value in values.items():
         column = store.columns.get(name)
         if column is not None:
-            at, given = _align(name, slots, as_reals(name, value, store.device), ())
+            given = as_reals(name, value, store.device)
+            if reduce is not None and not given.ndim:  # one number for all, as in counting visits
+                given = given.expand(slots.shape).contiguous()
+            at, given = _align(name, slots, given, ())
             if reduce is not None:
                 at, given = _screened(store, column, at, given, only_finite=True)[1:]
-                given = _reduced(store, column.values, at, given.double(), reduce)
+                given = store.kernels.combine(
+                    store.ledger, column.values, at, given, reduce == "add"
+                )
             priorities.append(
                 _screened(store, column, at, given.clone() if store.exposed else given)
             )
@@ -47,7 +54,9 @@ def update(
     if slots.numel():
         store.commit(_write, store, priorities, fields)
         if store.changes is not None:
-            store.changes.append(slots.view(-1))
+            store.changes.append(
+                max([slots.view(-1), *(at for _, at, _ in priorities)], key=len)
+            )  # fillers too
 
 
 def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | None) -> None:
@@ -69,7 +78,7 @@ def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | Non
         rows = Rows(store, HeldRows(store, slots, None if store.on_host else mask))
         rows._priorities = {other: take(c.values, slots) for other, c in store.columns.items()}
         priorities.append(
-            _screened(store, column, slots, assign(store, view, column, rows), rows.mask)
+            _screened(store, column, slots, assign(store, view, column, rows)[0], rows.mask)
         )
 
     def change() -> None:
@@ -77,7 +86,7 @@ def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | Non
         if start is not None and limit is not None:
             column.refreshed.copy_(start)
         if store.changes is not None:
-            store.changes.append(slots)
+            store.changes += [at for _, at, _ in priorities]
 
     store.commit(change)
 
@@ -140,14 +149,6 @@ def _screened(
     return column, slots, values
 
 
-def _reduced(store: Store, target: Any, slots: Tensor, values: Tensor, reduce: str) -> Tensor:
-    """For each entry, its slot's held value combined with all `values` for that slot."""
-    last, held = store.kernels.last_writers(store.ledger, slots).long(), take(target, slots)
-    index = last.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-    combined = take(held.scatter_reduce_(0, index, values, _REDUCTIONS[reduce]), last)
-    return pick(slots < store.capacity, combined)
-
-
 def _align(key: Key, slots: Tensor, values: Any, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
     """Flat slots, and a value of `shape` for each."""
     leading, given = slots.shape, values.shape
@@ -192,7 +193,7 @@ def _plan_field(
     if reduce is None:
         values = take(values, store.kernels.last_writers(store.ledger, slots))
     else:
-        values = _reduced(store, storage[key], slots, values, reduce)
+        values = store.kernels.combine(store.ledger, storage[key], slots, values, reduce == "add")
     return slots, storage.compressed[key].encode(values) if key in storage.compressed else values
 
 

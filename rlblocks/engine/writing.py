@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import Admission
+from rlblocks.kernels.structures import RIGHT, UNKNOWN, Admission
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.inputs import as_integers, as_reals, copied
 from rlblocks.storage.nesting import Key
@@ -46,25 +46,43 @@ def screen_carried(store: Store, rows: Incoming) -> None:
 
 def write(store: Store, view: TableView, schema: Schema, offer: Offer, eviction: Any) -> Tensor:
     """Returns the rows' ids, -1 for one that is not held."""
-    incoming = offer.rows
+    incoming, kernels, ledger = offer.rows, store.kernels, store.ledger
     if incoming is None or not incoming.count:
-        none = store.ledger.ids.new_empty(0)
+        none = ledger.ids.new_empty(0)
         store.commit(_carry_out, store, schema, offer, (none, none, ()), None, {})
         return none
     rows = Rows(store, incoming)
-    for name, column in store.columns.items():
-        rows._priorities[name] = _first_priorities(store, view, column, rows, incoming)
-    rows._column = ""
-    admission = _admit(store, eviction, eviction(rows, view), incoming)
+    priorities: dict[str, Tensor] = {}
+    if store.columns:
+        rows._priorities = priorities
+        for name, column in store.columns.items():
+            priorities[name] = _first_priorities(store, view, column, rows, incoming)
+        rows.column = ""
+    slots = eviction(rows, view)
+    known = kernels.trust(ledger, "placed", slots)
+    if known == UNKNOWN or slots.shape != (incoming.count,):
+        slots, known = _checked_slots(store, slots, incoming), UNKNOWN
+    ring, holes = known == RIGHT and store.in_ring_order, store.freed is not None
+    as_given = getattr(eviction, "fills_room", False) is True
+    admission = kernels.admit(ledger, slots, incoming.mask, ring, as_given, holes, incoming.single)
+    if admission is None:
+        last = store.capacity - 1
+        raise ValueError(
+            f"an eviction policy's slots must be from 0 to {last}, or -1 to reject a row; got "
+            f"{slots[kernels.first_outside(slots, -1, last)].item()}"
+        )
     values = incoming.for_storage(store.steps.storage, admission[0])
-    store.commit(_carry_out, store, schema, offer, admission, values, rows._priorities)
+    store.commit(_carry_out, store, schema, offer, admission, values, priorities)
     return admission[1]
 
 
-def assign(store: Store, view: TableView, column: Column, rows: Rows) -> Tensor:
-    """What the column's assigner gives `rows`, in the right shape but not yet screened."""
-    rows._column = column.name
-    values = as_reals(column.name, column.assigner(rows, view), store.device)
+def assign(store: Store, view: TableView, column: Column, rows: Rows) -> tuple[Tensor, bool]:
+    """What the column's assigner gives `rows`, and whether that is known to need no screening."""
+    rows.column = column.name
+    values = column.assigner(rows, view)
+    known = store.kernels.trust(store.ledger, "priorities", values)
+    if known == UNKNOWN:
+        values = as_reals(column.name, values, store.device)
     if values.shape != (rows.count,):
         if values.shape != (rows.count, 1):
             raise ValueError(
@@ -73,7 +91,8 @@ def assign(store: Store, view: TableView, column: Column, rows: Rows) -> Tensor:
             )
         values = values[:, 0]
     # It may be a view of a column, or a tensor that the next assigner fills again.
-    return values.clone() if store.exposed or len(store.columns) > 1 else values
+    shared = known == UNKNOWN and (store.exposed or len(store.columns) > 1)
+    return values.clone() if shared else values, known == RIGHT
 
 
 def _first_priorities(
@@ -82,37 +101,26 @@ def _first_priorities(
     """The priorities that newcomers carry, or else the assigner's. Off the CPU a bad one is 0."""
     values = incoming.carried.get(column.name)
     if values is None:
-        values = assign(store, view, column, rows)
-        if store.kernels.is_vouched(store.ledger, "priorities", values):
+        values, right = assign(store, view, column, rows)
+        if right:
             return values
     elif not store.on_host or values.isnan().any():
-        values = torch.where(values.isnan(), assign(store, view, column, rows), values)
+        values = torch.where(values.isnan(), assign(store, view, column, rows)[0], values)
     bad, mask = store.screen(column, values, incoming.mask), incoming.mask
     return values if bad is None else values.masked_fill(bad if mask is None else bad | ~mask, 0)
 
 
-def _admit(store: Store, eviction: Any, slots: Any, incoming: Incoming) -> Admission:
-    kernels, ledger, last = store.kernels, store.ledger, store.capacity - 1
-    slots = as_integers("an eviction policy's slots", slots, store.device)
-    if slots.shape != (incoming.count,):
-        raise ValueError(
-            f"an eviction policy's slots must have shape [{incoming.count}], got "
-            f"{list(slots.shape)}"
-        )
-    ring = kernels.is_vouched(ledger, "ring", slots) and store.in_ring_order
-    if ring:
-        pass
-    elif not store.on_host:
-        bad = slots.clamp(-1, last) != slots
-        store.faults.count("slot", bad, incoming.mask)
-        slots = slots.masked_fill(bad, -1)
-    elif (position := kernels.first_outside(slots, -1, last)) >= 0:
-        raise ValueError(
-            f"an eviction policy's slots must be from 0 to {last}, or -1 to reject a row; got "
-            f"{slots[position].item()}"
-        )
-    as_given = getattr(eviction, "fills_room", False) is True
-    return kernels.admit(ledger, slots, incoming.mask, ring, as_given, store.freed is not None)
+def _checked_slots(store: Store, slots: Any, incoming: Incoming) -> Tensor:
+    """In the right form. Off the CPU, a number that is no slot is counted and becomes -1."""
+    slots, count = as_integers("an eviction policy's slots", slots, store.device), incoming.count
+    if slots.shape != (count,):
+        got = list(slots.shape)
+        raise ValueError(f"an eviction policy's slots must have shape [{count}], got {got}")
+    if store.on_host:
+        return slots
+    bad = slots.clamp(-1, store.capacity - 1) != slots
+    store.faults.count("slot", bad, incoming.mask)
+    return slots.masked_fill(bad, -1)
 
 
 def _carry_out(
@@ -124,16 +132,22 @@ def _carry_out(
     priorities: dict[str, Tensor],
 ) -> Tensor | None:
     store.schema = schema
-    kernels, ledger, (slots, ids, notes), moved = store.kernels, store.ledger, admission, None
-    if values is not None and offer.rows is not None:
+    rows, (slots, ids, notes), moved = offer.rows, admission, None
+    if values is not None and rows is not None:
+        kernels, ledger, links = store.kernels, store.ledger, store.links
         store.id_bound += store.capacity
         store.in_ring_order &= notes[1]
-        kernels.write_rows(store.steps.storage, slots, values, offer.rows.single, notes[0])
+        kernels.write_rows(store.steps.storage, slots, values, rows.single, notes[0])
         for name, given in priorities.items():
             column = store.columns[name]
             kernels.set_priorities(ledger, column.values, column.highest, slots, given, True)
-        kernels.stamp(ledger, admission)
-        links = store.links
-        moved = slots if links is None else kernels.link(ledger, links, slots, *offer.marks)
-    others = offer.remember and offer.remember(ids)
+        kernels.stamp(ledger, admission, offer.newest, offer.streams, rows.mask)
+        report = bool(store.indexes or store.freed or store.changes is not None)
+        if links is not None:
+            moved = kernels.link(
+                ledger, links, slots, offer.marks, offer.streams, rows.mask, report
+            )
+        elif report or store.drawable:
+            moved = slots
+    others = None if offer.remember is None else offer.remember(ids)
     return moved if others is None else others if moved is None else torch.cat([moved, others])

@@ -18,6 +18,8 @@ class EpisodeHeads:
                 'drawing by episode needs steps that are joined on read (join="read"), and slices '
                 "that do not cross episodes"
             )
+        if not store.links.whole_episodes:
+            raise ValueError('a reservoir holds segments, not episodes: use by="start", or FIFO()')
         self._links, self._heads = store.links, store.new_set()
 
     def update(self, store: Store, slots: Tensor, moved: bool) -> None:

@@ -51,7 +51,8 @@ class Membership:
 
     def too_many(self) -> ValueError:
         return ValueError(
-            f"field {self.field!r} names more than max_tasks={self.limit} tasks; raise it"
+            f"field {self.field!r} has more values than max_tasks={self.limit} allows; raise it "
+            "(in a block of your own, it is limit=)"
         )
 
     def update(self, store: Store, slots: Tensor, moved: bool) -> None:
@@ -92,7 +93,8 @@ class BlockCounts:
         counts = self._membership.counts[:-1]
         earlier = (counts.cumsum(0) - counts)[groups]
         within = (store.kernels.random(store.ledger, len(groups)) * counts[groups]).floor()
-        cells = store.kernels.find(self._tree, (earlier + within + 0.5) / counts.sum().clamp(min=1))
+        fractions = (earlier + within + 0.5) / counts.sum().clamp(min=1)
+        cells = store.kernels.find(self._tree, fractions.clamp_(max=1))
         blocks = cells % self._blocks
         members = (self._groups.view(-1, _BLOCK)[blocks] == groups[:, None]).cumsum(1)
         # The block was drawn by its count, so any of its members will do.

@@ -17,16 +17,19 @@ from rlblocks.table.store import Store
 class Ranking:
     """Rows by priority, then age; apart for each group, and without the `newest` rows."""
 
-    def __init__(self, store: Store, name: str, newest: int, groups: Membership | None) -> None:
+    def __init__(
+        self, store: Store, name: str, newest: int, groups: Membership | None, drawable: bool
+    ) -> None:
         if whole_number("keep_newest", newest, 0) >= store.capacity:
             raise ValueError(
                 f"the short-term memory (keep_newest={newest}) must be smaller than the capacity, "
                 f"{store.capacity}"
             )
-        if newest and groups is not None:
-            raise ValueError("rows are ranked within groups or with keep_newest, not both")
+        if bool(newest) + (groups is not None) + drawable > 1:
+            raise ValueError("ranked takes only one of keep_newest, by and drawable")
         self.reads, self.column, self.groups = frozenset([name]), store.column(name), groups
-        self.column.ranked = True
+        self.column.ranked |= not drawable
+        self.drawable = drawable
         self.recent = Recent(store.ledger, newest) if newest else None
         self.tree = RankTree(store.capacity, 1 if groups is None else groups.room, store.device)
 
@@ -34,7 +37,12 @@ class Ranking:
         recent, groups = self.recent, self.groups
         if recent is not None and moved:
             slots = store.kernels.advance(store.ledger, recent, slots)
-        by_slot = self.column.values, recent and recent.flags, groups and groups.groups
+        by_slot = (
+            self.column.values,
+            recent and recent.flags,
+            groups and groups.groups,
+            store.gate if self.drawable else None,
+        )
         store.kernels.rank(store.ledger, self.tree, slots, *by_slot)
 
     def clear(self) -> None:
@@ -48,13 +56,19 @@ class Ranked:
 
     __slots__ = ("_ranking", "_store")
 
-    def __init__(self, store: Store, name: str, newest: int, by: str | None, limit: int) -> None:
+    def __init__(
+        self, store: Store, name: str, newest: int, by: str | None, limit: int, drawable: bool
+    ) -> None:
         groups = None if by is None else store.index(Membership, by, limit, False)
-        self._store, self._ranking = store, store.index(Ranking, name, newest, groups)
+        self._store, self._ranking = (
+            store,
+            store.index(Ranking, name, newest, groups, bool(drawable)),
+        )
 
     def lowest(self, count: int) -> Tensor:
         """int64 `[count]`: the empty slots, then those of the lowest rows in order, then -1.
 
+        Ranked as `drawable`, it leaves the empty slots out.
         Raises `ValueError` for rows that are ranked within groups.
         """
         store, ledger, count = self._store, self._store.ledger, whole_number("count", count, 0)
@@ -62,7 +76,9 @@ class Ranked:
             raise ValueError("rows that are ranked within groups have no one order; use place")
         if not count:
             return ledger.ids.new_empty(0)
-        return store.kernels.lowest(ledger, self._ranking.tree, count, store.freed_slots(count))
+        empty_first = not self._ranking.drawable
+        freed = store.freed_slots(count) if empty_first else None
+        return store.kernels.lowest(ledger, self._ranking.tree, count, empty_first, freed)
 
     def place(self, rows: Rows, among: Any = None) -> Tensor:
         """int64 `[rows.count]`: slots for newcomers, such that the lowest rows leave.
@@ -75,6 +91,8 @@ class Ranked:
         keys = rows._priorities.get(ranking.column.name)
         if keys is None or rows.held:
             raise ValueError(f"place needs newcomers that have their {ranking.column.name!r}")
+        if ranking.drawable:
+            raise ValueError("place needs all held rows ranked: leave drawable=True out")
         if among is not None:
             among = as_flags("among", among, rows.count, store.device)
             entering = among if entering is None else among & entering

@@ -19,8 +19,11 @@ _REMEMBERED = 16
 class Mass:
     """`(priority + eps) ** alpha` of each drawable slot, in a sum tree."""
 
-    def __init__(self, store: Store, name: str, alpha: float, eps: float, minima: bool) -> None:
-        self.reads, self.alpha, self.eps = frozenset([name]), alpha, eps
+    def __init__(self, store: Store, settings: tuple[str, float, float, bool]) -> None:
+        name, self.alpha, self.eps, minima = settings
+        self.settings: Any = settings  # `None` once it is no longer kept current
+        self.reads = frozenset([name])
+        self.beta: Tensor | None = None  # the last that was checked
         self._column = store.column(name)
         fan_out = store.kernels.fan_out(store.capacity)
         self.tree = SumTree(store.capacity, fan_out, store.device, minima)
@@ -32,6 +35,7 @@ class Mass:
         if not self.used and store.on_host:
             self.idle += 1
             if self.idle > _IDLE_UPDATES:
+                self.settings = None
                 store.indexes = {
                     k: index for k, index in store.indexes.items() if index is not self
                 }
@@ -40,7 +44,7 @@ class Mass:
         self.tree.clear()
 
 
-def _add_mass(store: Store, settings: tuple[Any, ...]) -> Mass:
+def _add_mass(store: Store, settings: tuple[str, float, float, bool]) -> Mass:
     """Builds a tree, in the memory of one that has gone unused.
 
     Annealing thus keeps two trees. Settings that come back were not annealed, and get their own.
@@ -61,9 +65,9 @@ def _add_mass(store: Store, settings: tuple[Any, ...]) -> Mass:
     if unused and settings not in column.retired:
         column.retired = [unused[0][1], *column.retired[:_REMEMBERED]]
         mass = store.indexes.pop(unused[0])
-        mass.alpha, mass.eps = alpha, eps
+        mass.settings, mass.alpha, mass.eps = settings, alpha, eps
     else:
-        mass = Mass(store, name, alpha, eps, minima)
+        mass = Mass(store, settings)
     for other in others.values():
         other.used, other.idle = False, 0
     store.fill(mass)
@@ -77,7 +81,7 @@ class Weighted:
     If that is 0 for every row, all are equally likely.
     """
 
-    __slots__ = ("_settings", "_store")
+    __slots__ = ("_mass", "_settings", "_store")
 
     def __init__(self, store: Store, name: str, alpha: float, eps: float, normalize: str) -> None:
         if normalize != "batch":
@@ -85,12 +89,13 @@ class Weighted:
         if type(alpha) is not float or type(eps) is not float:
             alpha, eps = real_number("alpha", alpha), real_number("eps", eps)
         self._store, self._settings = store, (name, alpha, eps, normalize == "buffer")
-        self._tree()
+        self._mass = store.indexes.get((Mass, self._settings)) or _add_mass(store, self._settings)
 
     def _tree(self) -> SumTree:
-        mass = self._store.indexes.get((Mass, self._settings))
-        if mass is None:
-            mass = _add_mass(self._store, self._settings)
+        mass = self._mass
+        if mass.settings != self._settings:  # its tree has gone to other settings
+            found = self._store.indexes.get((Mass, self._settings))
+            mass = self._mass = found or _add_mass(self._store, self._settings)
         if not mass.used:
             mass.used = True
         return mass.tree
@@ -113,14 +118,18 @@ class Weighted:
         that is a float64 tensor `[]` on the device can change under a captured graph.
         """
         store, tree = self._store, self._tree()
-        if isinstance(beta, Tensor) and beta.ndim == 0:
+        if store.on_host and beta is self._mass.beta and beta is not None:
+            pass
+        elif isinstance(beta, Tensor) and beta.ndim == 0:
             beta = as_reals("beta", beta, store.device)
             beta = beta if beta.dtype is torch.float64 else beta.double()
+            if store.on_host:
+                self._mass.beta = beta
         else:
             beta = tree.sums[0].new_full((), real_number("beta", beta))
-        kernels, ledger = store.kernels, store.ledger
-        slots, weights = kernels.draw(ledger, tree, whole_number("count", count), stratified, beta)
-        return kernels.vouch(ledger, "slots", slots), kernels.vouch(ledger, "weights", weights)
+        if type(count) is not int or count < 1:
+            count = whole_number("count", count)
+        return store.kernels.draw(store.ledger, tree, count, stratified, beta)
 
     def probabilities(self, slots: Any) -> Tensor:
         """float64, shaped like `slots`: the chance that one draw gives each; 0 if not drawable."""

@@ -27,9 +27,12 @@ REMOVED = -(2**63)
 # A drawable row never has a mass of exactly 0, which makes draws uniform if every priority is 0.
 LEAST_MASS = 1e-300
 MOST_MASS = 1e290  # sums stay finite
+MOST_WEIGHT = torch.finfo(torch.float32).max
 
 STEP, CONTEXT, FILLER = 0, 1, 2
 """What a slot holds: a step, a step that only leads up to others, or no step at all."""
+UNKNOWN, WELL_FORMED, RIGHT = 0, 1, 2
+"""What is known of a tensor that a block returns: nothing, its dtype and layout, or its values."""
 FUTURE, FINAL, ANY = 0, 1, 2
 """Which step of its episode is picked for a row."""
 
@@ -37,6 +40,10 @@ FUTURE, FINAL, ANY = 0, 1, 2
 Admission = tuple[Tensor, Tensor, tuple[Any, ...]]
 """A planned write: the rows' slots, their ids, and a back end's notes. Those begin with the first
 slot if the others are known to follow it (else -1), and whether they are known to be the ring's."""
+
+Marks = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+"""For new rows: what each follows, its position, whether it ends an episode, and its role (all are
+steps if `None`). Last, where to keep the length of each stream's open episode, if anywhere."""
 
 
 def wrap(value: int) -> int:
@@ -97,7 +104,8 @@ class Ledger:
         self.scratch = zeros((capacity + 1,), torch.int32, device)
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
-        self.vouched: dict[str, tuple[Tensor, int]] = {}  # see `torch_kernels.checks`
+        self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`
+        self.reused: dict[Any, Any] = {}  # see `numba_kernels.outputs`
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 
@@ -258,6 +266,8 @@ class Links:
     ) -> None:
         self.reach, self.shares_frames, self.drawable = reach, shares_frames, drawable
         self.before = reach.before + shares_frames  # in slots
+        self.whole_episodes = True  # and not segments of them
+        self.width = self.before + 1 + reach.after
         shape, device = (ledger.capacity + 1,), ledger.device
         numbers = [zeros(shape, torch.int64, device) for _ in range(3)]
         self.previous, self.next, self.positions = numbers

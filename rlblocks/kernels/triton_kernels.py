@@ -11,6 +11,7 @@ from torch import Tensor
 from rlblocks.kernels import triton_programs as programs
 from rlblocks.kernels.structures import Ledger, SumTree
 from rlblocks.kernels.torch_kernels import *  # noqa: F403
+from rlblocks.kernels.torch_kernels import vouch
 
 NAME = "triton"
 
@@ -69,4 +70,4 @@ def draw(  # type: ignore[no-redef]
     _launch(
         programs.set_weights, slots, _ENTRIES_A_PROGRAM, weights, masses, least, beta, ledger.draws
     )
-    return slots, weights
+    return vouch(ledger, "slots", slots), vouch(ledger, "weights", weights)

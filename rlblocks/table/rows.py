@@ -26,32 +26,24 @@ class Rows(Mapping[str, Any]):
     """Maps field names to tensors `[count, ...]` on the table's device. Do not write to them.
 
     A priority column's name gives the rows' priorities, once they are assigned.
+
+    Attributes:
+        count: How many rows there are. (`len` counts the fields, as for any mapping.)
+        mask: `None`, or off the CPU a bool `[count]` that is false for rows that only keep the
+            shapes fixed. What a block returns for those is ignored.
+        column: The column that is being assigned; empty for an eviction policy.
     """
 
-    __slots__ = ("_arrivals", "_column", "_priorities", "_source", "_store", "_tensors")
+    # Defaults live on the class, as most rows keep them and each assignment costs time.
+    count: int = 0
+    mask: Tensor | None = None
+    column: str = ""
+    _priorities: Mapping[str, Tensor] = {}
+    _tensors: Mapping[str, Any] = {}
+    _arrivals: Tensor | None = None
 
     def __init__(self, store: Store, source: Incoming | HeldRows) -> None:
-        self._store, self._source = store, source
-        self._tensors: dict[str, Any] = {}
-        self._priorities: dict[str, Tensor] = {}
-        self._column = ""
-        self._arrivals: Tensor | None = None
-
-    @property
-    def count(self) -> int:
-        """How many rows there are. (`len` counts the fields, as for any mapping.)"""
-        return self._source.count
-
-    @property
-    def mask(self) -> Tensor | None:
-        """`None`, or off the CPU a bool `[count]` that is false for rows that only keep the shapes
-        fixed. What a block returns for those is ignored."""
-        return self._source.mask
-
-    @property
-    def column(self) -> str:
-        """The column that is being assigned; empty for an eviction policy."""
-        return self._column
+        self._store, self._source, self.count, self.mask = store, source, source.count, source.mask
 
     @property
     def held(self) -> bool:
@@ -77,8 +69,9 @@ class Rows(Mapping[str, Any]):
         store, count = self._store, self._source.count
         if self.held:
             return store.kernels.random(store.ledger, count)
-        salt = store.columns[self._column].salt if self._column else 0
-        return store.kernels.arrival_random(store.ledger, salt, count)
+        salt = store.columns[self.column].salt if self.column else 0
+        numbers = store.kernels.arrival_random(store.ledger, salt, count)
+        return store.kernels.vouch(store.ledger, "priorities", numbers)
 
     def __getitem__(self, name: str) -> Any:
         source = self._source
@@ -95,7 +88,7 @@ class Rows(Mapping[str, Any]):
             )
         else:
             value = nest({key: source.tensor(key) for key in keys_under(name, source.fields)})[name]
-        self._tensors[name] = value
+        self._tensors = {**self._tensors, name: value}
         return value
 
     def __contains__(self, name: object) -> bool:

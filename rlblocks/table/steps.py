@@ -1,16 +1,18 @@
 """Stored steps, read as they were added."""
 
+import math
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import Links
 from rlblocks.storage.fields import Field
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import copied
-from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, names, nest
+from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, names, nest, renamed
 
 
 class Steps:
@@ -18,6 +20,7 @@ class Steps:
 
     Attributes:
         positions: By slot, how many slots of its episode came before, where that is kept.
+        paths: The keys under each name, and each key by itself.
         frames: For each key that is not stored, the key that holds it in the slot before.
     """
 
@@ -36,43 +39,83 @@ class Steps:
         self.ids, self.positions, self.links, self.frames = ids, positions, links, frames or {}
         self.nested = not all(isinstance(key, str) for key in fields)
         self.names = names(fields)
-        self._keys_of: dict[Key, tuple[Key, ...]] = {key: (key,) for key in fields}
-        self._keys_of |= {name: keys_under(name, fields) for name in self.names}
+        self.paths: dict[Key, tuple[Key, ...]] = {key: (key,) for key in fields}
+        self.paths |= {name: keys_under(name, fields) for name in self.names}
+        self._stacked: dict[Any, list[tuple[Any, ...]]] = {}
         self._copied = [key for key in fields if copy_objects and fields[key].dtype is None]
 
     def __contains__(self, name: Key) -> bool:
-        return name in self._keys_of
+        return name in self.paths
 
     def keys_of(self, name: Key) -> tuple[Key, ...]:
         """Raises `MissingFieldError` if there is no such field."""
         try:
-            return self._keys_of[name]
+            return self.paths[name]
         except KeyError:
             raise MissingFieldError(name, self.names) from None
+
+    def agents(self, flag: str) -> tuple[int, ...]:
+        """The shape of the field `flag` if it has one for each of several agents, else `()`."""
+        field = self.fields.get(flag)
+        return field.shape if field and field.shape and math.prod(field.shape) > 1 else ()
+
+    def stacked(self, name: str, next_name: str | None) -> list[tuple[Any, ...]]:
+        """Each key under `name`: itself, the key that stores it, the way back to that slot if it is
+        the one before, and its key under `next_name`. Raises `ValueError` if they are unlike."""
+        found = self._stacked.get((name, next_name))
+        if found is None:
+            keys, other = self.keys_of(name), next_name or name
+            ours, theirs = ([self.fields[key] for key in self.keys_of(n)] for n in (name, other))
+            alike = [self.fields.get(renamed(key, other)) for key in keys] == ours
+            shared = next_name is not None and self.keys_of(other)[0] in self.frames
+            if not alike or len(ours) != len(theirs) or shared or not all(f.dtype for f in ours):
+                got = " and ".join(", ".join(map(str, part)) for part in (ours, theirs))
+                raise ValueError(
+                    f"to be stacked, {name!r} and {other!r} must be numbers of the same shapes and "
+                    f"dtypes, got {got}"
+                )
+            previous = self.links.previous if self.links else None
+            found = [
+                (
+                    key,
+                    self.frames.get(key, key),
+                    previous if key in self.frames else None,
+                    next_name and renamed(key, next_name),
+                )
+                for key in keys
+            ]
+            if not is_dynamo_compiling():
+                self._stacked[name, next_name] = found
+        return found
 
     def read(
         self,
         kernels: ModuleType,
         slots: Tensor,
         keys: tuple[Key, ...],
-        row: int = -1,
+        rows: tuple[int, ...] = (),
         with_ids: bool = False,
     ) -> tuple[dict[Key, Any], Any]:
-        """Copies of the fields `keys` at contiguous `slots`, or at `slots[row]`; and the ids."""
+        """Copies of the fields `keys` at contiguous `slots`, and the ids.
+
+        With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
+        """
         ids, frames = self.ids if with_ids else None, self.frames
         if not frames or not [key for key in frames if key in keys]:
-            values, ids = kernels.gather_rows(self.storage, keys, ids, slots, row)
+            values, ids = kernels.gather_rows(self.storage, keys, ids, slots, rows)
         else:
             assert self.links is not None
             stored = tuple(key for key in keys if key not in frames)
-            values, ids = kernels.gather_rows(self.storage, stored, ids, slots, row)
-            earlier = take(self.links.previous, slots if row < 0 else slots[row])
-            shared = tuple(frames[key] for key in keys if key in frames)
-            held = kernels.gather_rows(self.storage, shared, None, earlier, -1)[0]
-            values = {key: held[frames[key]] if key in frames else values[key] for key in keys}
-        for key in self._copied:
-            if key in values:
-                values[key] = copied(values[key])
+            own = rows and (*(rows[keys.index(key)] for key in stored), rows[-1])
+            values, ids = kernels.gather_rows(self.storage, stored, ids, slots, own)
+            for at, key in enumerate(keys):
+                if key in frames:
+                    earlier = take(self.links.previous, slots[rows[at]] if rows else slots)
+                    found = kernels.gather_rows(self.storage, (frames[key],), None, earlier, ())[0]
+                    values[key] = found[frames[key]]
+            values = {key: values[key] for key in keys}
+        if self._copied:
+            values |= {key: copied(values[key]) for key in self._copied if key in values}
         return values, ids
 
     def as_given(self, values: dict[Key, Any]) -> dict[str, Any]:

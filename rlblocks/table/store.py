@@ -125,11 +125,12 @@ class Store:
     def new_set(self) -> SlotSet:
         return SlotSet(self.capacity, self.kernels.fan_out(self.capacity), self.device)
 
-    def link_steps(self, reach: Reach, shares_frames: bool) -> None:
+    def link_steps(self, reach: Reach, shares_frames: bool) -> Links:
         """Makes an empty table keep links, and draw only the rows whose `reach` is held."""
         self.drawable = self.new_set()
         self.links = Links(self.ledger, reach, shares_frames, self.drawable)
         self.gate = self.drawable.flags
+        return self.links
 
     def drawable_set(self) -> SlotSet:
         if self.drawable is None:
@@ -282,13 +283,18 @@ class Store:
 
     # Looking up
 
-    def locate(self, ids: Any) -> Tensor:
+    def locate(self, ids: Any, briefly: bool = False) -> Tensor:
         """Slots shaped like `ids`; the spare slot for -1 and for rows that have left."""
         ids = as_integers("ids", ids, self.device)
         flat = ids if ids.ndim == 1 else ids.view(-1)
-        slots, all_held = self.kernels.locate(self.ledger, flat)
+        slots, all_held = self.kernels.locate(self.ledger, flat, briefly)
         if self.on_host and not all_held:
-            position = self.kernels.first_outside(flat, -1, min(self.id_bound, 2**63 - 1))
+            bound = min(self.id_bound, 2**63 - 1)
+            position = self.kernels.first_outside(flat, -1, bound)
+            if position >= 0:  # perhaps only what `table.ids` has for an empty slot
+                empty = (flat == NO_ID) | ((flat < NO_ID) & (flat ^ REMOVED <= bound))
+                slots = slots.masked_fill(empty, self.capacity)
+                position = self.kernels.first_outside(flat.masked_fill(empty, -1), -1, bound)
             if position >= 0:
                 raise ValueError(f"no row of this buffer ever had the id {flat[position].item()}")
         return slots if ids is flat else slots.view(ids.shape)
@@ -321,9 +327,12 @@ class Store:
 
     def count_drawable(self) -> int:
         """Waits for the device."""
-        if self.gate is None or not self.on_host:
-            return self.drawable_count().item()  # type: ignore[return-value]
-        return int(self.kernels.total(self.drawable_set().tree))
+        if self.gate is None:
+            return self.ledger.size.item()  # type: ignore[return-value]
+        assert self.drawable is not None
+        return int(
+            self.kernels.total(self.drawable.tree) if self.on_host else self.drawable.count()
+        )
 
 
 class Detached:

@@ -24,13 +24,16 @@ class Offer:
     """What a call's steps become: rows to offer to the table, and what goes with their write.
 
     Attributes:
-        marks: For a table with links, what each row follows, its position, end and role.
+        newest, streams: Where to keep the id of each stream's last row, and the rows' streams.
+        marks: What a table with links must know of the rows.
         remember: Part of the write, given the rows' ids. Returns any other slots that changed.
         step_ids: Maps the rows' ids to those of the call's steps, once the write is done.
     """
 
     rows: Incoming | None
-    marks: tuple[Any, ...] = ()
+    newest: Tensor | None = None
+    streams: Tensor | int = 0
+    marks: Any = None
     remember: Callable[[Tensor], Tensor | None] | None = None
     step_ids: Callable[[Tensor], Tensor] | None = None
 
@@ -49,17 +52,14 @@ class Direct:
     def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
         if self.time.truncated not in rows.fields:
             return Offer(rows)
-        remember, newest = self.store.kernels.remember_steps, self.streams.arrays["newest"]
-        return Offer(
-            rows, (), lambda ids: remember(newest, None, streams, ids, ids, ids, rows.mask)
-        )
+        return Offer(rows, self.streams.arrays["newest"], streams)
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
         def remember(_: Tensor) -> None:
             truncate_newest(self.store, self.time, self.streams, streams)
             self.streams.reset("newest", streams)
 
-        return Offer(None, (), remember)
+        return Offer(None, remember=remember)
 
 
 def try_readers(

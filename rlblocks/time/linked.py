@@ -46,14 +46,12 @@ class Linked:
 
     def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
         store, state = self.store, self.streams.arrays
-        kernels, ledger, newest, lengths = (
-            store.kernels,
-            store.ledger,
-            state["newest"],
-            state["length"],
-        )
+        kernels, ledger = store.kernels, store.ledger
+        newest, lengths = state["newest"], state["length"]
         ends, roles, step_ids = episode_ends(ledger, self.flags, rows), None, None
-        follows, positions = kernels.number_steps(ledger, newest, lengths, streams, ends, None)
+        follows, positions = kernels.number_steps(
+            ledger, newest, lengths, streams, ends, None, True
+        )
         if store.steps.frames:
             count, sources, fillers = rows.count, None, None
             if self._needs_fillers(rows, follows, positions):
@@ -64,11 +62,8 @@ class Linked:
                     ledger, newest, lengths, streams, ends, fillers
                 )
             step_ids = functools.partial(self._step_ids, sources, count)
-
-        def remember(ids: Tensor) -> None:
-            kernels.remember_steps(newest, lengths, streams, ids, positions, ends, rows.mask)
-
-        return Offer(rows, (follows, positions, ends, roles), remember, step_ids)
+        marks = follows, positions, ends, roles, lengths
+        return Offer(rows, newest, streams, marks, None, step_ids)
 
     def _needs_fillers(self, rows: Incoming, follows: Tensor, positions: Tensor) -> bool:
         """Also sets `positions` to -1 where a step's frame is not the previous step's next one."""
@@ -120,4 +115,4 @@ class Linked:
             self.streams.reset("length", streams)
             return store.kernels.review(store.ledger, links, slots)
 
-        return Offer(None, (), remember)
+        return Offer(None, remember=remember)

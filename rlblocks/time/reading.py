@@ -84,7 +84,7 @@ class Reading:
         self.joins = self.reach.width > 1 or self.slicer is not None or self.reads_episode
         self.centre, self._slice = self._before + burn_in, (burn_in, later)
         require_room(64 * self.reach.width, torch.device("cpu"))
-        self._unread: dict[Any, Any] = {}
+        self._left: tuple[Any, ...] = None, None, None  # the last call's, which the next repeats
 
     def __call__(self, window: Window, crosses: bool) -> tuple[dict[Key, Any], Any]:
         """The rows' values, and their ids if the steps have any.
@@ -95,18 +95,21 @@ class Reading:
             return self._rows(self._within_episode(window) if crosses else window, True)
         window.before, window.after = self._slice
         window._lead, window._read_rows = self._before, lambda _: self._each_step(window, crosses)
-        values, ids = self._returned(self.slicer, self.slicer(window), window), window._steps.ids
-        if ids is not None:
-            ids = take(ids, window._own_places().T)
-            if self._masks_ids:
-                ids.masked_fill_(~window.real, -1)[:, : window.before].fill_(-1)
+        values, ids = self._returned(self.slicer, self.slicer(window), window), window._slice_ids
+        if ids is None and window._steps.ids is not None:
+            ids = take(window._steps.ids, window._by_row())
+        if ids is not None and self._masks_ids:
+            ids.masked_fill_(~window.real, -1)[:, : window.before].fill_(-1)
         return values, ids
 
     def _each_step(self, window: Window, crosses: bool) -> dict[Key, Any]:
         """The rows `[count, length, ...]` of a slice's steps, each read in a window of its own."""
         shape, steps = (window.count, sum(self._slice) + 1), window._steps
         if not self._spans:
-            return steps.read(window._kernels, window._places.T.contiguous(), steps.keys)[0]
+            rows, window._slice_ids = steps.read(
+                window._kernels, window._by_row(), steps.keys, (), True
+            )
+            return rows
         places = window._places.unfold(0, shape[1], 1).reshape(-1, shape[0] * shape[1]).contiguous()
         inner = Window(window._store, window._kernels, steps, window.names, places, self._before)
         rows = self._rows(self._within_episode(inner) if crosses else inner, False)[0]
@@ -127,48 +130,43 @@ class Reading:
             self._relabel(reader, window)
         returned: dict[Key, Any] = {}
         for reader, window.before, window.after in self._spans:
-            values = self._returned(reader, reader(window), window)
-            for key in values:
-                if key in returned:
-                    raise ValueError(f"{reader} and another write the same field, {label(key)}")
-            returned.update(values)
-        steps, kernels, places, centre = (
-            window._steps,
-            window._kernels,
-            window._places,
-            self._before,
-        )
-        own, last, order = self._left_to_read(steps, tuple(returned), window._covered)
-        values, ids = steps.read(kernels, places, own, centre, with_ids)
-        if last:
-            values.update(steps.read(kernels, places, last, centre + window._end)[0])
-        values.update(returned)
-        return {key: values[key] for key in order}, ids
-
-    def _left_to_read(
-        self, steps: Steps, returned: tuple[Key, ...], covered: tuple[str, ...]
-    ) -> tuple[tuple[Key, ...], ...]:
-        """The keys to read at a row's own step and at its last, and all its keys in order."""
-        found = self._unread.get((steps.keys, returned, covered))
-        if found is None:
-            replaced = set(map(root, returned))
-            last = [key for name in covered for key in steps.keys_of(name) if name not in replaced]
-            own = [key for key in steps.keys if root(key) not in replaced and key not in last]
-            order = [key for key in steps.keys if key in (*own, *last, *returned)] + [*returned]
-            found = tuple(own), tuple(last), tuple(dict.fromkeys(order))
+            values, count = self._returned(reader, reader(window), window), len(returned)
+            if len(both := returned | values) < count + len(values):
+                key = next(key for key in values if key in returned)
+                raise ValueError(f"{reader} and another write the same field, {label(key)}")
+            returned = both
+        steps, wanted = window._steps, (*returned, window._covered, window._end)
+        if self._left[0] != wanted or self._left[1] != steps.keys:
+            left = wanted, steps.keys, self._left_to_read(steps, returned, window)
             if not torch.compiler.is_dynamo_compiling():
-                self._unread[steps.keys, returned, covered] = found
-        return found
+                self._left = left
+        else:
+            left = self._left
+        keys, rows, order = left[2]
+        values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
+        return {**order, **values, **returned}, ids
+
+    def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:
+        """The keys that no reader gave, the window's step for each, and all a row's keys in
+        order."""
+        replaced, own = set(map(root, returned)), self._before
+        last = [key for name in window._covered for key in steps.keys_of(name)]
+        keys = tuple(key for key in steps.keys if root(key) not in replaced)
+        rows = (*(own + window._end if key in last else own for key in keys), own)
+        return (
+            keys,
+            rows,
+            dict.fromkeys(key for key in steps.keys if key in keys or key in returned),
+        )
 
     def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
         """What a reader returned, by key, once checked."""
         count, device = window._places.shape[1], window._places.device
         if type(result) is dict:
             for name, values in result.items():
-                usual = type(values) is Tensor and type(name) is str and not values.requires_grad
-                if not (
-                    usual and values.ndim and values.shape[0] == count and values.device == device
-                ):
+                if type(values) is not Tensor or type(name) is not str or values.requires_grad:
+                    break
+                if (values.shape or (None,))[0] != count or values.device != device:
                     break
             else:
                 return result
@@ -202,7 +200,7 @@ class Reading:
                     f"{reader} must relabel fields that the steps have, in their shapes; "
                     f"{label(key)} is {list(values.shape)}, not {wanted and list(wanted)}"
                 )
-        by_row = places.T.contiguous()
+        by_row = window._by_row()
         unchanged = tuple(key for key in steps.keys if key not in changed)
         values, ids = steps.read(window._kernels, by_row, unchanged, with_ids=True)
         values = {k: v.reshape(count * width, *v.shape[2:]) for k, v in (values | changed).items()}

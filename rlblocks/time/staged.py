@@ -54,7 +54,7 @@ class Staged:
         self.store, self.reading, self.time, self.streams = store, reading, time, streams
         self.reach, self._segment = reading.reach, segment
         if segment is not None:
-            store.link_steps(self.reach, False)
+            store.link_steps(self.reach, False).whole_episodes = False
             hop, after = segment - self.reach.width + 1, segment - reading.centre - 1
             self.reach = attrs.evolve(self.reach, after=after, stride=hop)
         # Across episodes, windows close by a stream's steps, and the stride is applied later.
@@ -114,9 +114,9 @@ class Staged:
 
         return Offer(
             closed.rows,
-            closed.marks,
-            remember,
-            lambda ids: kernels.spread_ids(ids, closed.places, base, count),
+            marks=closed.marks,
+            remember=remember,
+            step_ids=lambda ids: kernels.spread_ids(ids, closed.places, base, count),
         )
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
@@ -147,7 +147,7 @@ class Staged:
 
         def remember(_: Tensor) -> Tensor | None:
             in_slice = self.reading.slicer is not None and self._segment is None
-            slots = truncate_newest(store, time, state, named, in_slice)
+            slots = truncate_newest(store, time, state, streams, in_slice)
             if self.reach.crosses and streams.shape[0]:
                 store.kernels.keep_waiting(storage, streams, numbers, waiting.base, waiting.depth)
             for name in ("newest", "length", *["steps"] * discard):
@@ -157,7 +157,9 @@ class Staged:
             store.links.ended.index_fill_(0, slots, True)
             return store.kernels.review(store.ledger, store.links, slots)
 
-        return Offer(closed.rows if closed else None, closed.marks if closed else (), remember)
+        if closed is None:
+            return Offer(None, remember=remember)
+        return Offer(closed.rows, marks=closed.marks, remember=remember)
 
     def resume(self, steps: Mapping[Key, Any]) -> None:
         """Takes the waiting steps of a checkpoint, once the streams have their counts again."""
@@ -268,6 +270,7 @@ class Staged:
             take(steps.storage[POSITION], flat),
             take(steps.storage[ENDED], flat),
             roles.masked_fill_(~real, FILLER).view(-1),
+            None,
         )
         values = steps.read(store.kernels, flat, steps.keys)[0]
         own, closers = places.masked_fill(~real, -1), torch.full_like(places, -1)

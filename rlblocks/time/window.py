@@ -1,6 +1,5 @@
 """The steps around some rows, which is all that a reader sees."""
 
-import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -11,11 +10,12 @@ from torch import Tensor
 from rlblocks.checks import one_of, real_number, whole_number
 from rlblocks.kernels.structures import ANY, FINAL, FUTURE
 from rlblocks.storage.indexing import pick, take
-from rlblocks.storage.nesting import Key, label, nest, renamed
+from rlblocks.storage.nesting import Key, label, nest
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
 from rlblocks.time.fields import TimeFields
 
+_FLAT = {str}
 _PICKS = {"future": FUTURE, "final": FINAL, "episode": ANY}
 
 
@@ -35,7 +35,7 @@ class Window:
     __slots__ = (
         *("after", "before", "names"),
         *("_centre", "_covered", "_end", "_kernels", "_lead", "_places", "_read_rows"),
-        *("_stacked", "_steps", "_store"),
+        *("_slice_ids", "_stacked", "_steps", "_store"),
     )
 
     def __init__(
@@ -56,6 +56,7 @@ class Window:
         self.before = self.after = self._end = self._lead = 0
         self._covered: tuple[str, ...] = ()
         self._stacked = False
+        self._slice_ids: Tensor | None = None  # once they are read with the steps
         self._read_rows: Callable[[Window], dict[Key, Any]] | None = None
 
     @property
@@ -69,13 +70,13 @@ class Window:
         return self._steps.names.copy()
 
     def __contains__(self, name: Key) -> bool:
-        return name in self._steps
+        return name in self._steps.paths
 
     __iter__ = None
 
     def __getitem__(self, name: Key) -> Any:
         """`[count, before + 1 + after, ...]`. Past an episode's edge the edge's step repeats."""
-        return self._read(self._own_places().T.contiguous(), name)
+        return self._read(self._by_row(), name)
 
     @property
     def real(self) -> Tensor:
@@ -90,7 +91,19 @@ class Window:
     @property
     def positions(self) -> Tensor:
         """int64 `[count, before + 1 + after]`: each step's number in its episode, from 0."""
-        return self._positions(self._own_places().T)
+        return self._positions(self._by_row())
+
+    @property
+    def ids(self) -> Tensor:
+        """int64 `[count, before + 1 + after]`: each step's id, and -1 where it is not `real`.
+
+        Raises `ValueError` for steps that are joined on write, which have none.
+        """
+        if self._store is None:
+            return torch.full_like(self._by_row(), -1)
+        if self._steps.ids is None:
+            raise ValueError('only steps that are joined on read have ids: pass join="read"')
+        return take(self._steps.ids, self._by_row()).masked_fill_(~self.real, -1)
 
     def at(self, name: Key, offset: int = 0) -> Any:
         """`[count, ...]`: the field at one step, which is `window[name][:, before + offset]`."""
@@ -103,19 +116,20 @@ class Window:
         It starts at the row's own. Where the field and `terminated` have an axis of agents, each
         agent's sum ends with its termination. The result is at least float32.
         """
-        self._require(0, whole_number("steps", steps) - 1)
-        gamma = gamma if type(gamma) is float else real_number("gamma", gamma)
-        source, flag, sums = self._steps, self.names.terminated, {}
-        agents = getattr(source.fields.get(flag), "shape", ())
+        if type(steps) is not int or not 0 <= steps - 1 <= self.after or type(gamma) is not float:
+            steps, gamma = self._steps_ahead(steps), real_number("gamma", gamma)
+        source, sums = self._steps, {}
+        agents = source.agents(self.names.terminated)
         for key in source.keys_of(name):
             field = source.fields[key]
             if field.dtype is None or key in source.frames:
-                raise ValueError(
-                    f"field {label(key)} holds objects or frames, and cannot be summed"
-                )
-            by_agent = agents and math.prod(agents) > 1 and field.shape[: len(agents)] == agents
-            given = self._places, self._centre, steps, gamma, flag if by_agent else None
-            sums[key] = self._kernels.discounted_sum(source.storage, key, *given)
+                raise ValueError(f"field {label(key)} holds objects or frames, and has no sum")
+            stop = (
+                self.names.terminated if agents and field.shape[: len(agents)] == agents else None
+            )
+            sums[key] = self._kernels.discounted_sum(
+                source.storage, key, self._places, self._centre, steps, gamma, stop
+            )
         return sums[name] if name in sums else nest(sums)[name]
 
     def discount(self, gamma: float, steps: int) -> Tensor:
@@ -124,10 +138,11 @@ class Window:
 
         With a flag for each agent, the result has that axis too.
         """
-        self._require(0, whole_number("steps", steps) - 1)
-        gamma = gamma if type(gamma) is float else real_number("gamma", gamma)
+        if type(steps) is not int or not 0 <= steps - 1 <= self.after or type(gamma) is not float:
+            steps, gamma = self._steps_ahead(steps), real_number("gamma", gamma)
         source, flag = self._steps, self.names.terminated
-        if source.keys_of(flag) != (flag,) or source.fields[flag].dtype is None:
+        if flag not in source.fields or source.fields[flag].dtype is None:
+            source.keys_of(flag)
             raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
         return self._kernels.discount(
             source.storage, flag, self._places, self._centre, steps, gamma
@@ -138,7 +153,8 @@ class Window:
 
         A field that a reader returns takes precedence. Only one reader may do this.
         """
-        self._require(0, whole_number("steps", steps) - 1)
+        if type(steps) is not int or not 0 <= steps - 1 <= self.after:
+            steps = self._steps_ahead(steps)
         if self._end or self._stacked:
             raise ValueError(
                 "only one reader may cover several steps, and it must be listed before any that "
@@ -193,10 +209,14 @@ class Window:
         if self._read_rows is None:
             raise ValueError("only a reader that has slice_ends can read rows")
         rows = self._read_rows(self)
-        return nest(rows if mask is None else {key: pick(mask, each) for key, each in rows.items()})
+        return named(
+            rows if mask is None else {key: pick(mask, each) for key, each in rows.items()}
+        )
 
-    def _own_places(self) -> Tensor:
-        return self._places[self._centre - self.before : self._centre + self.after + 1]
+    def _by_row(self) -> Tensor:
+        """The places `[count, before + 1 + after]` that the current reader sees."""
+        start, stop = self._centre - self.before, self._centre + self.after + 1
+        return self._kernels.by_row(self._places, start, stop)
 
     def _positions(self, places: Tensor) -> Tensor:
         steps = self._steps
@@ -204,6 +224,10 @@ class Window:
             raise ValueError('positions are known only where steps are joined: pass join="read"')
         positions = take(steps.positions, places)
         return positions - 1 if steps.frames else positions
+
+    def _steps_ahead(self, steps: Any) -> int:
+        self._require(0, whole_number("steps", steps) - 1)
+        return int(steps)
 
     def _require(self, before: int, after: int) -> None:
         if before > self.before or after > self.after:
@@ -213,30 +237,29 @@ class Window:
             )
 
     def _read(self, places: Tensor, name: Any, row: int = -1) -> Any:
-        values = self._steps.read(self._kernels, places, self._steps.keys_of(name), row)[0]
+        keys = self._steps.keys_of(name)
+        rows = () if row < 0 else (row,) * (len(keys) + 1)
+        values = self._steps.read(self._kernels, places, keys, rows)[0]
         return values[name] if name in values else nest(values)[name]
 
     def _stack(self, name: str, steps: int, next_name: str | None, end: int) -> Any:
-        self._require(whole_number("steps", steps) - 1, 0)
+        if type(steps) is not int or not 0 <= steps - 1 <= self.before:
+            self._require(whole_number("steps", steps) - 1, 0)
         source, centre, stacks = self._steps, self._centre, {}
-        keys = source.keys_of(name)
-        if next_name is not None and len(source.keys_of(next_name)) != len(keys):
-            raise self._unlike(name, next_name)
-        for key in keys:
-            field, next_key = source.fields[key], next_name and renamed(key, next_name)
-            if next_key and (source.fields.get(next_key) != field or next_key in source.frames):
-                raise self._unlike(name, next_name)
-            if field.dtype is None:
-                raise self._unlike(name, next_name or name)
-            previous = source.links.previous if source.links and key in source.frames else None
-            given = previous, self._places, centre, centre + end, steps, next_key
-            stacks[key] = self._kernels.stack(source.storage, source.frames.get(key, key), *given)
+        for key, stored, previous, next_key in source.stacked(name, next_name):
+            stacks[key] = self._kernels.stack(
+                source.storage,
+                stored,
+                previous,
+                self._places,
+                centre,
+                centre + end,
+                int(steps),
+                next_key,
+            )
         return stacks[name] if name in stacks else nest(stacks)[name]
 
-    def _unlike(self, *compared: Any) -> ValueError:
-        steps = self._steps
-        kinds = [", ".join(str(steps.fields[key]) for key in steps.keys_of(n)) for n in compared]
-        return ValueError(
-            f"to be stacked, {' and '.join(map(repr, compared))} must be numbers of the same "
-            f"shapes and dtypes, got {' and '.join(kinds)}"
-        )
+
+def named(values: dict[Key, Any]) -> dict[str, Any]:
+    """`values` by name, with nested fields under theirs."""
+    return values if _FLAT.issuperset(map(type, values)) else nest(values)  # type: ignore[return-value]

@@ -1,13 +1,15 @@
 """Random numbers, sum trees and sets of slots."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, REAL, at, empty
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, REAL, at, empty
 from rlblocks.kernels.numba_loops import checks, common, randomness, sets, sums
 from rlblocks.kernels.numba_loops.pointers import Entries
-from rlblocks.kernels.structures import HashChains, Ledger, SlotSet, SumTree
+from rlblocks.kernels.structures import UNKNOWN, WELL_FORMED, HashChains, Ledger, SlotSet, SumTree
 
 _checks, _random, _sets, _sums = map(Entries, (checks, randomness, sets, sums))
 
@@ -17,12 +19,13 @@ def fan_out(leaves: int) -> int:
 
 
 def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
-    """Here a check costs less than remembering that it is not needed."""
+    ledger.vouched[kind] = tensor
     return tensor
 
 
-def is_vouched(ledger: Ledger, kind: str, tensor: Tensor) -> bool:
-    return False
+def trust(ledger: Ledger, kind: str, tensor: Any) -> int:
+    """Here a check of the values costs less than knowing that nothing has written to them."""
+    return WELL_FORMED if ledger.vouched.pop(kind, ledger) is tensor else UNKNOWN
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
@@ -33,14 +36,18 @@ def first_outside(values: Tensor, least: float, most: float) -> int:
     return _checks.first_real_outside(values.data_ptr(), double, values.numel(), least, most)
 
 
-def first_undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> int:
-    return _checks.first_undrawable(ledger.address, at(drawable), slots.data_ptr(), slots.numel())
+def first_bad_draw(ledger: Ledger, drawable: Tensor | None, slots: Tensor, weights: Tensor) -> int:
+    drawable_at = 0 if drawable is None else drawable.data_ptr()
+    return _checks.first_bad_draw(
+        ledger.address, drawable_at, slots.data_ptr(), weights.data_ptr(), slots.numel()
+    )
 
 
-def copy_weights(weights: Tensor) -> tuple[Tensor, int]:
-    count, double = weights.numel(), weights.dtype is torch.float64
+def copy_as_float(values: Tensor) -> Tensor:
+    count = values.numel()
     out = empty(count, FLOAT)
-    return out, _checks.copy_weights(weights.data_ptr(), double, out.data_ptr(), count)
+    _checks.copy_as_float(values.data_ptr(), values.dtype is torch.float64, out.data_ptr(), count)
+    return out
 
 
 def random(ledger: Ledger, count: int) -> Tensor:
@@ -56,7 +63,7 @@ def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
-    out = empty(count)
+    out = ledger.vouched["slots"] = from_numpy(np.empty(count, INT))
     _random.random_slots(ledger.address, out.data_ptr(), count)
     return out
 
@@ -133,8 +140,8 @@ def weigh(
         tree.count,
         slots.data_ptr(),
         slots.numel(),
-        at(values),
-        at(gate),
+        0 if values is None else values.data_ptr(),
+        0 if gate is None else gate.data_ptr(),
         alpha,
         eps,
     )
@@ -166,7 +173,8 @@ def probabilities(tree: SumTree, slots: Tensor) -> Tensor:
 def draw(
     ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    slots, weights = empty(count), empty(count, FLOAT)
+    slots = ledger.vouched["slots"] = from_numpy(np.empty(count, INT))
+    weights = ledger.vouched["weights"] = from_numpy(np.empty(count, FLOAT))
     _sums.draw(
         ledger.address,
         tree.address,
@@ -185,3 +193,13 @@ def repeat(value: Tensor, count: int) -> Tensor:
     out = np.empty(count, REAL if value.dtype is torch.float64 else FLOAT)
     out.fill(value.item())
     return from_numpy(out)
+
+
+def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
+    """The same tensor serves until its count or value changes, or a block writes to it."""
+    wanted, kept = (highest.item(), count), ledger.reused.get("highest")
+    if kept is None or kept[0] != wanted or kept[1]._version:
+        with torch.inference_mode(False):
+            kept = ledger.reused["highest"] = wanted, repeat(highest, count)
+    ledger.vouched["priorities"] = kept[1]
+    return kept[1]

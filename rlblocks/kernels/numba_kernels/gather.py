@@ -26,61 +26,67 @@ _PREFETCHED_BYTES = 512
 class _Outputs:
     """An array for each source, and the plan that fills them."""
 
-    def __init__(self, plan: list[int], sources: list[np.ndarray], shape: tuple[int, ...]) -> None:
-        self.shape, self.count = shape, math.prod(shape)
+    def __init__(self, gather: "Gather", given: torch.Size) -> None:
+        self.given, shape = given, given[1:] if gather.by_row else given
+        self.count, sources = math.prod(shape), gather.sources
         self.arrays = [np.empty((*shape, *each.shape[1:]), each.dtype) for each in sources]
         self.nbytes = sum(array.nbytes for array in self.arrays)
+        plan = [len(sources), len(gather.ranges)]
+        for (row, *span), array in zip(gather.spans, self.arrays, strict=True):
+            plan += [8 * row * self.count, *span, array.ctypes.data]
+        del array
+        for row, *span in gather.ranges:
+            plan += [8 * row * self.count, *span]
         self._plan = np.array(plan, np.int64)
-        self._plan[5 : 2 + 4 * len(sources) : 4] = [array.ctypes.data for array in self.arrays]
         self.plan_at = self._plan.ctypes.data
         # A tensor's storage refers to its array, so these counts return only when all are gone.
         self.idle = sum(map(sys.getrefcount, self.arrays))
 
 
 class Gather:
-    """Fresh memory would cost a page fault for every 4 KB, which outweighs the copy."""
+    """Fresh memory would cost a page fault for every 4 KB, which outweighs the copy.
 
-    def __init__(self, storage: Storage, keys: tuple[Any, ...], ids: Tensor | None) -> None:
-        self._keys, self._with_ids = keys, ids is not None
-        self._sources = [storage.arrays[key] for key in keys]
+    A span is the row of the slots to read at, and a source's address, stride and bytes.
+    """
+
+    def __init__(
+        self, storage: Storage, keys: tuple[Any, ...], ids: Tensor | None, rows: tuple[int, ...]
+    ) -> None:
+        self.by_row, rows = bool(rows), rows or (0,) * (len(keys) + 1)
+        self._keys, self._with_ids = [key for key in keys if key in storage.spans], ids is not None
+        self.sources = [storage.arrays[key] for key in self._keys]
+        self.spans = [(rows[keys.index(key)], *storage.spans[key]) for key in self._keys]
+        if ids is not None:
+            self.sources.append(ids.numpy())
+            self.spans.append((rows[-1], ids.data_ptr(), 8, 8))
+        self.ranges = _merged(span for span in self.spans if span[3] <= _PREFETCHED_BYTES)
         self._foreign = {  # dtypes that numpy lacks, and holds as integers
             key: storage.tensors[key].dtype
-            for key in keys
+            for key in self._keys
             if from_numpy(storage.arrays[key][:0]).dtype != storage.tensors[key].dtype
         }
-        spans = [storage.spans[key] for key in keys]
-        if ids is not None:
-            self._sources.append(ids.numpy())
-            spans.append((ids.data_ptr(), 8, 8))
-        ranges = _merged(span for span in spans if span[2] <= _PREFETCHED_BYTES)
-        self._plan = [len(spans), len(ranges), *(number for span in spans for number in (*span, 0))]
-        self._plan += [number for each in ranges for number in each]
         self._kept: list[_Outputs] = []
 
-    def __call__(self, slots: Tensor, row: int) -> tuple[dict[Any, Tensor], Tensor | None]:
-        if not self._sources:
-            return {}, None
-        shape: Any = slots.shape
-        slots_at = slots.data_ptr()
-        if row >= 0:
-            shape, slots_at = (shape[1],), slots_at + 8 * row * shape[1]
+    def __call__(self, slots: Tensor) -> tuple[dict[Any, Tensor], Tensor | None]:
+        given = slots.shape
         for outputs in self._kept:
-            if outputs.shape == shape and sum(map(sys.getrefcount, outputs.arrays)) == outputs.idle:
+            if outputs.given == given and sum(map(sys.getrefcount, outputs.arrays)) == outputs.idle:
                 break
         else:
-            outputs = _Outputs(self._plan, self._sources, shape)
+            if not self.sources:
+                return {}, None
+            outputs = _Outputs(self, given)
             if outputs.nbytes <= MOST_KEPT_BYTES:
                 self._kept = [outputs, *self._kept[: KEPT - 1]]
         tensors = list(map(from_numpy, outputs.arrays))
         if outputs.nbytes < _SHARED_BYTES or torch.get_num_threads() == 1:
-            row_loops.gather_rows(outputs.plan_at, slots_at, 0, outputs.count)
+            row_loops.gather_rows(outputs.plan_at, slots.data_ptr(), 0, outputs.count)
         else:
-            self._in_two_threads(outputs, slots_at, [slots, *tensors])
-        ids = tensors.pop() if self._with_ids else None
+            self._in_two_threads(outputs, slots.data_ptr(), [slots, *tensors])
         values = dict(zip(self._keys, tensors))  # noqa: B905  (a keyword doubles its cost)
         if self._foreign:
             values |= {key: values[key].view(dtype) for key, dtype in self._foreign.items()}
-        return values, ids
+        return values, tensors[-1] if self._with_ids else None
 
     def _in_two_threads(self, outputs: _Outputs, slots_at: int, tensors: list[Tensor]) -> None:
         def fill(start: int, stop: int, *in_use: Any) -> None:
@@ -96,14 +102,15 @@ class Gather:
         return other.result()
 
 
-def _merged(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Joins the spans that lie next to each other in one row."""
-    merged: list[tuple[int, int, int]] = []
-    for start, stride, width in sorted(spans):
-        if merged and merged[-1][1] == stride and start <= merged[-1][0] + merged[-1][2] + 32:
-            first = merged.pop()[0]
-            start, width = first, start + width - first
-        merged.append((start, stride, width))
+def _merged(spans: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Joins the spans that are read at the same slots, and lie next to each other."""
+    merged: list[tuple[int, ...]] = []
+    for row, start, stride, width in sorted(spans):
+        last = merged[-1] if merged else (-1, 0, 0, 0)
+        if (last[0], last[2]) == (row, stride) and start <= last[1] + last[3] + 64:
+            start, width = last[1], start + width - last[1]
+            merged.pop()
+        merged.append((row, start, stride, width))
     return merged
 
 

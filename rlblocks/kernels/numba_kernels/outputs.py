@@ -8,15 +8,31 @@ from typing import Any
 import numpy as np
 from torch import Tensor, from_numpy
 
+from rlblocks.kernels.structures import Ledger
+
 INT, REAL, FLOAT = map(np.dtype, (np.int64, np.float64, np.float32))
 KEPT = 4  # outputs of one kind: a loop still holds its last batch while it draws the next
 MOST_KEPT_BYTES = 2**25
+_MOST_REUSED = 256
 _IDLE = next(map(sys.getrefcount, [np.empty(0)]))  # of an array that only a list holds
 
 
 def empty(shape: Any, dtype: np.dtype = INT) -> Tensor:
     """In half the time that `torch.empty` takes."""
     return from_numpy(np.empty(shape, dtype))
+
+
+def reused(ledger: Ledger, purpose: str, count: int) -> tuple[Tensor, Tensor]:
+    """Two int64 tensors `[count]` that are the same at each call, as making one costs more than
+    most loops. No block may see them."""
+    pair = ledger.reused.get((purpose, count))
+    if pair is None:
+        pair = empty(count), empty(count)
+        if count <= _MOST_REUSED:
+            if len(ledger.reused) > 16:
+                ledger.reused.clear()
+            ledger.reused[purpose, count] = pair
+    return pair
 
 
 def at(tensor: Tensor | None) -> int:

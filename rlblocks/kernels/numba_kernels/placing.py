@@ -1,9 +1,12 @@
 """Where new rows go: rings, reservoirs, ranks and groups."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
-from rlblocks.kernels.numba_kernels.outputs import at, empty
+import numpy as np
+import torch
+from torch import Tensor, from_numpy
+
+from rlblocks.kernels.numba_kernels.outputs import INT, at, empty, reused
 from rlblocks.kernels.numba_loops import groups as group_loops
 from rlblocks.kernels.numba_loops import placing as placing_loops
 from rlblocks.kernels.numba_loops import ranks as rank_loops
@@ -20,36 +23,60 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
 
 
 def ring_slots(ledger: Ledger, count: int) -> Tensor:
-    out = empty(count)
+    out = ledger.vouched["placed"] = from_numpy(np.empty(count, INT))
     _placing.ring_slots(ledger.address, out.data_ptr(), count)
     return out
 
 
 def reservoir_slots(ledger: Ledger, count: int, run: int, freed: Tensor | None) -> Tensor:
-    out = empty(count)
+    out = ledger.vouched["placed"] = empty(count)
     _placing.reservoir_slots(ledger.address, run, at(freed), out.data_ptr(), count)
     return out
 
 
 def admit(
-    ledger: Ledger, wanted: Tensor, mask: Tensor | None, ring: bool, as_given: bool, holes: bool
-) -> Admission:
+    ledger: Ledger,
+    wanted: Tensor,
+    mask: Tensor | None,
+    ring: bool,
+    as_given: bool,
+    holes: bool,
+    briefly: bool,
+) -> Admission | None:
     count = wanted.numel()
-    slots, ids = empty(count), empty(count)
+    slots, ids = ledger.reused.get(("admit", count)) or reused(ledger, "admit", count)
+    ids = ids if briefly else empty(count)
     notes = _placing.admit(
         ledger.address, wanted.data_ptr(), as_given, slots.data_ptr(), ids.data_ptr(), count
     )
-    return slots, ids, notes
+    return None if notes[2] < 0 else (slots, ids, notes)
 
 
-def stamp(ledger: Ledger, admission: Admission) -> None:
+def stamp(
+    ledger: Ledger, admission: Admission, newest: Tensor | None, streams: Any, mask: Tensor | None
+) -> None:
     slots, ids, (_, _, size, first) = admission
-    _placing.stamp(ledger.address, slots.data_ptr(), ids.data_ptr(), ids.numel(), size, first)
+    newest_at = streams_at = 0
+    if newest is not None:
+        if type(streams) is int:
+            newest_at = newest.data_ptr() + 8 * streams
+        else:
+            newest_at, streams_at = newest.data_ptr(), streams.data_ptr()
+    _placing.stamp(
+        ledger.address,
+        slots.data_ptr(),
+        ids.data_ptr(),
+        ids.numel(),
+        size,
+        first,
+        newest_at,
+        streams_at,
+    )
 
 
-def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
+def locate(ledger: Ledger, ids: Tensor, briefly: bool = False) -> tuple[Tensor, bool]:
     count = ids.numel()
-    out = empty(count)
+    out = reused(ledger, "locate", count)[0] if briefly else empty(count)
     return out, _placing.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
 
 
@@ -60,14 +87,19 @@ def rank(
     values: Tensor,
     exempt: Tensor | None,
     groups: Tensor | None,
+    gate: Tensor | None,
 ) -> None:
-    given = slots.data_ptr(), slots.numel(), values.data_ptr(), at(exempt), at(groups)
+    given = slots.data_ptr(), slots.numel(), values.data_ptr(), at(exempt), at(groups), at(gate)
     _ranks.rank(ledger.address, tree.address, len(tree.keys), tree.group_count, *given)
 
 
-def lowest(ledger: Ledger, tree: RankTree, count: int, freed: Tensor | None) -> Tensor:
-    out = empty(count)
-    _ranks.lowest(ledger.address, tree.address, len(tree.keys), at(freed), out.data_ptr(), count)
+def lowest(
+    ledger: Ledger, tree: RankTree, count: int, empty_first: bool, freed: Tensor | None
+) -> Tensor:
+    out = ledger.vouched["placed"] = empty(count)
+    _ranks.lowest(
+        ledger.address, tree.address, len(tree.keys), empty_first, at(freed), out.data_ptr(), count
+    )
     return out
 
 
@@ -83,7 +115,7 @@ def place_by_rank(
     drops: Tensor | None,
 ) -> Tensor:
     count = keys.numel()
-    out = empty(count)
+    out = ledger.vouched["placed"] = empty(count)
     ranks = tree.address, len(tree.keys), tree.group_count
     rows = keys.data_ptr(), keys.dtype is torch.float64, at(entering), at(freed)
     newest = (0, 0, 0) if recent is None else (recent.count, at(recent.slots), at(column))

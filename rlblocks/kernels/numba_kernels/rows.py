@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.gather import Gather, row_loops
+from rlblocks.kernels.numba_kernels.outputs import REAL, empty
 from rlblocks.kernels.numba_kernels.scatter import Scatter
 from rlblocks.kernels.structures import Ledger
 from rlblocks.storage.arrays import Storage
@@ -15,16 +16,24 @@ from rlblocks.storage.nesting import Key
 
 
 def gather_rows(
-    storage: Storage, keys: tuple[Key, ...], ids: Tensor | None, slots: Tensor, row: int
+    storage: Storage,
+    keys: tuple[Key, ...],
+    ids: Tensor | None,
+    slots: Tensor,
+    rows: tuple[int, ...],
 ) -> tuple[dict[Key, Any], Any]:
-    gather = storage.plans.get((keys, ids is None))
+    gather = storage.plans.get((keys, rows, ids is None))
     if gather is None:
-        numeric = tuple(key for key in keys if key in storage.tensors)
-        gather = storage.plans[keys, ids is None] = Gather(storage, numeric, ids)
-    values, found = gather(slots, row)
-    if len(values) < len(keys):
-        slots = slots if row < 0 else slots[row]
-        values = {key: values[key] if key in values else take(storage[key], slots) for key in keys}
+        gather = storage.plans[keys, rows, ids is None] = Gather(storage, keys, ids, rows)
+    if storage.all_tensors:
+        return gather(slots)
+    values, found = gather(slots)
+    for at, key in enumerate(keys):
+        values[key] = (
+            values.pop(key)
+            if key in values
+            else take(storage[key], slots[rows[at]] if rows else slots)
+        )
     return values, found
 
 
@@ -36,6 +45,10 @@ def write_rows(
         if Scatter not in storage.plans:
             storage.plans[Scatter] = Scatter(storage)
         left = storage.plans[Scatter](slots, values)
+    elif single and storage.all_tensors and start >= 0:
+        for key, array in left:
+            array[start] = values[key]  # type: ignore[index]
+        return
     if left:
         torch_kernels.write_rows(storage, slots, values, single, start, left)
 
@@ -52,3 +65,13 @@ def set_priorities(
         slots.numel(),
         -1 if fresh else ledger.capacity,
     )
+
+
+def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: bool) -> Tensor:
+    column = type(target) is Tensor and target.dtype is torch.float64 and target.stride() == (1,)
+    if not (column and values.is_contiguous()):
+        return torch_kernels.combine(ledger, target, slots, values, add)
+    out, double = empty(slots.numel(), REAL), values.dtype is torch.float64
+    given = target.data_ptr(), slots.data_ptr(), values.data_ptr(), double, add
+    row_loops.combine(ledger.address, *given, out.data_ptr(), slots.numel())
+    return out

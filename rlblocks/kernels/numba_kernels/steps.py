@@ -1,16 +1,18 @@
 """Links between steps, windows around them, and steps that wait."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
 from rlblocks.kernels import torch_kernels
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, address, at, empty, recycled
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, address, at, empty, recycled, reused
 from rlblocks.kernels.numba_loops import links as link_loops
 from rlblocks.kernels.numba_loops import waiting as waiting_loops
 from rlblocks.kernels.numba_loops import windows as window_loops
 from rlblocks.kernels.numba_loops.pointers import Entries
-from rlblocks.kernels.structures import Ledger, Links, Reach
+from rlblocks.kernels.structures import Ledger, Links, Marks, Reach
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.nesting import Key
 
@@ -22,20 +24,23 @@ def number_steps(
     ledger: Ledger,
     newest: Tensor,
     lengths: Tensor,
-    streams: Tensor | int,
+    streams: Any,
     ends: Tensor,
     starts: Tensor | None,
+    briefly: bool = False,
 ) -> tuple[Tensor, Tensor]:
     count = ends.numel()
-    follows, positions = empty(count), empty(count)
-    streams_at, stream = (0, streams) if type(streams) is int else (at(streams), 0)  # type: ignore[arg-type]
+    follows, positions = (
+        reused(ledger, "number", count) if briefly else (empty(count), empty(count))
+    )
+    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
     _links.number_steps(
         newest.data_ptr(),
         lengths.data_ptr(),
         streams_at,
         stream,
         ends.data_ptr(),
-        at(starts),
+        0 if starts is None else starts.data_ptr(),
         follows.data_ptr(),
         positions.data_ptr(),
         count,
@@ -45,16 +50,16 @@ def number_steps(
 
 def remember_steps(
     newest: Tensor | None,
-    lengths: Tensor | None,
-    streams: Tensor | int,
+    lengths: Tensor,
+    streams: Any,
     ids: Tensor,
     positions: Tensor,
     ends: Tensor,
     mask: Tensor | None,
 ) -> None:
-    streams_at, stream = (0, streams) if type(streams) is int else (at(streams), 0)  # type: ignore[arg-type]
+    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
     rows = ids.data_ptr(), positions.data_ptr(), ends.data_ptr(), ids.numel()
-    _links.remember_steps(at(newest), at(lengths), streams_at, stream, *rows)
+    _links.remember_steps(at(newest), lengths.data_ptr(), streams_at, stream, *rows)
 
 
 def compare_frames(
@@ -66,11 +71,7 @@ def compare_frames(
     follows: Tensor,
     positions: Tensor,
 ) -> bool:
-    if (
-        next_key not in storage.spans
-        or isinstance(frames, Tensor)
-        or isinstance(next_frames, Tensor)
-    ):
+    if not (next_key in storage.spans and type(frames) is type(next_frames) is np.ndarray):
         given = frames, next_frames, follows, positions
         return torch_kernels.compare_frames(ledger, storage, next_key, *given)
     count, frames, next_at = follows.numel(), np.ascontiguousarray(frames), 0
@@ -81,37 +82,53 @@ def compare_frames(
     return _links.compare_frames(ledger.address, *storage.spans[next_key], *rows)
 
 
-def _room_for_touched(ledger: Ledger, links: Links, count: int) -> np.ndarray:
-    """No flag changes twice, so at most every slot's does."""
-    return np.empty(
-        count + min(count * (links.before + links.reach.after + 1), ledger.capacity), INT
-    )
-
-
 def link(
     ledger: Ledger,
     links: Links,
     slots: Tensor,
-    follows: Tensor,
-    positions: Tensor,
-    ends: Tensor,
-    roles: Tensor | None,
-) -> Tensor:
-    count = slots.numel()
-    out = _room_for_touched(ledger, links, 3 * count)
-    rows = slots.data_ptr(), follows.data_ptr(), positions.data_ptr(), ends.data_ptr(), at(roles)
-    return from_numpy(out[: _links.link(ledger.address, links.address, *rows, count, out)])
+    marks: Marks,
+    streams: Any,
+    mask: Tensor | None,
+    report: bool,
+) -> Tensor | None:
+    count, (follows, positions, ends, roles, lengths) = slots.numel(), marks
+    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
+    # No flag changes twice, so at most every slot's does.
+    out = np.empty(3 * count + min(3 * count * links.width, ledger.capacity), INT)
+    touched = _links.link(
+        ledger.address,
+        links.address,
+        slots.data_ptr(),
+        follows.data_ptr(),
+        positions.data_ptr(),
+        ends.data_ptr(),
+        0 if roles is None else roles.data_ptr(),
+        0 if lengths is None else lengths.data_ptr(),
+        streams_at,
+        stream,
+        count,
+        out,
+    )
+    return from_numpy(out[:touched]) if report else None
 
 
 def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
-    out = _room_for_touched(ledger, links, slots.numel())
-    return from_numpy(out[: _links.review(links.address, slots.data_ptr(), slots.numel(), out)])
+    count = slots.numel()
+    out = np.empty(count + min(count * links.width, ledger.capacity), INT)
+    return from_numpy(out[: _links.review(links.address, slots.data_ptr(), count, out)])
 
 
 def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     count = slots.numel()
     out = empty((before + 1 + after, count))
     _windows.window(links.address, slots.data_ptr(), count, before, after, out.data_ptr())
+    return out
+
+
+def by_row(places: Tensor, start: int, stop: int) -> Tensor:
+    count = places.shape[1]
+    out = empty((count, stop - start))
+    _windows.by_row(places.data_ptr() + 8 * start * count, count, stop - start, out.data_ptr())
     return out
 
 
@@ -129,7 +146,9 @@ def discounted_sum(
         return torch_kernels.discounted_sum(storage, key, places, start, steps, gamma, stop)
     (field_at, stride, width), count = storage.spans[key], places.shape[1]
     out, first_at = empty((count, *field.shape), FLOAT), places.data_ptr() + 8 * start * count
-    _windows.discounted_sum(field_at, stride, width // 4, first_at, count, steps, gamma, at(out))
+    _windows.discounted_sum(
+        field_at, stride, width // 4, first_at, count, steps, gamma, out.data_ptr()
+    )
     return out
 
 

@@ -1,7 +1,8 @@
-"""Checks of what blocks return. Each gives the position of the first bad value, or -1."""
+"""Checks of what blocks return. A check gives the position of the first bad value, or -1."""
 
 from rlblocks.kernels.numba_loops.common import SIZE, counter, real_at
 from rlblocks.kernels.numba_loops.pointers import compiled, f32, i8, i64
+from rlblocks.kernels.structures import MOST_WEIGHT
 
 
 @compiled
@@ -21,17 +22,18 @@ def first_real_outside(values_at: int, double: bool, count: int, least: float, m
 
 
 @compiled
-def first_undrawable(ledger_at: int, drawable_at: int, slots_at: int, count: int) -> int:
+def first_bad_draw(
+    ledger_at: int, drawable_at: int, slots_at: int, weights_at: int, count: int
+) -> int:
     size = counter(ledger_at, SIZE)
     for i in range(count):
         slot = i64(slots_at)[i]
         if not 0 <= slot < size or (drawable_at and not i8(drawable_at)[slot]):
             return i
-    return -1
+    return first_real_outside(weights_at, False, count, 0.0, MOST_WEIGHT)
 
 
 @compiled
-def copy_weights(weights_at: int, double: bool, out_at: int, count: int) -> int:
+def copy_as_float(values_at: int, double: bool, out_at: int, count: int) -> None:
     for i in range(count):
-        f32(out_at)[i] = real_at(weights_at, double, i)
-    return first_real_outside(out_at, False, count, 0.0, 3.4028234663852886e38)
+        f32(out_at)[i] = real_at(values_at, double, i)

@@ -55,8 +55,7 @@ def remember_steps(
         k = i64(streams_at)[i] if streams_at else stream
         if newest_at:
             i64(newest_at)[k] = i64(ids_at)[i]
-        if lengths_at:
-            i64(lengths_at)[k] = 0 if i8(ends_at)[i] else i64(positions_at)[i] + 1
+        i64(lengths_at)[k] = 0 if i8(ends_at)[i] else i64(positions_at)[i] + 1
 
 
 @compiled
@@ -146,9 +145,14 @@ def link(
     positions_at: int,
     ends_at: int,
     roles_at: int,
+    lengths_at: int,
+    streams_at: int,
+    stream: int,
     count: int,
     out: np.ndarray,
 ) -> int:
+    if lengths_at:
+        remember_steps(0, lengths_at, streams_at, stream, 0, positions_at, ends_at, count)
     links, slots, loose = i64(links_at), i64(slots_at), count
     previous, following, spare = i64(links[PREVIOUS]), i64(links[NEXT]), links[SPARE]
     for i in range(count):

@@ -51,13 +51,15 @@ def admit(
     ledger_at: int, wanted_at: int, as_given: bool, slots_at: int, ids_at: int, count: int
 ) -> tuple[int, bool, int, int]:
     """Returns the first slot if all follow it (else -1), whether they are the ring's next, the new
-    size and the first arrival."""
+    size (-1 for a number that is no slot) and the first arrival."""
     ledger, slots, ids = i64(ledger_at), i64(slots_at), i64(ids_at)
     capacity, size, writer = ledger[CAPACITY], counter(ledger_at, SIZE), i32(ledger[SCRATCH])
     head = (counter(ledger_at, ARRIVED) - counter(ledger_at, ORIGIN)) % capacity
     in_a_row = in_ring = True
     for i in range(count):
         slot = i64(wanted_at)[i]
+        if not -1 <= slot < capacity:
+            return -1, False, -1, -1
         if slot < 0:
             slot = capacity
         elif size < capacity and (slot >= counter(ledger_at, SIZE) or not as_given):
@@ -80,11 +82,23 @@ def admit(
 
 
 @compiled
-def stamp(ledger_at: int, slots_at: int, ids_at: int, count: int, size: int, first: int) -> None:
+def stamp(
+    ledger_at: int,
+    slots_at: int,
+    ids_at: int,
+    count: int,
+    size: int,
+    first: int,
+    newest_at: int,
+    streams_at: int,
+) -> None:
+    """Without `streams_at`, `newest_at` is the entry of the one stream."""
     ledger = i64(ledger_at)
     for i in range(count):
         i64(ledger[IDS])[i64(slots_at)[i]] = i64(ids_at)[i]
         i64(ledger[ARRIVALS])[i64(slots_at)[i]] = first + i
+        if newest_at:
+            i64(newest_at)[i64(streams_at)[i] if streams_at else 0] = i64(ids_at)[i]
     i64(ledger[SIZE])[0], i64(ledger[ARRIVED])[0] = size, first + count
 
 

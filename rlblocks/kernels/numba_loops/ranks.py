@@ -60,6 +60,7 @@ def rank(
     values_at: int,
     exempt_at: int,
     groups_at: int,
+    gate_at: int,
 ) -> None:
     ledger, tree, slots = i64(ledger_at), i64(tree_at), i64(slots_at)
     owners, work = i64(tree[2 * depth]), np.empty(4 * count, np.int64)
@@ -68,6 +69,7 @@ def rank(
         slot = slots[i]
         absent = slot == ledger[CAPACITY] or i64(ledger[ARRIVALS])[slot] < 0
         absent |= exempt_at != 0 and i8(exempt_at)[slot] != 0
+        absent |= gate_at != 0 and i8(gate_at)[slot] == 0
         f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
         i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
         group = min(i64(groups_at)[slot], group_count - 1) if groups_at else 0
@@ -169,10 +171,16 @@ def _search(
 
 @compiled
 def lowest(
-    ledger_at: int, tree_at: int, depth: int, freed_at: int, out_at: int, count: int
+    ledger_at: int,
+    tree_at: int,
+    depth: int,
+    empty_first: bool,
+    freed_at: int,
+    out_at: int,
+    count: int,
 ) -> None:
     capacity, out, empty = i64(ledger_at)[CAPACITY], i64(out_at), 0
-    while empty < count:
+    while empty_first and empty < count:
         slot = counter(ledger_at, SIZE) + empty
         slot = i64(freed_at)[slot - capacity] if slot >= capacity and freed_at else slot
         if slot >= capacity:

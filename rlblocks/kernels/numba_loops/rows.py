@@ -1,7 +1,7 @@
 """Reading and writing rows and columns."""
 
-from rlblocks.kernels.numba_loops.common import AHEAD, real_at
-from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i64, prefetch, threaded
+from rlblocks.kernels.numba_loops.common import AHEAD, CAPACITY, SCRATCH, real_at
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i32, i64, prefetch, threaded
 
 _STREAMS, _PIECE, _LEAD = 4, 256, 1024
 
@@ -31,6 +31,18 @@ def _gather_long(
 
 
 @compiled
+def _gather_runs(
+    source_at: int, width: int, target_at: int, slots_at: int, start: int, stop: int
+) -> None:
+    """One copy for each run of neighbouring rows, such as a slice's."""
+    slots, first = i64(slots_at), start
+    for i in range(start + 1, stop + 1):
+        if i == stop or slots[i] != slots[i - 1] + 1:
+            copy(target_at + first * width, source_at + slots[first] * width, (i - first) * width)
+            first = i
+
+
+@compiled
 def _gather_field(
     source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
 ) -> None:
@@ -54,6 +66,8 @@ def _gather_field(
     elif 64 < width <= 128:
         for i in range(start, stop):
             _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 64)
+    elif stride == width >= 4 * _LEAD and slots[min(start + 1, stop - 1)] == slots[start] + 1:
+        _gather_runs(source_at, width, target_at, slots_at, start, stop)
     elif width >= 4 * _LEAD:
         _gather_long(source_at, stride, width, target_at, slots_at, start, stop)
     else:
@@ -69,18 +83,22 @@ def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
 
 @threaded
 def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
-    """The plan: the counts of arrays and of ranges to prefetch; the address, stride, bytes and
-    target of each array; then the address, stride and bytes of each range."""
-    plan, slots = i64(plan_at), i64(slots_at)
-    ranges = 2 + 4 * plan[0]
+    """The plan: the counts of arrays and of ranges to prefetch; then for each of both, the offset
+    of its slots and its address, stride and bytes; and for an array, its target."""
+    plan = i64(plan_at)
+    ranges = 2 + 5 * plan[0]
     for block in range(start - AHEAD, stop, AHEAD):
-        for k in range(ranges, ranges + 3 * plan[1], 3):
+        for k in range(ranges, ranges + 4 * plan[1], 4):
+            slots = i64(slots_at + plan[k])
             for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
-                _prefetch_row(plan[k] + plan[k + 1] * slots[i], plan[k + 2])
+                _prefetch_row(plan[k + 1] + plan[k + 2] * slots[i], plan[k + 3])
         if block >= start:
             end = min(block + AHEAD, stop)
-            for k in range(2, ranges, 4):
-                _gather_field(plan[k], plan[k + 1], plan[k + 2], plan[k + 3], slots_at, block, end)
+            for k in range(2, ranges, 5):
+                own_at = slots_at + plan[k]
+                _gather_field(
+                    plan[k + 1], plan[k + 2], plan[k + 3], plan[k + 4], own_at, block, end
+                )
 
 
 @compiled
@@ -110,3 +128,24 @@ def set_priorities(
             f64(column_at)[slots[i]] = value
             highest = max(highest, value)
     f64(highest_at)[0] = highest
+
+
+@compiled
+def combine(
+    ledger_at: int,
+    column_at: int,
+    slots_at: int,
+    values_at: int,
+    double: bool,
+    add: bool,
+    out_at: int,
+    count: int,
+) -> None:
+    slots, out, last = i64(slots_at), f64(out_at), i32(i64(ledger_at)[SCRATCH])
+    for i in range(count):
+        last[slots[i]], out[i] = i, f64(column_at)[slots[i]]
+    for i in range(count):
+        at, value = last[slots[i]], real_at(values_at, double, i)
+        out[at] = out[at] + value if add else max(out[at], value)
+    for i in range(count):
+        out[i] = out[last[slots[i]]] if slots[i] < i64(ledger_at)[CAPACITY] else 0.0

@@ -31,6 +31,13 @@ def window(links_at: int, slots_at: int, count: int, before: int, after: int, ou
 
 
 @compiled
+def by_row(places_at: int, count: int, steps: int, out_at: int) -> None:
+    for i in range(count):
+        for step in range(steps):
+            i64(out_at)[i * steps + step] = i64(places_at)[step * count + i]
+
+
+@compiled
 def discounted_sum(
     field_at: int,
     stride: int,
@@ -64,6 +71,8 @@ def discount(
     """For a flag of one byte."""
     places = i64(places_at)
     for i in range(count):
+        for step in range(min(steps, 8) if i + AHEAD < count else 0):
+            prefetch(flags_at + places[step * count + i + AHEAD] * stride)
         factor, earlier = 1.0, -1
         for step in range(steps):
             slot = places[step * count + i]

@@ -2,11 +2,10 @@
 
 # ruff: noqa: F401
 from rlblocks.kernels.torch_kernels.checks import (
-    bad_weights,
-    copy_weights,
+    copy_as_float,
+    first_bad_draw,
     first_outside,
-    first_undrawable,
-    is_vouched,
+    trust,
     undrawable,
     vouch,
 )
@@ -34,7 +33,7 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
-from rlblocks.kernels.torch_kernels.rows import gather_rows, set_priorities, write_rows
+from rlblocks.kernels.torch_kernels.rows import combine, gather_rows, set_priorities, write_rows
 from rlblocks.kernels.torch_kernels.sets import (
     look_up,
     mark_flagged,
@@ -55,6 +54,7 @@ from rlblocks.kernels.torch_kernels.sums import (
     importance,
     probabilities,
     repeat,
+    repeat_highest,
     spread,
     weigh,
 )
@@ -65,6 +65,7 @@ from rlblocks.kernels.torch_kernels.waiting import (
     waiting_window,
 )
 from rlblocks.kernels.torch_kernels.windows import (
+    by_row,
     discount,
     discounted_sum,
     pick_steps,

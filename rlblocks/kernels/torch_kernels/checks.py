@@ -4,14 +4,14 @@ In torch a check costs several launches. It is skipped for a tensor that a kerne
 call, and that nothing has written to since.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.kernels.structures import Ledger
+from rlblocks.kernels.structures import MOST_WEIGHT, RIGHT, UNKNOWN, Ledger
 from rlblocks.storage.indexing import take
-
-_MOST_WEIGHT = torch.finfo(torch.float32).max
 
 
 def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
@@ -24,11 +24,11 @@ def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_vouched(ledger: Ledger, kind: str, tensor: Tensor) -> bool:
+def trust(ledger: Ledger, kind: str, tensor: Any) -> int:
     if is_dynamo_compiling():
-        return False
-    known, version = ledger.vouched.pop(kind, (None, 0))
-    return known is tensor and tensor._version == version
+        return UNKNOWN
+    known, version = ledger.vouched.pop(kind, (ledger, 0))
+    return RIGHT if known is tensor and tensor._version == version else UNKNOWN
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
@@ -47,17 +47,12 @@ def undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> Tensor
     return ~take(drawable, slots.clamp(-1, ledger.capacity).remainder(ledger.capacity + 1))
 
 
-def first_undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> int:
-    """The position of the first slot that cannot be drawn, or -1. For the CPU."""
+def first_bad_draw(ledger: Ledger, drawable: Tensor | None, slots: Tensor, weights: Tensor) -> int:
+    """The position of the first undrawable slot or else bad float32 weight, or -1. For the CPU."""
     bad = undrawable(ledger, drawable, slots).numpy()
-    return int(bad.argmax()) if bad.any() else -1
+    return int(bad.argmax()) if bad.any() else first_outside(weights, 0.0, MOST_WEIGHT)
 
 
-def bad_weights(weights: Tensor) -> Tensor:
-    return weights.clamp(0, _MOST_WEIGHT) != weights
-
-
-def copy_weights(weights: Tensor) -> tuple[Tensor, int]:
-    """A float32 copy, and the position of the first that is negative or not finite, or -1."""
-    weights = weights.to(torch.float32, copy=True)
-    return weights, first_outside(weights, 0.0, _MOST_WEIGHT)
+def copy_as_float(values: Tensor) -> Tensor:
+    """float32, of float32 or float64 values."""
+    return values.to(torch.float32, copy=True)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlblocks.kernels.structures import FILLER, REMOVED, STEP, Ledger, Links
-from rlblocks.kernels.torch_kernels.placing import last_writers
+from rlblocks.kernels.structures import FILLER, REMOVED, STEP, Ledger, Links, Marks
+from rlblocks.kernels.torch_kernels.placing import last_writers, remember
 from rlblocks.kernels.torch_kernels.sets import set_members
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.indexing import pick, put, take
@@ -28,11 +28,13 @@ def number_steps(
     streams: Tensor | int,
     ends: Tensor,
     starts: Tensor | None,
+    briefly: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """What each row follows, and its position in its episode.
 
     `newest` and `lengths` hold each stream's last id, and the rows of its open episode. An episode
-    begins after a row that `ends` one, and at a row that `starts` one.
+    begins after a row that `ends` one, and at a row that `starts` one. `briefly` promises that
+    the results are not kept beyond the next such call.
     """
     order = ledger.ramp(ends.shape[0])
     if isinstance(streams, int):
@@ -54,28 +56,17 @@ def number_steps(
 
 def remember_steps(
     newest: Tensor | None,
-    lengths: Tensor | None,
+    lengths: Tensor,
     streams: Tensor | int,
     ids: Tensor,
     positions: Tensor,
     ends: Tensor,
     mask: Tensor | None,
 ) -> None:
-    """Sets each stream's `newest` and `lengths`, where given, from its last row."""
-    pairs = [] if newest is None else [(newest, ids)]
-    if lengths is not None:
-        pairs.append((lengths, (positions + 1).masked_fill_(ends, 0)))
-    if isinstance(streams, int):
-        real = None if mask is None else mask.sum(0, keepdim=True)
-        for state, values in pairs:
-            entry = state[streams, None]
-            entry.copy_(values[-1:] if real is None else take(torch.cat([entry, values]), real))
-        return
-    for state, values in pairs:
-        at = streams if mask is None else torch.where(mask, streams, state.shape[0] - 1)
-        order = torch.arange(at.shape[0], device=at.device)
-        last = torch.empty_like(state).scatter_reduce_(0, at, order, "amax", include_self=False)
-        put(state, at, take(values, take(last, at)))
+    """Sets each stream's `lengths`, and any `newest`, from its last row."""
+    remember(lengths, streams, (positions + 1).masked_fill_(ends, 0), mask)
+    if newest is not None:
+        remember(newest, streams, ids, mask)
 
 
 def _held_slots(ledger: Ledger, follows: Tensor, or_removed: bool) -> tuple[Tensor, Tensor]:
@@ -120,16 +111,19 @@ def link(
     ledger: Ledger,
     links: Links,
     slots: Tensor,
-    follows: Tensor,
-    positions: Tensor,
-    ends: Tensor,
-    roles: Tensor | None,
-) -> Tensor:
+    marks: Marks,
+    streams: Any,
+    mask: Tensor | None,
+    report: bool,
+) -> Tensor | None:
     """Unlinks the rows that `slots` held, and links in the new ones, which have their ids by now.
 
-    Without `roles`, all are steps. Returns as `review` does. Doing so twice does no harm.
+    Returns as `review` does, if asked to `report`. Doing so twice
+    does no harm.
     """
-    spare = ledger.spare
+    spare, (follows, positions, ends, roles, lengths) = ledger.spare, marks
+    if lengths is not None:
+        remember_steps(None, lengths, streams, slots, positions, ends, mask)
     earlier, later = take(links.previous, slots), take(links.next, slots)
     put(links.previous, later, later)
     put(links.next, earlier, earlier)
@@ -163,7 +157,7 @@ def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
 
     Returns slots that include the given ones, and all that changed.
     """
-    width = links.before + links.reach.after + 1
+    width = links.width
     parts = slots.split(max(1, _WALKED_AT_ONCE // width))
     if slots.shape[0] * width <= ledger.capacity:
         touched = [_review(ledger, links, part) for part in parts]

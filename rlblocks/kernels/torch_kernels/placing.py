@@ -1,11 +1,13 @@
 """Which slot each new row takes, and its id."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import NO_ID, REMOVED, Admission, Ledger
-from rlblocks.kernels.torch_kernels.checks import vouch
+from rlblocks.kernels.torch_kernels.checks import first_outside, vouch
 from rlblocks.kernels.torch_kernels.randomness import hashed
 from rlblocks.storage.indexing import put, take
 
@@ -17,7 +19,7 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
 
 def ring_slots(ledger: Ledger, count: int) -> Tensor:
     slots = (ledger.ramp(count) + (ledger.arrived - ledger.origin)).remainder_(ledger.spare)
-    return vouch(ledger, "ring", slots)
+    return vouch(ledger, "placed", slots)
 
 
 def empty_slots(ledger: Ledger, count: int, freed: Tensor | None) -> Tensor:
@@ -49,14 +51,24 @@ def last_writers(ledger: Ledger, slots: Tensor) -> Tensor:
 
 
 def admit(
-    ledger: Ledger, slots: Tensor, mask: Tensor | None, ring: bool, as_given: bool, holes: bool
-) -> Admission:
-    """Plans a write to `slots`, which are valid or -1.
+    ledger: Ledger,
+    slots: Tensor,
+    mask: Tensor | None,
+    ring: bool,
+    as_given: bool,
+    holes: bool,
+    briefly: bool,
+) -> Admission | None:
+    """Plans a write to `slots`. On the CPU, gives `None` if one is neither a slot nor -1.
 
     Accepted rows go to unwritten room first; with `as_given`, only those that name some. A row
     that is rejected, masked or overwritten by a later one gets the spare slot and the id -1.
-    `ring` says that `slots` are known to be the ring's next, `holes` that rows have been removed.
+    `ring` says that `slots` are known to be the ring's next, `holes` that rows have been removed,
+    and `briefly` that the ids are not kept beyond the write.
     """
+    if not ring and slots.is_cpu and not is_dynamo_compiling():  # noqa: SIM102
+        if first_outside(slots, -1, ledger.capacity - 1) >= 0:
+            return None
     capacity, count, spare = ledger.capacity, slots.shape[0], ledger.spare
     arrived = ledger.arrived + (count if mask is None else mask.sum())
     distinct = ring and count <= capacity
@@ -79,17 +91,42 @@ def admit(
     return slots, ids, (-1, ring, size, number_rows(ledger, count), arrived)
 
 
-def stamp(ledger: Ledger, admission: Admission) -> None:
-    """Carries out a plan from `admit`. Doing so twice does no harm."""
+def remember(state: Tensor, streams: Tensor | int, values: Tensor, mask: Tensor | None) -> None:
+    """`state[stream] = value`, for the last real row of each stream."""
+    if isinstance(streams, int):
+        entry = state[streams : streams + 1]
+        if mask is None:
+            entry.copy_(values[-1])
+        else:
+            entry.copy_(take(torch.cat([entry, values]), mask.sum(0, keepdim=True)))
+        return
+    streams = streams if mask is None else torch.where(mask, streams, state.shape[0] - 1)
+    order = torch.arange(streams.shape[0], device=streams.device)
+    last = torch.empty_like(state).scatter_reduce_(0, streams, order, "amax", include_self=False)
+    put(state, streams, take(values, take(last, streams)))
+
+
+def stamp(
+    ledger: Ledger, admission: Admission, newest: Tensor | None, streams: Any, mask: Tensor | None
+) -> None:
+    """Carries out a plan from `admit`, and keeps each stream's last id in any `newest`.
+
+    Doing so twice does no harm.
+    """
     slots, ids, (_, _, size, arrivals, arrived) = admission
     put(ledger.ids, slots, ids)
     put(ledger.arrivals, slots, arrivals)
     torch.minimum(size, ledger.spare, out=ledger.size)
     ledger.arrived.copy_(arrived)
     ledger.vouched.clear()
+    if newest is not None:
+        remember(newest, streams, ids, mask)
 
 
-def locate(ledger: Ledger, ids: Tensor) -> tuple[Tensor, bool]:
-    """The slot of each id, the spare if its row has left; and whether all are known to be held."""
+def locate(ledger: Ledger, ids: Tensor, briefly: bool = False) -> tuple[Tensor, bool]:
+    """The slot of each id, the spare if its row has left; and whether all are known to be held.
+
+    `briefly` promises that the slots are not kept beyond the table's call.
+    """
     slots = ids.remainder(ledger.spare)
-    return torch.where(take(ledger.ids, slots).eq(ids), slots, ledger.spare), False
+    return torch.where(take(ledger.ids, slots).clamp_(min=-2).eq(ids), slots, ledger.spare), False

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.structures import GOLDEN, Ledger, wrap
+from rlblocks.kernels.torch_kernels.checks import vouch
 
 
 def _mix(ledger: Ledger, bits: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
-    return (random(ledger, count) * ledger.size).long()
+    return vouch(ledger, "slots", (random(ledger, count) * ledger.size).long())
 
 
 def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:

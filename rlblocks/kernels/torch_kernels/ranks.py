@@ -28,10 +28,12 @@ def rank(
     values: Tensor,
     exempt: Tensor | None,
     groups: Tensor | None,
+    gate: Tensor | None,
 ) -> None:
-    """Ranks `slots` by `values`, leaving out the `exempt`. All three others are by slot."""
+    """Ranks `slots` by `values`, except where `exempt` or not `gate`. All those are by slot."""
     absent = (slots == tree.count) | (ledger.arrivals[slots] < 0)
     absent = absent if exempt is None else absent | exempt[slots]
+    absent = absent if gate is None else absent | ~gate[slots]
     put(tree.keys[0], slots, values[slots].masked_fill(absent, math.inf))
     put(tree.arrivals[0], slots, ledger.arrivals[slots])
     nodes, owners = slots, tree.groups[slots]
@@ -71,9 +73,11 @@ def _search(
     return slots, owners, low_keys[best], low_arrivals.view(-1)[best]
 
 
-def lowest(ledger: Ledger, tree: RankTree, count: int, freed: Tensor | None) -> Tensor:
-    """The `empty_slots`, then those of the lowest rows of a tree with one group, then -1."""
-    empty = empty_slots(ledger, count, freed)
+def lowest(
+    ledger: Ledger, tree: RankTree, count: int, empty_first: bool, freed: Tensor | None
+) -> Tensor:
+    """Any `empty_slots`, then those of the lowest rows of a tree with one group, then -1."""
+    empty = empty_slots(ledger, count, freed) if empty_first else ledger.spare.expand(count)
     held = _search(ledger, tree, count, ledger.ids.new_full((1,), count))[0]
     ranks = ledger.ramp(count) - (empty < ledger.capacity).sum()
     slots = torch.where(ranks < 0, empty, held[ranks.clamp(min=0)])

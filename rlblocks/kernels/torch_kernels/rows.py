@@ -8,17 +8,20 @@ from torch.compiler import is_dynamo_compiling
 from rlblocks.kernels.structures import Ledger
 from rlblocks.kernels.torch_kernels.placing import last_writers
 from rlblocks.storage.arrays import Storage
-from rlblocks.storage.indexing import put, take
+from rlblocks.storage.indexing import pick, put, take
 from rlblocks.storage.nesting import Key
 
 
 def gather_rows(
-    storage: Any, keys: tuple[Key, ...], ids: Tensor | None, slots: Tensor, row: int
+    storage: Any, keys: tuple[Key, ...], ids: Tensor | None, slots: Tensor, rows: tuple[int, ...]
 ) -> tuple[dict[Key, Any], Any]:
-    """Copies of the fields `keys`, and of any `ids`, at `slots[row]`, or all `slots` for row -1."""
-    slots = slots if row < 0 else slots[row]
-    values = {key: take(storage[key], slots) for key in keys}
-    return values, None if ids is None else take(ids, slots)
+    """Copies of the fields `keys`, and of any `ids`, at `slots`.
+
+    With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
+    """
+    places = [slots[row] for row in rows] if rows else [slots] * (len(keys) + 1)
+    values = {key: take(storage[key], places[at]) for at, key in enumerate(keys)}
+    return values, None if ids is None else take(ids, places[-1])
 
 
 def write_rows(
@@ -58,3 +61,14 @@ def set_priorities(
     if is_dynamo_compiling():  # which drops a write to a 0-d float64 on the CPU
         highest = highest[None]
     highest.clamp_min_(seen.max())
+
+
+def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: bool) -> Tensor:
+    """For each entry, the sum or else the maximum of `target` and all `values` at its slot.
+
+    Zeros at the spare slot.
+    """
+    last, held = last_writers(ledger, slots).long(), take(target, slots)
+    index = last.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    held.scatter_reduce_(0, index, values.to(held.dtype), "sum" if add else "amax")
+    return pick(slots < ledger.capacity, take(held, last))

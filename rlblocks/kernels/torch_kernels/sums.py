@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import LEAST_MASS, MOST_MASS, Ledger, SumTree
+from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.kernels.torch_kernels.randomness import random
 from rlblocks.storage.indexing import put, take
 
@@ -105,12 +106,17 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     """Slots in proportion to their mass, and their importance weights."""
     slots = find(tree, spread(ledger, count, stratified))
-    return slots, importance(tree, slots, beta)
+    return vouch(ledger, "slots", slots), vouch(ledger, "weights", importance(tree, slots, beta))
 
 
 def repeat(value: Tensor, count: int) -> Tensor:
     """`count` copies of a 0-d float32 or float64 tensor."""
     return value.expand(count).clone()
+
+
+def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
+    """As `repeat`, for a column's highest priority, which needs no new check."""
+    return vouch(ledger, "priorities", repeat(highest, count))
 
 
 def fan_out(leaves: int) -> int:

@@ -21,6 +21,11 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     return places
 
 
+def by_row(places: Tensor, start: int, stop: int) -> Tensor:
+    """The steps from `start` to before `stop`, as `[n, steps]`."""
+    return places[start:stop].T.contiguous()
+
+
 def _beyond(places: Tensor) -> Tensor:
     """bool `[steps - 1, n]`: which steps after the first lie past the edge."""
     return places[1:] == places[:-1]
