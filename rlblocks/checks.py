@@ -1,8 +1,10 @@
 """Checks of arguments, with errors that name the argument."""
 
 import difflib
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -81,3 +83,11 @@ def fractions(name: str, shares: Any, count: int, part: str) -> tuple[float, ...
     if len(given) != count or not 0 < sum(given) < math.inf:
         raise ValueError(f"{name} must be {count} numbers, not all 0; got {given}")
     return tuple(number / sum(given) for number in given)
+
+
+def warn(message: str) -> None:
+    """Warns at the user's own line, however deep in the package the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "rlblocks":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -192,7 +192,10 @@ class TableView:
             3,
         ):
             raise ValueError(f"progress must be a contiguous int64 tensor [3] on {store.device}")
-        if store.gate is None and not peek:
+        dense = store.gate is None or (
+            store.on_host and store.count_drawable() == store.ledger.size
+        )
+        if dense and not peek:
             return store.kernels.shuffled_slots(store.ledger, progress, count)
         return store.kernels.shuffled_members(
             store.ledger, store.drawable_set(), progress, count, peek

@@ -75,7 +75,7 @@ class CoveragePriority:
         if hashes is None:  # Objects have no hash, so a row is the twin only of itself.
             hashes, held = rows.arrivals.double(), table.arrivals.double()
         twins, their_hashes = _occurrences(hashes, held) - 1, held[slots]
-        if not rows.held:
+        if not rows.refreshing:
             step = -(-rows.count // self.max_compared)
             real = torch.ones_like(hashes, dtype=torch.bool) if rows.mask is None else rows.mask
             twins += _occurrences(hashes, hashes.masked_fill(~real, -1))

@@ -158,7 +158,7 @@ class MergedPriority:
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         hashes = rows[self.by]
         twins = table.keyed(self.by).find(hashes)
-        if rows.held:
+        if rows.refreshing:
             return table[rows.column][twins]
         own = None if self.own is None else self.own(rows, table)
         if own is not None and not (type(own) is Tensor and own.ndim == 1):

@@ -19,7 +19,7 @@ from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, nest
 from rlblocks.storage.schema import Schema
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
-from rlblocks.time.direct import Direct, Offer
+from rlblocks.time.direct import Direct
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import check_flags, flag_names
 from rlblocks.time.linked import Linked
@@ -250,7 +250,13 @@ class Engine:
         """The readers of a call with these blocks; `None` if they are the table's own."""
         own = self.reading
         if readers is not None:
-            return with_slices(checked_readers(readers), sampler)
+            readers = with_slices(checked_readers(readers), sampler)
+            if len([reader for reader in readers if hasattr(reader, "slice_ends")]) > 1:
+                raise ValueError(
+                    f"{sampler} brings its own slices; for others, pass a sampler too, as in "
+                    "sample(n, sampler=SliceSampler(length))"
+                )
+            return readers
         brought = getattr(sampler, "slice_reader", None)
         if brought is None or brought in own.readers:
             return None
@@ -285,18 +291,24 @@ class Engine:
         slots = store.locate(ids).view(-1)
         if not store.steps.keys:
             raise ValueError("cannot get rows: the buffer has had none, and so has no fields")
-        weights = store.kernels.repeat(store.ledger.shared.one, slots.shape[0])
-        if (
-            store.on_host
-            and store.kernels.first_bad_draw(store.ledger, store.gate, slots, weights) < 0
-        ):
-            batch = self._read(slots, weights, None, reading)
-        else:
-            void = store.kernels.undrawable(store.ledger, store.gate, slots)
-            batch = self._read(slots.masked_fill(void, 0), weights, void, reading)
-            zeroed = mapped(batch, lambda values: pick(~void, values))
-            batch = Batch(zeroed.fields, batch.ids, zeroed.weights)
+        draws = self._draws.item() if store.on_host else None
+        try:
+            batch = self._read_or_zeros(slots)
+        except BaseException:
+            if draws is not None:
+                self._draws[...] = draws
+            raise
         return batch if ids.ndim == 1 else reshaped(batch, tuple(ids.shape))
+
+    def _read_or_zeros(self, slots: Tensor) -> Batch:
+        store, kernels = self.store, self.store.kernels
+        weights = kernels.repeat(store.ledger.shared.one, slots.shape[0])
+        if store.on_host and kernels.first_bad_draw(store.ledger, store.gate, slots, weights) < 0:
+            return self._read(slots, weights, None, self._on_read)
+        void = kernels.undrawable(store.ledger, store.gate, slots)
+        batch = self._read(slots.masked_fill(void, 0), weights, void, self._on_read)
+        zeroed = mapped(batch, lambda values: pick(~void, values))
+        return Batch(zeroed.fields, batch.ids, zeroed.weights)
 
     def contents(self) -> Batch:
         store, held = self.store, self.store.step_slots()

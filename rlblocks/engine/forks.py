@@ -1,8 +1,9 @@
 """Noticing that a buffer was inherited by a forked process."""
 
 import os
-import warnings
 from typing import Any
+
+from rlblocks.checks import warn
 
 process = os.getpid()
 """As `os.getpid()`, at the cost of reading a name."""
@@ -25,8 +26,7 @@ def object_to_change(shares_rows: Any) -> None:
             "a forked process cannot change this buffer, as its parent has the same files; "
             f"{advice}"
         )
-    warnings.warn(
+    warn(
         f"this forked process is changing its own copy of the buffer, which its parent will never "
-        f"see; {advice}",
-        stacklevel=6,
+        f"see; {advice}"
     )

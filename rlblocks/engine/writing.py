@@ -137,7 +137,9 @@ def _carry_out(
         kernels, ledger, links = store.kernels, store.ledger, store.links
         store.id_bound += store.capacity
         store.in_ring_order &= notes[1]
-        kernels.write_rows(store.steps.storage, slots, values, rows.single, notes[0])
+        if values:  # the caller's own arrays, which a second run must not read
+            kernels.write_rows(store.steps.storage, slots, values, rows.single, notes[0])
+            values.clear()
         for name, given in priorities.items():
             column = store.columns[name]
             kernels.set_priorities(ledger, column.values, column.highest, slots, given, True)

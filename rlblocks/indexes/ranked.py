@@ -89,7 +89,7 @@ class Ranked:
         """
         store, ranking, entering = self._store, self._ranking, rows.mask
         keys = rows._priorities.get(ranking.column.name)
-        if keys is None or rows.held:
+        if keys is None or rows.refreshing:
             raise ValueError(f"place needs newcomers that have their {ranking.column.name!r}")
         if ranking.drawable:
             raise ValueError("place needs all held rows ranked: leave drawable=True out")

@@ -282,7 +282,7 @@ class Links:
         self.clear()
 
     def clear(self) -> None:
-        torch.arange(self.next.shape[0], out=self.next)
+        torch.arange(self.next.shape[0], device=self.previous.device, out=self.next)
         self.previous.copy_(self.next)
         self.roles.fill_(FILLER)
         self.steps.zero_()

@@ -1,6 +1,6 @@
 """Where the fields of the rows lie."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,16 @@ def blank(count: int, field: Field, device: torch.device) -> Any:
     if field.dtype is None:
         return np.full((count, *field.shape), None, object)
     return zeros((count, *field.shape), field.dtype, device)
+
+
+def require_host(fields: Mapping[Key, Field], device: torch.device) -> None:
+    """Raises `ValueError` for a field of objects off the CPU."""
+    for key, field in fields.items():
+        if field.dtype is None and device.type != "cpu":
+            raise ValueError(
+                f"field {label(key)} holds objects, which cannot live on {device}; "
+                'use device="cpu" with deliver_to='
+            )
 
 
 class Storage:
@@ -53,11 +63,7 @@ class Storage:
         self.blocks: list[tuple[int, int]] = []
         self.plans: dict[Any, Any] = {}
         objects = [key for key in fields if fields[key].dtype is None]
-        if objects and device.type != "cpu":
-            raise ValueError(
-                f"field {label(objects[0])} holds objects, which cannot live on {device}; "
-                'use device="cpu" with deliver_to='
-            )
+        require_host(fields, device)
         if unfit := [key for key in objects if root(key) in compress]:
             raise ValueError(f"field {label(unfit[0])} holds objects, which cannot be compressed")
         squeezed = [k for k in fields if root(k) in compress and fields[k].nbytes > _POINTER_BYTES]

@@ -46,7 +46,7 @@ class Rows(Mapping[str, Any]):
         self._store, self._source, self.count, self.mask = store, source, source.count, source.mask
 
     @property
-    def held(self) -> bool:
+    def refreshing(self) -> bool:
         """Whether the table holds these rows already, and is having them scored again."""
         return isinstance(self._source, HeldRows)
 
@@ -67,7 +67,7 @@ class Rows(Mapping[str, Any]):
         Each column has its own, and a refresh draws new ones.
         """
         store, count = self._store, self._source.count
-        if self.held:
+        if self.refreshing:
             return store.kernels.random(store.ledger, count)
         salt = store.columns[self.column].salt if self.column else 0
         numbers = store.kernels.arrival_random(store.ledger, salt, count)

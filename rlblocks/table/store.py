@@ -32,6 +32,7 @@ from rlblocks.table.seeds import digest, usable_seed
 from rlblocks.table.steps import Steps
 
 _SLOTS_AT_ONCE = 2**15  # torch's index updates take up to a kilobyte a slot
+_ONLY_INDEXES = (lambda: None), ()  # what is left of a change that has run
 
 
 class Index(Protocol):
@@ -189,18 +190,16 @@ class Store:
             self.unfinished = change, arguments
             moved = change(*arguments)
             if moved is not None:
+                self.unfinished = _ONLY_INDEXES
                 self.reindex(moved)
             self.unfinished = None
         except BaseException:
             try:
                 self.finish()
-            except (
-                BaseException
-            ):  # left to the next call, when the caller's arrays may have changed
+            except BaseException:  # left to the next call, when the caller's arrays may differ
                 if self.unfinished is not None:
-                    with contextlib.suppress(Exception):
-                        copies = tree_map_only((Tensor, np.ndarray), _copy, self.unfinished[1])
-                        self.unfinished = self.unfinished[0], copies
+                    change, given = self.unfinished
+                    self.unfinished = change, tree_map_only((Tensor, np.ndarray), _copy, given)
             raise
 
     def finish(self, with_indexes: bool = True) -> None:
@@ -208,7 +207,7 @@ class Store:
         if self.unfinished is not None:
             change, arguments = self.unfinished
             change(*arguments)
-            self.unfinished = (lambda: None), ()
+            self.unfinished = _ONLY_INDEXES
             if with_indexes:
                 self.rebuild()
                 self.unfinished = None
@@ -349,7 +348,15 @@ class Detached:
 
 
 def _copy(values: Any) -> Any:
-    return values.clone() if isinstance(values, Tensor) else values.copy()
+    """Memory may be short: numpy may find some where torch found none, and for a small value."""
+    if isinstance(values, Tensor):
+        with contextlib.suppress(Exception):
+            return values.clone()
+        with contextlib.suppress(Exception):
+            return torch.from_numpy(values.numpy().copy())
+    with contextlib.suppress(Exception):
+        return values.copy()
+    return values
 
 
 def _usable_directory(directory: Any, device: torch.device) -> Path | None:

@@ -1,12 +1,12 @@
 """Steps that are rows as they come."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 from torch import Tensor
 
+from rlblocks.checks import warn
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import put
@@ -70,11 +70,10 @@ def try_readers(
         raise ValueError(f"a reader adds a field {hidden[0]!r}, and would hide yours: rename it")
     reward, discount = trial.fields.get(time.reward), trial.fields.get("discount")
     if reward and discount and reward.shape == (*discount.shape, 1) and sample is not None:
-        warnings.warn(
+        warn(
             f"{time.reward!r} comes out as {_batched(reward)} and 'discount' as "
             f"{_batched(discount)}, so reward + discount * value would broadcast to [batch, "
-            "batch]; add rewards without their last axis, or use discount[..., None]",
-            stacklevel=8,
+            "batch]; add rewards without their last axis, or use discount[..., None]"
         )
     return trial
 

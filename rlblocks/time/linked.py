@@ -1,12 +1,12 @@
 """Joining on read: each step is stored once, with a link to the step before it."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from rlblocks.checks import warn
 from rlblocks.kernels.structures import FILLER
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
@@ -83,11 +83,10 @@ class Linked:
         if not store.on_host:
             store.faults.count("frame", positions < 0, rows.mask)
         elif store.kernels.first_outside(positions, 0, 2**63 - 1) >= 0:
-            warnings.warn(
+            warn(
                 f"a step's {time.obs!r} is not the previous step's {time.next_obs!r}, so it begins "
                 "a new episode; after a reset call end_episode, and give each environment its own "
-                "stream",
-                stacklevel=7,
+                "stream"
             )
         starts = positions < 1
         real = torch.ones_like(starts) if rows.mask is None else rows.mask

@@ -1,5 +1,6 @@
 """A list of readers: how far they reach together, and making rows with them."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from torch import Tensor
 from rlblocks.checks import one_of, whole_number
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import Reach
-from rlblocks.storage.arrays import blank
+from rlblocks.storage.arrays import blank, require_host
 from rlblocks.storage.fields import Field
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.incoming import Incoming
@@ -94,7 +95,7 @@ class Reading:
         if self.slicer is None:
             return self._rows(self._within_episode(window) if crosses else window, True)
         window.before, window.after = self._slice
-        window._lead, window._read_rows = self._before, lambda _: self._each_step(window, crosses)
+        window._lead, window._read_rows = self._before, functools.partial(self._each_step, crosses)
         values, ids = self._returned(self.slicer, self.slicer(window), window), window._slice_ids
         if ids is None and window._steps.ids is not None:
             ids = take(window._steps.ids, window._by_row())
@@ -102,7 +103,7 @@ class Reading:
             ids.masked_fill_(~window.real, -1)[:, : window.before].fill_(-1)
         return values, ids
 
-    def _each_step(self, window: Window, crosses: bool) -> dict[Key, Any]:
+    def _each_step(self, crosses: bool, window: Window) -> dict[Key, Any]:
         """The rows `[count, length, ...]` of a slice's steps, each read in a window of its own."""
         shape, steps = (window.count, sum(self._slice) + 1), window._steps
         if not self._spans:
@@ -228,6 +229,7 @@ class Reading:
 
         Returns the `fields` of a row as read, and whether it has the `last_flags` of its window.
         """
+        require_host(fields, device)
         require_room(16 * self.reach.width * sum(f.nbytes for f in fields.values()), device)
         step = {
             key: blank(1, field, device) if sample is None else sample.tensor(key)[:1]

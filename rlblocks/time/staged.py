@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from rlblocks.kernels.structures import CONTEXT, FILLER, STEP
 from rlblocks.storage.arrays import blank
+from rlblocks.storage.devices import moved
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, put, take
@@ -176,7 +177,7 @@ class Staged:
         """Now, as an assigner would refuse them only when their windows close."""
         rewards = rows.values.get(self.time.reward, 0)
         if isinstance(rewards, Tensor):
-            rewards = rewards.float().cpu().numpy()
+            rewards = moved(rewards, self.store.device).float().numpy()
         if getattr(rewards, "dtype", None) != np.object_ and not np.isfinite(rewards).all():
             raise ValueError(f"field {self.time.reward!r} must be finite, as rows are ranked")
 

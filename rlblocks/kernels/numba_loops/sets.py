@@ -60,13 +60,15 @@ def mark_flagged(
 @compiled
 def random_members(ledger_at: int, set_at: int, out_at: int, count: int) -> None:
     parts, out, size = i64(set_at), i64(out_at), counter(ledger_at, SIZE)
-    state, misses = claim(ledger_at, 2 * count), 0
+    state, misses = claim(ledger_at, count), 0
     fractions, work = np.empty(count), np.empty(2 * count, np.int64)
     for i in range(count):
-        out[i] = int(unit(wrapped(state, 2 * i, GOLDEN)) * size)
+        out[i] = int(unit(wrapped(state, i, GOLDEN)) * size)
     for i in range(count):
         if not i8(parts[FLAGS])[out[i]]:
-            fractions[misses], work[count + misses] = 1 - unit(wrapped(state, 2 * i + 1, GOLDEN)), i
+            first = int(unit(wrapped(state, i, GOLDEN)) * 2.0**53)
+            fractions[misses] = 1 - unit(wrapped(counter(ledger_at, KEY), first, GOLDEN))
+            work[count + misses] = i
             misses += 1
     fractions_at, found_at = np.int64(fractions.ctypes.data), np.int64(work.ctypes.data)
     find(parts[LEVELS], parts[DEPTH], fractions_at, found_at, misses)

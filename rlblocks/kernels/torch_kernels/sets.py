@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.structures import HashChains, Ledger, SlotSet, SumTree
-from rlblocks.kernels.torch_kernels.randomness import random, shuffle
+from rlblocks.kernels.torch_kernels.randomness import hashed, random, shuffle
 from rlblocks.kernels.torch_kernels.sums import find, weigh
 from rlblocks.storage.indexing import lexical_order, put, take
 
@@ -50,9 +50,12 @@ def select(members: SlotSet, ranks: Tensor) -> Tensor:
 
 
 def random_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
-    """Uniform draws. Most slots are usually members, so any slot is tried before the tree."""
-    first, second = random(ledger, 2 * count).view(count, 2).unbind(1)
-    tried = (first * ledger.size).long()
+    """Uniform draws. Most slots are usually members, so any slot is tried before the tree.
+
+    If all written slots are, these are the draws of `random_slots`.
+    """
+    first = random(ledger, count)
+    tried, second = (first * ledger.size).long(), hashed(ledger, 0, (first * 2.0**53).long())
     return torch.where(take(members.flags, tried), tried, find(members.tree, 1 - second))
 
 
