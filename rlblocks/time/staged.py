@@ -147,9 +147,11 @@ class Staged:
                 )
 
         def remember(_: Tensor) -> Tensor | None:
+            if not streams.shape[0]:
+                return None
             in_slice = self.reading.slicer is not None and self._segment is None
             slots = truncate_newest(store, time, state, streams, in_slice)
-            if self.reach.crosses and streams.shape[0]:
+            if self.reach.crosses:
                 store.kernels.keep_waiting(storage, streams, numbers, waiting.base, waiting.depth)
             for name in ("newest", "length", *["steps"] * discard):
                 state.reset(name, named)
