@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILD_SITE = $(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
 
-.PHONY: demo test bench test-versions test-lowest test-newest test-trainers
+.PHONY: demo test docs bench test-versions test-lowest test-newest test-trainers
 
 demo: .venv/demo.installed
 	$(BIN)/python -m rlblocks.experiments --methods fifo lifelong --seeds 0 1 --out results/demo
@@ -10,7 +11,13 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BUILD_SITE)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The manual as a site. A broken link or an undocumented public name fails it, and so `make test`.
+docs: .venv/docs.installed
+	$(BUILD_SITE)
+	@echo "Open build/site/index.html"
 
 # Every off-policy algorithm and collector of the libraries that we adapt.
 test-trainers: .venv/test.installed
@@ -45,6 +52,7 @@ $(BIN)/uv: | $(BIN)/python
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+.venv/test.installed: requirements/docs.txt
 .venv/%.installed: requirements/%.txt requirements/demo.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r $< -e .
 	touch $@

@@ -1,18 +1,20 @@
-"""Every Python block of the manual runs, and every link within the repository leads somewhere."""
+"""Every example of the manual runs, and `make docs` fails where the manual is broken."""
 
 import re
+import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 import torch
 
+import rlblocks
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tutorials/README.md"]
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def python_blocks(text):
@@ -32,29 +34,7 @@ def run_page(page, monkeypatch):
         exec(compile(code, str(page), "exec"), vars(module))
 
 
-def prose(page):
-    return FENCE.sub("", page.read_text(encoding="utf-8"))
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def broken_links(page):
-    text = re.sub(r"`[^`]*`", "", prose(page))
-    links = re.findall(r"\]\(([^)\s]+)", text) + re.findall(r"^\[.+\]: (\S+)", text, re.MULTILINE)
-    for link in links + re.findall(r'(?:src|href)="([^"]+)"', text):
-        if not re.match(r"[a-z]+:", link):
-            path, _, anchor = unquote(link).partition("#")
-            target = page.parent / path if path else page
-            if not target.exists() or (
-                anchor and target.suffix == ".md" and anchor not in anchors(target)
-            ):
-                yield link
-
-
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with torch.random.fork_rng():
@@ -62,9 +42,25 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
         run_page(page, monkeypatch)
 
 
-@every_page
-def test_the_links_resolve(page):
-    assert list(broken_links(page)) == []
+AGENTS = re.findall(r"^\| ([^|]+) \| `(\w[^|]+\))` \|", PAGES[0].read_text("utf-8"), re.MULTILINE)
+
+
+def test_the_readme_has_a_table_of_agents():
+    assert {"Rainbow", "R2D2", "Dreamer"} < dict(AGENTS).keys()
+
+
+@pytest.mark.parametrize("call", dict(AGENTS).values(), ids=dict(AGENTS))
+def test_each_agents_buffer_takes_steps_and_gives_a_batch(call):
+    time = torch.arange(200)
+    obs = {"achieved_goal": time[:, None], "desired_goal": time[:, None] * 0}
+    steps = {"obs": obs, "next_obs": obs | {"achieved_goal": time[:, None] + 1}, "reward": time}
+    steps |= {"terminated": time == 149, "truncated": time < 0}
+    given = {name: rlblocks.Buffer(200) for name in ("offline", "online")}
+    given["compute_reward"] = lambda achieved, desired: (achieved == desired).all(-1).float()
+    buffer = eval(call, vars(rlblocks) | given)
+    for part in getattr(buffer, "buffers", [buffer]):
+        part.extend(steps)
+    assert len(buffer.sample(8)) == 8
 
 
 def test_blocks_share_names_and_a_failure_names_its_line(tmp_path, monkeypatch):
@@ -77,10 +73,25 @@ def test_blocks_share_names_and_a_failure_names_its_line(tmp_path, monkeypatch):
     assert (failure.traceback[-1].path, failure.traceback[-1].lineno + 1) == (page, 9)
 
 
-def test_broken_links_are_found(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text(
-        "# An `n_step` row\n[a](page.md#an-n_step-row) [`b`](gone.md) [c](#gone) `d[0](x)`\n"
-        "[e](https://example.org) ![f](gone.png)\n"
-    )
-    assert list(broken_links(page)) == ["gone.md", "#gone", "gone.png"]
+def test_the_site_names_each_fault_and_fails(tmp_path):
+    files = {
+        "README.md": "# Front\n\n[a](docs/page.md#an-n_step-row) [b](kit.py) [c](gone.md)\n"
+        "[d](docs/page.md#lost) ![e](gone.png) [f](gone.py)\n\n## The manual\n\n| Page |\n|---|\n"
+        "| **All** |\n| [Page](docs/page.md) |\n| [Kit](docs/reference/kit.rst) |\n",
+        "docs/page.md": "# An `n_step` row\n",
+        "docs/unlisted.md": "# Unlisted\n",
+        "docs/reference/kit.rst": "Kit\n===\n\n.. autoclass:: kit.Block\n",
+        "kit.py": 'class Block:\n    """Has one."""\n\n    def bare(self): ...\n',
+        "tests/public_names.txt": "kit.Block()\nkit.Block.bare(self)\nkit.forgotten()\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    shutil.copy(ROOT / "docs/conf.py", tmp_path / "docs")
+    options = re.search(r"sphinx-build (.*)", (ROOT / "Makefile").read_text())[1].split()
+    command = [sys.executable, "-m", "sphinx", *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    warnings = [line for line in result.stderr.splitlines() if "WARNING" in line]
+    faults = "gone.md", "'lost'", "gone.png", "gone.py", "unlisted", "Block.bare", "kit.forgotten"
+    assert result.returncode == 1 and len(warnings) == len(faults), result.stderr
+    assert all(fault in result.stderr for fault in faults), result.stderr
