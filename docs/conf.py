@@ -22,6 +22,7 @@ SCRIPTS = [
 ]
 include_patterns = [path.relative_to(ROOT).as_posix() for path in PAGES + SCRIPTS]
 include_patterns += ["docs/reference/*.rst"]
+exclude_patterns = [".*", "build", "results"]  # not even searched
 source_suffix = {".md": "markdown", ".py": "markdown", ".rst": "restructuredtext"}
 myst_heading_anchors = 4
 smartquotes = False
