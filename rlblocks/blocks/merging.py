@@ -153,6 +153,7 @@ class MergedPriority:
     combine: str = setting(one_of, "sum", "max", default="sum")
 
     def setup(self, table: TableView) -> None:
+        """Builds the index of equal rows."""
         table.keyed(self.by)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
@@ -208,6 +209,7 @@ class MergeAlike:
     keep_newest: int = setting(whole_number, 0, default=0)
 
     def setup(self, table: TableView) -> None:
+        """Builds the index of equal rows, and the ranking."""
         table.keyed(self.by)
         table.ranked(self.name, keep_newest=self.keep_newest)
 
@@ -275,6 +277,7 @@ class CountSampler:
         return self.short_term if self.share else 0
 
     def setup(self, table: TableView) -> None:
+        """Builds the sum tree, and the index of the newest rows."""
         table.weighted(self.name, self.alpha)
         table.split_by_age(self.short_term)
 
