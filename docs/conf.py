@@ -72,7 +72,7 @@ def require_docstring(app, what, name, value, options, lines):
 def require_every_public_name(app, env):
     described = env.get_domain("py").objects
     for line in (ROOT / "tests/public_names.txt").read_text().splitlines():
-        name = line.partition("(")[0].removesuffix(".__call__")
+        name = re.match(r"[a-z0-9_.]*\w*", line)[0]  # a class comes with all its members
         # The learning helpers that the package also exports are described once.
         if name not in described and name.replace(".", ".learning.", 1) not in described:
             log.warning(f"the public name {name} is missing from docs/reference/")
