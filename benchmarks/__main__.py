@@ -17,6 +17,7 @@ SECTIONS = {  # in the order of docs/speed.md, each with its module in `benchmar
         ["agents", "rows", "episodes", "hindsight", "operations", "training"], "agents"
     ),
     **dict.fromkeys(["presets", "blocks", "mix"], "blocks"),
+    "cookbook": "cookbook",
     **dict.fromkeys(["frames", "games", "compressed"], "memory"),
     **dict.fromkeys(["peers", "storage"], "peers"),
     **dict.fromkeys(["capacity", "slices", "threads", "start"], "scaling"),

@@ -38,6 +38,7 @@ TIMED = "agents episodes training presets mix peers storage capacity slices thre
     [
         *TIMED.split(),
         "blocks",
+        "cookbook",
         "hindsight",
         "compressed",
     ],
