@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from rlblocks import blend_errors, presets
+
 FOLDER = Path(__file__).parent.parent / "tutorials"
 TUTORIALS = sorted(FOLDER.glob("*.py"))
 RANDOM_PLAY = 22  # the mean return on CartPole
@@ -39,8 +41,13 @@ def compose_a_buffer(output, names):
 def write_your_own(output, names):
     least, most = numbers(output, "every row was replayed")
     assert 1 <= least <= most <= 8  # uniform draws spread wider: a Poisson count with mean 4
-    assert numbers(output, " get ") == pytest.approx([100 / 6, 100 / 6, 400 / 6], abs=2)
+    assert numbers(output, " get ") == pytest.approx([10, 10, 80], abs=2)
     assert numbers(output, "mean age is")[0] == pytest.approx(10, abs=1.5)
+    assert "Actions [8, 9, 0, 1] came after [7, 8, -1, 0]" in output
+    assert (
+        100 < numbers(output, "on read:")[0] < 250
+    )  # first steps, and a few that kept a neighbour
+    assert numbers(output, "on write:") == [1000, 1000]
     assert "check 'seed' failed" in output
     assert numbers(output, "demonstrations make up") == [50]
 
@@ -67,7 +74,16 @@ def ray(output, names):
     assert output.count("mean return") == names["collectors"]
 
 
+def hindsight(output, names):
+    assert numbers(output, "hindsight:")[0] > 90 > 50 > numbers(output, "fifo:")[0]
+
+
+def hindsight_in_sb3(output, names):
+    assert numbers(output, "After training:")[0] > 80 > 20 > numbers(output, "Before training:")[0]
+
+
 SHOWS = pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo, ray
+SHOWS += hindsight, hindsight_in_sb3
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
@@ -82,6 +98,24 @@ def test_a_tutorial_shows_what_it_says(path, tmp_path, monkeypatch, capsys):
     finally:
         torch.set_num_threads(threads)
     SHOWS[int(path.stem.partition("_")[0]) - 1](capsys.readouterr().out, names)
+
+
+@pytest.mark.parametrize("burn_in", [0, 3])
+def test_a_slices_priority_on_its_first_step_finds_the_surprising_step(burn_in):
+    buffer = presets.prioritized_slices(100, 10, alpha=1, burn_in=burn_in, seed=0)
+    steps = torch.arange(100)
+    buffer.extend({"number": steps, "terminated": steps == 99, "truncated": steps < 0})
+    shares = []
+    for _ in range(200):
+        batch = buffer.sample(256)
+        surprising = batch.number[:, burn_in:] == 50
+        errors = torch.where(surprising, 100, 0.1)
+        buffer.update_items(batch.ids[:, burn_in], {"surprise": blend_errors(errors)})
+        shares.append(surprising.any(1).float().mean())
+    blended = 0.9 * 100 + 0.1 * (100 + 9 * 0.1) / 10  # of the 10 slices, of 91, that hold the step
+    expected = 10 * blended / (10 * blended + 81 * 0.1)
+    assert expected > 0.99
+    assert torch.stack(shares[100:]).mean().item() == pytest.approx(expected, abs=0.002)
 
 
 def test_the_index_lists_every_tutorial():

@@ -1,6 +1,7 @@
 """Write your own blocks, then your own buffer: a paper's idea is about ten lines.
 
-A block is a plain function, or any callable. There is nothing to inherit and nothing to register.
+A block is a plain function, or any callable. There is nothing to inherit and nothing to register,
+and the built-in blocks use nothing that yours cannot. `cookbook/` has twelve more rules.
 """
 
 import argparse
@@ -8,7 +9,13 @@ import argparse
 import torch
 
 from rlblocks import FIFO, Batch, Buffer, PrioritizedSampler, Table, UniformSampler
-from rlblocks.testing import CheckError, check_assigner, check_eviction, check_sampler, example_rows
+from rlblocks.testing import (
+    CheckError,
+    check_assigner,
+    check_eviction,
+    check_sampler,
+    example_rows,
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
@@ -40,26 +47,26 @@ print(f"Curious Replay: every row was replayed {replays.min():.0f} to {replays.m
 
 
 # 2. A sampler returns slots, and importance weights or None. `table` shows the fields and columns
-# by slot, and has the buffer's random numbers.
+# by slot, and has the buffer's random numbers. It also has the indexes that the built-in blocks use
+# (`weighted`, `ranked`, `newest`, `groups`), so a draw costs as little at a million rows as here.
 #
-# Loss-adjusted priorities (Fujimoto et al., 2020): errors below 1 count as 1, and with the Huber
-# loss there are no weights. This reads the whole column on each draw. In a large buffer, clamp
-# what you write and take `PrioritizedSampler("surprise", alpha=0.4, beta=0)`, which keeps a tree.
-def loss_adjusted(batch_size, table):
-    mass = table["surprise"].clamp(min=1) ** 0.4 * table.held
-    edges = mass.cumsum(0)
-    return torch.searchsorted(edges, table.random(batch_size) * edges[-1], right=True), None
+# Prioritized replay (Schaul et al., 2016), whole.
+def by_surprise(batch_size, table):
+    mass = table.weighted("surprise", alpha=0.6, eps=1e-6)  # built once, then kept current
+    slots = mass.draw(batch_size)
+    weights = mass.probabilities(slots) ** -0.4
+    return slots, weights / weights.max()
 
 
 def highest_so_far(rows, table):
-    return table.highest("surprise").expand(rows.count)
+    return table.highest("surprise", rows.count)
 
 
-buffer = Buffer(100, priorities={"surprise": highest_so_far}, sampler=loss_adjusted, seed=0)
+buffer = Buffer(100, priorities={"surprise": highest_so_far}, sampler=by_surprise, seed=0)
 ids = buffer.extend({"number": torch.arange(3)})
-buffer.update_items(ids, {"surprise": [0.001, 1.0, 32.0]})  # masses 1, 1 and 32 ** 0.4 = 4
+buffer.update_items(ids, {"surprise": [1.0, 1.0, 32.0]})  # masses 1, 1 and 32 ** 0.6 = 8
 shares = (buffer.sample(draws).number.bincount() / draws).tolist()
-print("Loss-adjusted: errors of 0.001, 1 and 32 get", ", ".join(f"{s:.1%}" for s in shares))
+print("Prioritized: errors of 1, 1 and 32 get", ", ".join(f"{s:.1%}" for s in shares))
 
 
 # 3. An eviction policy returns the slot that each newcomer takes, or -1 to reject it. While there
@@ -77,9 +84,37 @@ buffer = Buffer(1000, eviction=fading, seed=0)
 buffer.extend({"number": torch.arange(100_000)})
 print(f"Fading: the mean age is {buffer.ages().float().mean() / buffer.capacity:.1f} capacities")
 
-# 4. Check them: shapes, seeds, checkpoints, any split of the rows, and that a GPU would not stall.
+
+# 4. A reader says what a replayed row looks like. It names how many steps it needs on either side,
+# and gets them as `window[name]`, `[count, before + 1 + after, ...]`, always from one episode.
+# Where the episode has no such step, `window.real` is false.
+class PreviousAction:
+    before, after = 1, 0
+
+    def __call__(self, window):
+        return {"previous_action": torch.where(window.real[:, 0], window["action"][:, 0], -1)}
+
+
+def episodes_of_ten(count):
+    time = torch.arange(count) % 10
+    return {"action": time, "terminated": time == 9, "truncated": torch.zeros(count, dtype=bool)}
+
+
+buffer = Buffer(100, readers=[PreviousAction()], seed=0)
+batch = buffer.get(buffer.extend(episodes_of_ten(20))[8:12])
+print(f"Actions {batch.action.tolist()} came after {batch.previous_action.tolist()}")
+
+# 5. `join` says when readers run. On "read" each step is stored once, and can be drawn while the
+# steps that it needs are held. On "write" it becomes a row that has all it needs, which takes more
+# memory but suits a rule that parts neighbours, as `fading` does. Both give right rows.
+for join in ("read", "write"):
+    buffer = Buffer(1000, eviction=fading, readers=[PreviousAction()], join=join, seed=0)
+    buffer.extend(episodes_of_ten(100_000))
+    print(f"Joined on {join}: {buffer.table.drawable_count} of {len(buffer)} rows can be drawn")
+
+# 6. Check them: shapes, seeds, checkpoints, any split of the rows, and that a GPU would not stall.
 check_assigner(curiosity, rows={"replays": torch.arange(64) % 5, "loss": torch.linspace(0, 9, 64)})
-check_sampler(loss_adjusted)
+check_sampler(by_surprise)
 check_eviction(fading)
 print("All three pass. Here is one that does not:")
 try:
@@ -88,7 +123,7 @@ except CheckError as error:
     print(error)
 
 
-# 5. When blocks are not enough, build on `Table`: rows, ids and columns, with the eviction policy
+# 7. When blocks are not enough, build on `Table`: rows, ids and columns, with the eviction policy
 # and the sampler chosen on each call. The losses and the experiment runner ask for no class.
 #
 # Half of every batch comes from demonstrations, which never leave. (`Mix` is the

@@ -35,9 +35,10 @@ def play(buffer, steps, seed):
 
 
 # 2. The capacity counts steps, each stored once however many slices it lies in. `burn_in` puts
-# earlier steps before each slice, to warm up a recurrent state. With `pad`, episodes shorter than
-# a slice are drawn too. `presets.slices` is the same without priorities.
-buffer = presets.prioritized_slices(20_000, LENGTH, burn_in=BURN_IN, pad=True, seed=0)
+# earlier steps before each slice, to warm up a recurrent state. With `ends="pad"` a slice starts
+# at every step, so that an episode's last steps are replayed as often as the others. (`"cross"`
+# would run on into the next episode.) `presets.slices` is the same without priorities.
+buffer = presets.prioritized_slices(20_000, LENGTH, burn_in=BURN_IN, ends="pad", seed=0)
 play(buffer, steps, seed=0)
 print(buffer.sample(32))
 
@@ -65,14 +66,15 @@ class WorldModel(nn.Module):
 
 
 # 4. Learn from the steps after the burn-in. Weights are one a slice, and so are the priorities:
-# `blend_errors` mixes a slice's largest error with its mean.
+# `blend_errors` mixes a slice's largest error with its mean. That goes to the first step after the
+# burn-in, by which the slice is drawn; the later steps hold the priorities of other slices.
 def train(model):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     for _ in range(updates):
         batch = buffer.sample(32)
         errors, mask = model(batch)[:, BURN_IN:], batch.mask[:, BURN_IN:]
-        buffer.update_items(batch.ids, {"surprise": blend_errors(errors, mask=mask)})
+        buffer.update_items(batch.ids[:, BURN_IN], {"surprise": blend_errors(errors, mask=mask)})
         optimizer.zero_grad()
         ((batch.weights[:, None] * errors * mask).sum() / mask.sum()).backward()
         optimizer.step()
@@ -82,7 +84,7 @@ def train(model):
 
 # 5. Compare with the same network without its memory, on other episodes. Each starts from the
 # same checkpoint, so that neither inherits the other's priorities.
-test = play(presets.slices(2000, LENGTH, burn_in=BURN_IN, pad=True, seed=1), 200, seed=1)
+test = play(presets.slices(2000, LENGTH, burn_in=BURN_IN, ends="pad", seed=1), 200, seed=1)
 batch, start = test.sample(1000), buffer.state_dict()
 for name, remembers in [("without memory", False), ("with memory", True)]:
     buffer.load_state_dict(start)
