@@ -167,9 +167,9 @@ def test_curious_replay_adds_a_fading_bonus_to_the_loss(options, readers):
     buffer, visits = curious.make(12, readers=readers, **options), collections.Counter()
     buffer.extend(episode(0, 12))
     for _ in range(15):
-        batch = buffer.sample(16)  # more than there are rows, so some are visited twice
+        batch = buffer.sample(16)  # more than there are rows, so some come twice
         curious.update(buffer, batch, -(batch.number.float() ** 2))
-        visits.update(batch.number.flatten().tolist())
+        visits.update(set(batch.number.flatten().tolist()))
     buffer.extend(episode(12, 1))
     masses = {n: 1e4 * 0.7 ** visits[n] + (n**2 + 0.01) ** 0.7 for n in range(1, 12)} | {12: 1e5}
     assert buffer.contents().curiosity.tolist() == pytest.approx(list(masses.values()))

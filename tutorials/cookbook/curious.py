@@ -9,16 +9,17 @@ import torch
 from rlblocks import Buffer, PrioritizedSampler
 
 
-def make(capacity, initial=1e5, **options):
-    priorities = {
-        "visits": lambda rows, table: torch.zeros(rows.count, device=table.device),
-        "curiosity": lambda rows, table: torch.full([rows.count], initial, device=table.device),
-    }
+def constant(value):
+    return lambda rows, table: torch.full([rows.count], value, device=table.device)
+
+
+def make(capacity, c=1e4, initial=1e5, **options):
+    priorities = {"bonus": constant(c), "curiosity": constant(initial)}
     sampler = PrioritizedSampler("curiosity", alpha=1, beta=0, eps=0)
     return Buffer(capacity, priorities=priorities, sampler=sampler, **options)
 
 
-def update(buffer, batch, losses, c=1e4, beta=0.7, alpha=0.7, eps=0.01):
-    buffer.update_items(batch.ids, {"visits": torch.ones_like(losses)}, reduce="add")
-    visits = buffer.table["visits"][buffer.table.locate(batch.ids)]
-    buffer.update_items(batch.ids, {"curiosity": c * beta**visits + (losses.abs() + eps) ** alpha})
+def update(buffer, batch, losses, beta=0.7, alpha=0.7, eps=0.01):
+    bonus = buffer.table["bonus"].take(buffer.table.locate(batch.ids)) * beta  # one more visit
+    curiosity = bonus + (losses.abs() + eps).pow(alpha)
+    buffer.update_items(batch.ids, {"bonus": bonus, "curiosity": curiosity})
