@@ -17,11 +17,15 @@ from rlblocks.testing import (
     check_assigner,
     check_buffer,
     check_eviction,
+    check_reader,
     check_sampler,
     example_rows,
 )
+from tests.behaviour.goals import distance, with_goals
+from tests.behaviour.own_blocks import PreviousAction, Reads
 
 SMALL = {"capacity": 8, "rows": example_rows(24)}
+GOALS = {"rows": with_goals(example_rows(24))}
 
 OUR_BLOCKS = [
     (check_assigner, rl.AgePriority(), {}),
@@ -42,6 +46,12 @@ OUR_BLOCKS = [
     (check_sampler, rl.TaskSampler(), {}),
     (check_sampler, rl.SliceSampler(3, by="episode", pad=True, burn_in=1), {}),
     (check_sampler, rl.PrioritizedSliceSampler("surprise", 3), {}),
+    (check_sampler, rl.MixedSampler([rl.TaskSampler(), rl.PrioritizedSampler("surprise")]), {}),
+    (check_reader, rl.NStep(3, 0.9), {}),
+    (check_reader, rl.FrameStack(2), {}),
+    (check_reader, rl.DiscountedReturn(0.9, 3), {}),
+    (check_reader, rl.Slice(3, burn_in=1, ends="pad"), {"readers": [rl.NStep(2, 0.9)]}),
+    (check_reader, rl.Hindsight(distance), GOALS),
 ]
 
 
@@ -49,22 +59,22 @@ OUR_BLOCKS = [
     ("check", "block", "options"), OUR_BLOCKS, ids=[type(case[1]).__name__ for case in OUR_BLOCKS]
 )
 def test_our_blocks_pass(check, block, options):
-    check(block, **SMALL, **options)
+    check(block, **SMALL | options)
 
 
 def test_no_block_of_ours_is_left_out():
     classes = [getattr(rl, name) for name in rl.__all__]
     homes = [f"rlblocks.blocks.{n}" for n in ("coverage", "evictions", "priorities", "samplers")]
-    ours = {
-        c for c in classes if getattr(c, "__module__", "") in [*homes, "rlblocks.blocks.slices"]
-    }
-    assert ours - {rl.Slice} == {type(block) for _, block, _ in OUR_BLOCKS}
+    homes += [f"rlblocks.blocks.{n}" for n in ("hindsight", "mixed", "readers", "slices")]
+    ours = {c for c in classes if getattr(c, "__module__", "") in homes}
+    assert ours == {type(block) for _, block, _ in OUR_BLOCKS}
 
 
-@pytest.mark.parametrize("name", sorted({*presets.__all__} - {"hindsight"}))
+@pytest.mark.parametrize("name", presets.__all__)
 def test_our_presets_pass(name):
     make = functools.partial(getattr(presets, name), **{"length": 3} if "slices" in name else {})
-    check_buffer(make, **SMALL, skip=["split"] if name == "coverage" else [])
+    make = functools.partial(make, compute_reward=distance) if name == "hindsight" else make
+    check_buffer(make, **SMALL | {"coverage": {"skip": "split"}, "hindsight": GOALS}.get(name, {}))
 
 
 @pytest.mark.parametrize("preset", [presets.prioritized, presets.reservoir])
@@ -121,7 +131,32 @@ class HalfSavedSweep(SavedSweep):
         pass
 
 
+class KeepsItsAnswer(PreviousAction):
+    """Hands out the same tensor whenever the size allows."""
+
+    def __init__(self):
+        self.zeros = {}
+
+    def __call__(self, window):
+        return {"x": self.zeros.setdefault(window.count, window.at("reward") * 0)}
+
+
+class CountsItsCalls(PreviousAction):
+    calls = 0
+
+    def __call__(self, window):
+        self.calls += 1
+        return {"x": window.at("reward") + self.calls}
+
+
 BROKEN_BLOCKS = [
+    ("shapes", check_reader, Reads(lambda w: {"x": w["reward"].sum(0)}), "window.count"),
+    ("shapes", check_reader, Reads(lambda w: {"x": w.at("reward", 2)}), "2 steps away"),
+    ("seed", check_reader, Reads(lambda w: {"x": torch.rand(w.count)}), "window.random"),
+    ("copies", check_reader, KeepsItsAnswer(), "hand out"),
+    ("split", check_reader, Reads(lambda w: {"x": w["reward"] - w["reward"].mean()}), "on write"),
+    ("checkpoint", check_reader, CountsItsCalls(), "state_dict"),
+    ("devices", check_reader, Reads(lambda w: {"x": torch.ones(w.count)}), "a tensor on cpu"),
     ("shapes", check_assigner, lambda rows, t: rows["obs"], "one priority a row"),
     ("shapes", check_assigner, lambda rows, t: torch.ones(len(rows)), "one priority a row"),
     ("shapes", check_assigner, lambda rows, t: 1 / rows["reward"], "finite"),
@@ -157,6 +192,13 @@ def test_a_broken_block_fails_the_check_for_its_mistake(name, check, block, mess
         check(block, **SMALL)
     assert failure.value.check == name
     assert f"skip=['{name}']" in str(failure.value)
+
+
+def test_a_reader_can_be_checked_in_one_join():
+    centred = Reads(lambda w: {"x": w.at("reward") - w.at("reward").mean()})
+    check_reader(centred, join="read", **SMALL)
+    with pytest.raises(CheckError, match="split"):
+        check_reader(centred, join="write", **SMALL)
 
 
 def test_every_check_has_a_broken_block():

@@ -21,11 +21,11 @@ from typing import Any
 import torch
 
 from rlblocks.blocks.priorities import SurprisePriority
-from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Sampler
+from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
 from rlblocks.buffer import Buffer
 from rlblocks.testing.checks import CHECKS, CheckError, run_checks
 from rlblocks.testing.trial import Trial, example_rows
-from rlblocks.testing.watched import Watched
+from rlblocks.testing.watched import Watched, WatchedReader
 
 __all__ = [
     "CHECKS",
@@ -33,6 +33,7 @@ __all__ = [
     "check_assigner",
     "check_buffer",
     "check_eviction",
+    "check_reader",
     "check_sampler",
     "example_rows",
 ]
@@ -54,6 +55,22 @@ def check_sampler(sampler: Sampler, **options: Any) -> None:
     """Checks a sampler. Without `priorities`, the table has a column `"surprise"`."""
     options.setdefault("priorities", {"surprise": SurprisePriority()})
     _check_blocks(sampler=sampler, **options)
+
+
+def check_reader(reader: Reader, **options: Any) -> None:
+    """Checks a reader, which follows any other `readers`, joined on read and then on write.
+
+    `join=` checks only that one. A reader of whole episodes is checked only on read.
+    """
+    readers = [*options.pop("readers", ()), reader]
+    on_read_only = any(getattr(each, "reads_episode", False) for each in readers)
+    given = options.pop("join", "read" if on_read_only else None)
+    for join in ("read", "write") if given is None else (given,):
+        try:
+            _check_blocks(readers=readers, join=join, **options)
+        except CheckError as error:
+            error.add_note(f"The steps were joined on {join}.")
+            raise
 
 
 def check_buffer(
@@ -90,10 +107,12 @@ def _check_blocks(
         if watched:
             given["priorities"] = {
                 name: Watched(block, f"the assigner of {name!r}")
-                for name, block in (given["priorities"] or {}).items()
+                for name, block in (given.get("priorities") or {}).items()
             }
             for role in given.keys() & {"eviction", "sampler"}:
                 given[role] = Watched(given[role], f"the {role} block")
+            if "sampler" not in given:  # one that brings a Slice looks for it among the readers
+                given["readers"] = [WatchedReader(each) for each in given.get("readers", ())]
         return Buffer(capacity, **given, **settings)
 
     run_checks(Trial(make, rows, capacity, device, functools.partial(make, watched=True)), skip)

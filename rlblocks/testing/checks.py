@@ -24,9 +24,10 @@ class CheckError(AssertionError):
 
 def shapes(trial: Trial) -> None:
     """An assigner returns `rows.count` finite numbers. An eviction policy returns `rows.count`
-    slots, also for more rows than the capacity. A sampler returns `batch_size` slots below
-    `table.size`, also for more than are held, and as many finite weights or None. If a field or
-    column is missing, give the check `rows=` or `priorities=`.
+    slots, also for more rows than the capacity. A sampler returns `batch_size` slots that
+    are true in `table.drawable`, also for more than are held, and as many finite weights or None. A
+    reader returns a dict of tensors `[window.count, ...]`. If a field or column is missing, give
+    the check `rows=` or `priorities=`.
     """
     run = trial.start()
     run.play()
@@ -35,8 +36,9 @@ def shapes(trial: Trial) -> None:
 
 
 def seed(trial: Trial) -> None:
-    """Take random numbers from `rows.random()` or `table.random(n)`, and in a buffer of your own
-    from the `seed` that it is given. Keep state on an object, not in a closure or a global.
+    """Take random numbers from `rows.random()`, `window.random()` or `table.random(n)`, and in a
+    buffer of your own from the `seed` that it is given. Keep state on an object, not in a closure
+    or a global.
     """
     run, before = trial.start(), _global_generators(trial.device)
     seen = run.play()

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlblocks.testing.comparison import first_difference, leaves, snapshot
+from rlblocks.time.window import Window
 from rlblocks.view import TableView
 
 
@@ -25,15 +27,39 @@ class Watched:
         result = self._block(given, table)
         if changed := first_difference(before, _inputs(given, table)):
             raise AssertionError(f"{self._role} changed {changed}")
-        for part in leaves(result).values() if table.device.type != "cpu" else ():
-            if part is not None and getattr(part, "device", None) != table.device:
-                what = f"a tensor on {part.device}" if isinstance(part, Tensor) else "no tensor"
-                raise AssertionError(f"{self._role} returned {what} to a table on {table.device}")
+        _require_on(table.device, result, self._role)
         return result
 
 
+class WatchedReader:
+    """Stands in for a reader, and raises if it answers from the host. Its inputs are copies."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+    def __repr__(self) -> str:
+        return repr(self._reader)
+
+    def __call__(self, window: Window) -> Any:
+        result = self._reader(window)
+        _require_on(window.real.device, result, "the reader")
+        return result
+
+
+def _require_on(device: torch.device, result: Any, role: str) -> None:
+    for part in leaves(result).values() if device.type != "cpu" else ():
+        if part is not None and getattr(part, "device", None) != device:
+            what = f"a tensor on {part.device}" if isinstance(part, Tensor) else "no tensor"
+            raise AssertionError(f"{role} returned {what} to a table on {device}")
+
+
 def _inputs(rows: Any, table: TableView) -> dict[str, Any]:
-    inputs = {f"table[{name!r}]": table[name] for name in [*table.fields, *table.columns]}
+    slots = torch.arange(table.capacity, device=table.device)
+    inputs = {f"table[{name!r}]": table.rows(slots, name)[name] for name in table.fields}
+    inputs |= {f"table[{name!r}]": table[name] for name in table.columns}
     inputs["table.arrivals"] = table.arrivals
     if not isinstance(rows, int):  # a sampler gets a batch size
         names = [*rows, *(name for name in table.columns if name in rows)]
