@@ -1,7 +1,9 @@
 """Buffers on the device under test, which fail if the training loop's calls wait for it."""
 
 import contextlib
+import functools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -72,7 +74,7 @@ class Watched:
         with no_host_reads(self._device if self.buffer.table.fields else "cpu"):
             result = method(*arguments, **options)
         assert all(x.device == self.buffer.device for x in tree_leaves(result) if x is not None)
-        return None if result is None else result.to("cpu")
+        return None if result is None else tree_map(lambda x: x.to("cpu"), result)
 
     def _upload(self, value):
         if isinstance(value, list | np.ndarray):
@@ -85,11 +87,21 @@ class Watched:
     def extend(self, *arguments, **options):
         return self._call(self.buffer.extend, *arguments, **options)
 
-    def sample(self, batch_size):
-        return self._call(self.buffer.sample, batch_size)
+    def sample(self, batch_size, **blocks):
+        return self._call(functools.partial(self.buffer.sample, **blocks), batch_size)
 
-    def update_items(self, ids, values):
-        return self._call(self.buffer.update_items, ids, values)
+    def get(self, ids):
+        return self._call(self.buffer.get, ids)
+
+    def remove(self, ids):
+        return self._call(self.buffer.remove, ids)
+
+    def update_items(self, ids, values, **options):
+        return self._call(functools.partial(self.buffer.update_items, **options), ids, values)
+
+    def ask(self, question, *arguments):
+        """What `question(table, *arguments)` gives, as it would to a block."""
+        return self._call(functools.partial(question, self.buffer.table), *arguments)
 
     def contents(self):
         return self.buffer.contents().to("cpu")
@@ -101,6 +113,18 @@ class Watched:
 
 def _as_array(value):
     return np.asarray(value) if isinstance(value, int | float | np.generic) else value
+
+
+def seeds(count):
+    """The first few, unless `MODEL_SEEDS=100:500` in the environment asks for others."""
+    return range(*map(int, os.environ.get("MODEL_SEEDS", str(count)).split(":")))
+
+
+def walk(stop, start=0, episode=10):
+    """Steps of one stream that count up, in episodes that terminate."""
+    k = np.arange(start, stop)
+    flags = {"terminated": k % episode == episode - 1, "truncated": k < 0}
+    return {"k": k, "obs": k, "action": k + 100, "reward": k * 1.0, "next_obs": k + 1} | flags
 
 
 def columns(rows):

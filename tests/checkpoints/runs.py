@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map
 
 import rlblocks as rl
 from rlblocks import Buffer, presets
+from tests.behaviour.goals import distance, with_goals
+from tests.behaviour.own_blocks import Scattering
 
 BACKENDS = ["torch", *["numba"] * bool(importlib.util.find_spec("numba"))]
 STREAMS = 3
@@ -111,6 +113,11 @@ KINDS = {
     "prioritized n_step frames": partial(presets.prioritized, frame_stack=2, **N_STEP),
     "reservoir n_step": partial(presets.reservoir, **N_STEP),
     "surprise n_step frames": partial(presets.surprise, frame_stack=2, **N_STEP),
+    "hindsight": partial(presets.hindsight, compute_reward=distance, **N_STEP),
+    "reservoir slices on write": partial(presets.reservoir, readers=[rl.Slice(3, 1, ends="cross")]),
+    "scattered on read": partial(
+        Buffer, eviction=Scattering(), readers=[rl.NStep(2, 0.5), rl.FrameStack(2)]
+    ),
     "epochs": epochs,
     "epochs n_step": partial(epochs, readers=[rl.NStep(2, 0.5)]),
     "one column for both": one_column_for_both,
@@ -138,8 +145,8 @@ class Run:
     All of a step's fields follow from its `serial`, so a torn row shows.
     """
 
-    def __init__(self, seed=0):
-        self.random = random.Random(seed)
+    def __init__(self, seed=0, removes=False):
+        self.random, self.removes = random.Random(seed), removes
         self.frames = [1000.0 * stream for stream in range(STREAMS)]
         self.serial = 0
         self.ids = None  # of the last batch, which a later call updates
@@ -166,12 +173,16 @@ class Run:
     def call(self, buffer):
         """Makes one call, and returns all that it showed."""
         luck, stream = self.random.random(), self.random.randrange(STREAMS)
-        if luck < 0.15:
+        goals = any(isinstance(reader, rl.Hindsight) for reader in buffer.readers)
+        if luck < 0.15 and not goals:
             return buffer.add(self.step(stream), stream)
         if luck < 0.5:
-            return buffer.extend(*self.steps(self.random.randint(1, 12)))
+            rows, streams = self.steps(self.random.randint(1, 12))
+            return buffer.extend(with_goals(rows) if goals else rows, streams)
         if luck < 0.56:
             return buffer.end_episode(stream)
+        if luck > 0.9 and self.removes and self.ids is not None:
+            return buffer.remove(self.ids[:2])
         if luck < 0.7 and self.ids is not None:
             values = [self.random.uniform(0, 3) for _ in self.ids]
             return buffer.update_items(self.ids, dict.fromkeys(buffer.columns[:1], values))

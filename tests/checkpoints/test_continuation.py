@@ -35,7 +35,7 @@ def assert_go_on_alike(run, buffer, *others, calls=30):
 
 
 def test_every_preset_is_among_the_kinds():
-    assert set(presets.__all__) - {"hindsight"} <= {kind.split()[0] for kind in KINDS}
+    assert set(presets.__all__) <= {kind.split()[0] for kind in KINDS}
 
 
 @both_backends
@@ -49,6 +49,29 @@ def test_a_run_goes_on_from_any_point(path, kind, backend):
         assert_same(loaded.state_dict(), buffer.state_dict())
         assert_go_on_alike(run, buffer, loaded, calls=calls)
     assert buffer.table.arrived > buffer.capacity * 2
+
+
+@both_backends
+@pytest.mark.parametrize("kind", [*INDEXED[:-1], "reservoir", "hindsight", "scattered on read"])
+def test_a_run_with_removals_goes_on_and_is_rolled_back(kind, backend):
+    buffer, run = build(kind, backend=backend), Run(removes=True)
+    ahead = build(kind, backend=backend)
+    Run(1, removes=True).play(ahead, 20)
+    for calls in 2, 20, 7, 7:
+        run.play(buffer, calls)
+        loaded = build(kind, seed=calls, backend=backend)
+        for each in loaded, ahead:
+            each.load_state_dict(buffer.state_dict())
+        assert_go_on_alike(run, buffer, loaded, ahead, calls=6)
+
+
+@both_backends
+@pytest.mark.parametrize("kind", ["fifo", "epochs"])
+def test_a_removal_whose_slot_was_used_again_leaves_no_trace(kind, backend):
+    buffer, run = started(kind, 15, backend=backend)
+    buffer.remove(buffer.contents().ids[:1])
+    buffer.extend(*run.steps(40))
+    assert_go_on_alike(run, buffer, copy.deepcopy(buffer), calls=10)
 
 
 @pytest.mark.skipif(len(BACKENDS) < 2, reason="needs numba")

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from rlblocks import presets
+from rlblocks import Slice, TimeFields, presets
+from tests.behaviour.goals import distance, reached, with_goals
 
 STREAMS = 3
 _TIME = {"gamma": 0.9, "n_step": 3, "frame_stack": 2}
+_GOALS = {"compute_reward": distance, "time_fields": TimeFields(obs="goals", next_obs="next_goals")}
 _CASES = [
     ("fifo", {}),
     ("prioritized", {}),
@@ -22,8 +24,11 @@ _CASES = [
     ("slices", {"length": 3, "by": "episode", "pad": True, "burn_in": 1}),
     ("prioritized_slices", {"length": 3}),
     ("reservoir_slices", {"length": 2, "segment": 3}),
+    ("hindsight", _GOALS | {"gamma": 0.9, "n_step": 2, "compute_terminated": reached}),
+    ("slices", {"length": 3, "ends": "cross", "stride": 2, "gamma": 0.9, "n_step": 2}),
+    ("surprise", {"readers": [Slice(2, ends="pad")]}),
 ]
-assert {name for name, _ in _CASES} == set(presets.__all__) - {"hindsight"}
+assert {name for name, _ in _CASES} == set(presets.__all__)
 
 every_preset = pytest.mark.parametrize(
     "case", _CASES, ids=[name + "-with-time" * (options is _TIME) for name, options in _CASES]
@@ -51,6 +56,8 @@ def feed(call, device="cpu", steps=4):
         "truncated": time < 0,
         "task": stream,
     }
+    goals = with_goals(rows)
+    rows |= {"goals": goals["obs"], "next_goals": goals["next_obs"]}
     return tree_map(lambda tensor: tensor.to(device), (rows, stream))
 
 
@@ -58,7 +65,8 @@ def learn(buffer, batch_size=16):
     """Samples, and writes back values that differ between duplicates of an id."""
     batch = buffer.sample(batch_size)
     values = torch.arange(batch_size, device=batch.ids.device) % 5 * 0.5
-    buffer.update_items(batch.ids, dict.fromkeys([*buffer.columns, "reward"], values))
+    rewards = values if batch.reward.ndim == batch.ids.ndim else batch.reward + values[:, None]
+    buffer.update_items(batch.ids, dict.fromkeys(buffer.columns, values) | {"reward": rewards})
     return batch
 
 
@@ -67,7 +75,9 @@ def run(buffer, calls):
     seen = []
     for call in calls:
         seen.append(buffer.extend(*feed(call, buffer.device)).cpu())
-        seen.append(plain(learn(buffer)))
+        seen.append(plain(batch := learn(buffer)))
+        if call == 2:
+            buffer.remove(batch.ids[:2])
     buffer.check()
     return [*seen, plain(buffer.contents())]
 

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.gpu import operations_a_step
 from benchmarks.workloads import WORKLOADS
@@ -117,6 +117,7 @@ def test_a_step_on_device_tensors_copies_nothing_either_way(case, device, option
         buffer.extend(rows, streams)
         assert devices_of(learn(buffer)) == {device}
         buffer.extend(rows, mask=streams == 0)
+        buffer.remove(buffer.get(buffer.sample(2, batches=2).ids).ids[0])
         buffer.end_episode(streams)
         buffer.end_episode()  # with no episode open, every row that this makes only pads
         if hasattr(buffer.sampler, "beta"):
@@ -157,6 +158,28 @@ def test_a_captured_graph_follows_new_rows_and_a_new_beta(case, device, options)
         replay()
         assert_same(plain(batch), plain(learn(twin)))
     assert_same(plain(buffer.contents()), plain(twin.contents()))
+
+
+@every_preset
+def test_a_captured_graph_writes_the_rows_that_its_tensors_hold(case, device, options):
+    def step(buffer, given):
+        ids, batch = buffer.extend(*given), learn(buffer)
+        if case[0] in ("fifo", "surprise", "task_balanced", "slices"):
+            buffer.remove(batch.ids[:1])
+        return ids, batch
+
+    buffer, twin = build(case, **options), build(case, **options)
+    given, replay = feed(0, device), None
+    step(buffer, given), step(twin, given)
+    for call in range(1, 4):
+        tree_map(torch.Tensor.copy_, given, feed(call, device))
+        if replay is None:
+            (ids, batch), replay = captured(lambda: step(buffer, given), device)
+        else:
+            replay()
+        expected = step(twin, given)
+        assert_same((ids.cpu(), plain(batch)), (expected[0].cpu(), plain(expected[1])))
+    assert_same(run(buffer, [4]), run(twin, [4]))
 
 
 @every_preset
@@ -214,9 +237,9 @@ def test_host_values_reach_a_buffer_on_the_device(device, options):
     buffer, twin = build(PRIORITIZED, **options), build(PRIORITIZED)
     for each in (buffer, twin):
         rows, streams = feed(0)
-        ids = each.extend({name: value.numpy() for name, value in rows.items()}, streams.tolist())
+        ids = each.extend(tree_map(torch.Tensor.numpy, rows), streams.tolist())
         each.update_items(ids.tolist(), {"surprise": list(range(len(ids)))})
-        each.add({name: value[0].tolist() for name, value in rows.items()}, stream=5)
+        each.add(tree_map(lambda value: value[0].tolist(), rows), stream=5)
     assert_same(run(buffer, [1]), run(twin, [1]))
 
 
