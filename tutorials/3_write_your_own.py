@@ -13,6 +13,7 @@ from rlblocks.testing import (
     CheckError,
     check_assigner,
     check_eviction,
+    check_reader,
     check_sampler,
     example_rows,
 )
@@ -116,7 +117,8 @@ for join in ("read", "write"):
 check_assigner(curiosity, rows={"replays": torch.arange(64) % 5, "loss": torch.linspace(0, 9, 64)})
 check_sampler(by_surprise)
 check_eviction(fading)
-print("All three pass. Here is one that does not:")
+check_reader(PreviousAction())
+print("All four pass. Here is one that does not:")
 try:
     check_eviction(lambda rows, table: torch.randint(table.capacity, (rows.count,)))
 except CheckError as error:
