@@ -45,7 +45,13 @@ html_copy_source = html_show_copyright = False
 
 def complete_page(app, name, source):
     """The README's table of pages is the navigation, and a script that is linked becomes a page."""
-    text = source[0]
+    folder = (ROOT / name).parent
+    # A link to a folder works in the repository. The site has no folders, and shows its text.
+    text = source[0] = re.sub(
+        r"\[([^\]]+)\]\(([\w./]+)\)",
+        lambda link: link[1] if (folder / link[2]).is_dir() else link[0],
+        source[0],
+    )
     if name == root_doc:
         for group in text.partition("\n## The manual\n")[2].split("\n| **")[1:]:
             pages = re.findall(r"^\| \[(.+?)\]\((.+?)\)", group, re.MULTILINE)

@@ -78,7 +78,7 @@ def test_the_site_names_each_fault_and_fails(tmp_path):
         "README.md": "# Front\n\n[a](docs/page.md#an-n_step-row) [b](kit.py) [c](gone.md)\n"
         "[d](docs/page.md#lost) ![e](gone.png) [f](gone.py)\n\n## The manual\n\n| Page |\n|---|\n"
         "| **All** |\n| [Page](docs/page.md) |\n| [Kit](docs/reference/kit.rst) |\n",
-        "docs/page.md": "# An `n_step` row\n",
+        "docs/page.md": "# An `n_step` row\n\n[A folder](reference)\n",
         "docs/unlisted.md": "# Unlisted\n",
         "docs/reference/kit.rst": "Kit\n===\n\n.. autoclass:: kit.Block\n",
         "kit.py": 'class Block:\n    """Has one."""\n\n    def bare(self): ...\n',
