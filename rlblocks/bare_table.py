@@ -14,6 +14,7 @@ from rlblocks.checkpoint import pickling
 from rlblocks.checkpoint import state as checkpoint
 from rlblocks.composition import Composition
 from rlblocks.engine.engine import Engine
+from rlblocks.storage.tracing import with_real_tensors
 from rlblocks.time.fields import TimeFields
 from rlblocks.view import TableView
 
@@ -26,6 +27,7 @@ class Table:
     assigners and readers: the other blocks are the caller's.
     """
 
+    @with_real_tensors
     def __init__(
         self,
         capacity: int,
@@ -71,9 +73,11 @@ class Table:
         """What blocks see."""
         return self._ready().view
 
+    @with_real_tensors
     def __len__(self) -> int:
         return self._ready().store.step_count()
 
+    @with_real_tensors
     def write(
         self,
         rows: Mapping[str, Any],
@@ -88,12 +92,14 @@ class Table:
         """
         return self._ready(eviction).extend(rows, streams, mask, eviction)
 
+    @with_real_tensors
     def end_episode(
         self, eviction: EvictionPolicy, streams: Any = None, *, discard: bool = False
     ) -> None:
         """As `Buffer.end_episode`. `eviction` places the rows whose windows close."""
         self._ready(eviction).cut(streams, discard, eviction)
 
+    @with_real_tensors
     def sample(
         self,
         batch_size: int,
@@ -106,34 +112,42 @@ class Table:
         engine = self._ready(sampler)
         return engine.sample(batch_size, sampler, engine.readers_for(sampler, readers), batches)
 
+    @with_real_tensors
     def get(self, ids: Any) -> Batch:
         """As `Buffer.get`."""
         return self._ready().get(ids)
 
+    @with_real_tensors
     def update(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """As `Buffer.update_items`."""
         self._ready().update(ids, values, reduce)
 
+    @with_real_tensors
     def remove(self, ids: Any) -> None:
         """As `Buffer.remove`."""
         self._ready().remove(ids)
 
+    @with_real_tensors
     def contents(self) -> Batch:
         """As `Buffer.contents`."""
         return self._ready().contents()
 
+    @with_real_tensors
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows, priorities and random state."""
         return checkpoint.copied(checkpoint.snapshot(self._composition, self._ready()))
 
+    @with_real_tensors
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises `ValueError`, and changes nothing, unless `state` is of a table like this one."""
         checkpoint.restore(self._composition, self._ready(), state)
 
+    @with_real_tensors
     def __getstate__(self) -> dict[str, Any]:
         parts = self._composition, self._engine, Table.state_dict(self)
         return pickling.pickled(self, *parts, ("_composition", "_engine"))
 
+    @with_real_tensors
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._composition, self._engine = pickling.unpickled(self, saved)
 

@@ -30,7 +30,9 @@ class Batch:
     def __getitem__(self, name: Any) -> Any:
         """A field for a string; else a `Batch` of the rows that a tensor's index would give."""
         if not isinstance(name, str):
-            return mapped(self, lambda values: values[_index_for(values, name)])
+            rows = mapped(self, lambda values: values[_index_for(values, name)])
+            unbroken = isinstance(self, Episode) and type(name) is slice and name.step in (None, 1)
+            return Episode(rows.fields, rows.ids, rows.weights) if unbroken else rows
         if name not in self.fields:
             raise KeyError(not_among("field", name, self.fields))
         return self.fields[name]
@@ -81,7 +83,7 @@ class Batch:
 
 
 class Episode(Batch):
-    """Consecutive steps of one episode. `Buffer.extend` joins them with no others."""
+    """Consecutive steps of one episode. `Buffer.extend` joins them, or `[i:j]`, with no others."""
 
     __slots__ = ()
 

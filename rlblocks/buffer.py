@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -20,12 +19,13 @@ from rlblocks.checkpoint import pickling
 from rlblocks.checkpoint import state as checkpoint
 from rlblocks.checkpoint.atomic import replace_atomically
 from rlblocks.checkpoint.file import open_state, write_tree
-from rlblocks.checks import optional, whole_number
+from rlblocks.checks import optional, warn, whole_number
 from rlblocks.composition import Composition
 from rlblocks.engine.engine import Engine
 from rlblocks.engine.epochs import Epoch
 from rlblocks.kernels import torch_kernels
 from rlblocks.storage.devices import usable_device
+from rlblocks.storage.tracing import count_modes, in_transform, is_tracing, with_real_tensors
 from rlblocks.summary import count_bytes, summarize
 from rlblocks.time.fields import TimeFields
 from rlblocks.view import TableView
@@ -34,9 +34,17 @@ from rlblocks.writers import Writer
 T = TypeVar("T")
 _OWN = ("_lock", "_composition", "_engine", "_store", "_cuda_stream")
 _READERS = "sample(n, readers=[NStep(n_step, gamma), ...]), or build the buffer with it"
-_WAYS_TO_SET = {name: f"set buffer.sampler.{name}" for name in ("alpha", "beta", "eps")}
+_SAMPLERS = "pass another sampler to sample(n, sampler), or build the buffer with one"
+_WAYS_TO_SET = {
+    n: f"set buffer.sampler.{n}" for n in ("alpha", "beta", "eps", "stratified", "shares")
+}
+_WAYS_TO_SET |= dict.fromkeys(("length", "burn_in", "share", "short_term_share"), _SAMPLERS)
 _WAYS_TO_SET |= dict.fromkeys(("gamma", "n_step", "n_steps", "frame_stack"), f"call {_READERS}")
-_WAYS_TO_SET |= {name: f"build the buffer with {name}=" for name in ("seed", "join", "deliver_to")}
+_WAYS_TO_SET |= {
+    name: f"build the buffer with {name}="
+    for name in """seed join deliver_to priorities backend fields copy_objects directory compress
+        time_fields max_streams normalize short_term keep max_tasks""".split()  # noqa: SIM905
+}
 
 
 class Buffer:
@@ -46,7 +54,7 @@ class Buffer:
     left out and counted instead, for `check` to report.
 
     Args:
-        capacity: How many steps it holds at most.
+        capacity: How many rows it holds at most. Each is a step, or a slice joined on write.
         priorities: The assigner of each priority column, by the column's name.
         eviction: Which row leaves; `FIFO()` by default.
         sampler: Which rows are replayed; `UniformSampler()` by default.
@@ -70,6 +78,7 @@ class Buffer:
         max_streams: A bound on the numbers of streams.
     """
 
+    @with_real_tensors
     def __init__(
         self,
         capacity: int,
@@ -123,7 +132,7 @@ class Buffer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _WAYS_TO_SET and type(self) is Buffer:  # a subclass may have a use for it
-            warnings.warn(f"buffer.{name} has no effect: {_WAYS_TO_SET[name]}", stacklevel=2)
+            warn(f"buffer.{name} has no effect: {_WAYS_TO_SET[name]}")
         super().__setattr__(name, value)
 
     # The loop
@@ -154,8 +163,9 @@ class Buffer:
         """Draws a batch that shares no memory. Raises `ValueError` if nothing is drawable.
 
         Args:
-            sampler, readers: Blocks for this call, in place of the buffer's own. Raises
-                `ValueError` unless steps are joined on read, and the readers reach no further.
+            sampler: A sampler for this call, in place of the buffer's own.
+            readers: The same for readers. Raises `ValueError` unless steps are joined on read, and
+                these reach no further than the buffer's own.
             batches: How many batches to draw, each by itself: fields `[batches, batch_size, ...]`.
         """
         return self._deliver(self._alone(self._sample, batch_size, sampler, readers, batches))
@@ -279,6 +289,8 @@ class Buffer:
         """Runs `method` after every earlier call, on the host and on the device."""
         if is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
             return self._traced(method, *arguments)
+        if (count_modes() or in_transform()) and is_tracing():
+            return with_real_tensors(self._alone)(method, *arguments, indexes=indexes)
         with self._lock:
             if self._cuda_stream is not None:
                 self._follow_earlier_stream(self._cuda_stream)
@@ -413,6 +425,7 @@ class Buffer:
         """
         self._alone(lambda: checkpoint.restore(self._composition, self._engine, state))
 
+    @with_real_tensors
     def save(self, path: str | os.PathLike[str], *, copy: bool = False) -> None:
         """Writes one file, which replaces any earlier one whole or not at all.
 
@@ -426,8 +439,9 @@ class Buffer:
             else:
                 self._alone(lambda: write_tree(file, self._snapshot()), indexes=False)
         if faults := self._alone(lambda: self._store.faults.report(), indexes=False):
-            warnings.warn(f"saved, but on {self.device}, {faults}", stacklevel=2)
+            warn(f"saved, but on {self.device}, {faults}")
 
+    @with_real_tensors
     def load(self, path: str | os.PathLike[str], trusted: bool = False) -> None:
         """As `load_state_dict`, from a file. Pickled objects in it load only if `trusted`."""
         with open_state(path, trusted) as state:
@@ -460,11 +474,13 @@ class Buffer:
     def _snapshot(self) -> dict[str, Any]:
         return checkpoint.snapshot(self._composition, self._engine)
 
+    @with_real_tensors
     def __getstate__(self) -> dict[str, Any]:
         return pickling.pickled(
             self, self._composition, self._engine, Buffer.state_dict(self), _OWN
         )
 
+    @with_real_tensors
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._lock = threading.RLock()
         self._adopt(*pickling.unpickled(self, saved))

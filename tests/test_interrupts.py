@@ -88,6 +88,12 @@ def plan(name, buffer, run, path):
         ids = buffer.contents().ids[::3]
         values = dict.fromkeys(["reward", *buffer.columns], ids % 5 + 0.5)
         return lambda buffer: buffer.update_items(ids, values)
+    if name in ("reduce", "remove"):
+        ids = buffer.contents().ids[::3]
+        values = dict.fromkeys(["reward", *buffer.columns], ids % 5 + 0.5)
+        if name == "remove":
+            return lambda buffer: buffer.remove(ids)
+        return lambda buffer: buffer.update_items(ids, values, reduce="add")
     if name == "load":
         buffer.save(path)
         run.play(buffer, 8)
@@ -127,6 +133,7 @@ def check_every_line(name, kind, backend, calls, covered, path):
 CALLS = {
     "writes": [("extend", 0), ("extend", 30), ("add", 30)],
     "changes": [("update_items", 30), ("end_episode", 30), ("clear", 30)],
+    "by id": [("reduce", 30), ("remove", 30)],
     "loads": [("load", 30)],
 }
 

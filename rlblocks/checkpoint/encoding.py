@@ -59,7 +59,7 @@ class StoredTensor:
 
     def _load(self, first_element: int, *shape: int) -> torch.Tensor:
         if 0 in shape:
-            return torch.empty(shape, dtype=self.dtype)
+            return torch.empty(shape, dtype=self.dtype, device="cpu")
         width = self.dtype.itemsize
         raw = self._read(self._offset + first_element * width, math.prod(shape) * width)
         if self.dtype == torch.bool:

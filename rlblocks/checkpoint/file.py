@@ -78,7 +78,9 @@ def open_state(path: str | os.PathLike[str], trusted: bool = False) -> Iterator[
         data_bytes, index_bytes = reader.read_header()
         reader.verify(data_bytes + index_bytes)
         yield reader.read_tree(data_bytes, index_bytes)
-    except Exception:  # not Ctrl-C: the buffer's next call reads on, to complete its load
+    except (
+        CheckpointError
+    ):  # after any other, the buffer's next call may read on to complete a load
         close()
         raise
     close()

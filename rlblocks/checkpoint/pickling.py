@@ -12,6 +12,7 @@ from rlblocks.checkpoint.state import restore
 from rlblocks.composition import Composition
 from rlblocks.engine.engine import Engine
 from rlblocks.storage.indexing import as_bits
+from rlblocks.storage.tracing import with_real_tensors
 
 
 def pickled(
@@ -45,6 +46,7 @@ class _ByValue:
 
     tensor: Tensor
 
+    @with_real_tensors
     def __reduce__(self) -> tuple[Any, ...]:
         return tensor_from, (pickle.dumps(as_bits(self.tensor)), self.tensor.dtype)
 
@@ -52,5 +54,6 @@ class _ByValue:
         return self.tensor  # which is a copy already
 
 
+@with_real_tensors
 def tensor_from(bits: bytes, dtype: torch.dtype) -> Tensor:
     return pickle.loads(bits).view(dtype)

@@ -110,8 +110,8 @@ class Saved:
         room = room_for(fields, engine)
         stored = room.storage.fields if fields else {}
         _require(state["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
-        ids = _rows("ids", state["ids"], size, _NUMBER)
-        arrivals = _rows("arrivals", state["arrivals"], size, _NUMBER)[:].cpu()
+        ids = _own("ids", state["ids"], size, _NUMBER)
+        arrivals = _own("arrivals", state["arrivals"], size, _NUMBER)[:].cpu()
         links = {name: Field.of(getattr(store.links, name)) for name in MARKS if store.links}
         streams = _streams(state["streams"], engine, bool(fields))
         saved = cls(
@@ -129,7 +129,7 @@ class Saved:
                 n: _column(n, state["columns"][n], arrivals, c.least)
                 for n, c in store.columns.items()
             },
-            {name: _rows(name, state["marks"][name], size, field) for name, field in links.items()},
+            {name: _own(name, state["marks"][name], size, field) for name, field in links.items()},
             streams,
             _waiting(state["waiting"], streams, engine) if fields else {},
             {kind: _number("a fault count", count) for kind, count in state["faults"].items()},
@@ -196,7 +196,7 @@ def _streams(entry: Any, engine: Engine, has_steps: bool) -> dict[str, Tensor]:
     if count > engine.streams.limit:
         raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
     for name, least in INITIAL.items():
-        streams[name] = _rows(name, entry[name], count, _NUMBER)[:].cpu()
+        streams[name] = _own(name, entry[name], count, _NUMBER)[:].cpu()
         _within(f"a stream's {name!r}", streams[name], least, _MOST if has_steps else least)
     return streams
 
@@ -206,7 +206,7 @@ def _waiting(entry: Any, streams: dict[str, Tensor], engine: Engine) -> dict[Key
     if not isinstance(joiner, Staged) or joiner.waiting is None:
         return {}
     count = int(streams[joiner.counter].clamp(max=joiner.depth).sum())
-    steps = {key: _rows(key, entry[key], count, f)[:] for key, f in joiner.waiting.fields.items()}
+    steps = {key: _own(key, entry[key], count, f)[:] for key, f in joiner.waiting.fields.items()}
     _within("a step's position", steps[POSITION], 0, _MOST)
     for name, column in engine.store.columns.items():  # NaN: the step carries none
         _within(f"priority {name!r}", steps[name][~steps[name].isnan()], column.least)
@@ -247,8 +247,14 @@ def _rows(name: Any, values: Any, count: int, field: Field) -> Any:
     return values
 
 
+def _own(name: Any, values: Any, count: int, field: Field) -> Any:
+    """As `_rows`, but never the caller's tensor, which may change before a load is redone."""
+    values = _rows(name, values, count, field)
+    return values.clone() if isinstance(values, Tensor) else values
+
+
 def _column(name: str, entry: Any, arrivals: Tensor, least: float) -> SavedColumn:
-    values, highest = _rows(name, entry["values"], len(arrivals), _REAL), float(entry["highest"])
+    values, highest = _own(name, entry["values"], len(arrivals), _REAL), float(entry["highest"])
     for span, part in chunks(values):  # a removed row's may date from before a sampler came
         _within(f"priority {name!r}", part.cpu().masked_fill(arrivals[span] < 0, 0), least)
     _require(1 <= highest < math.inf, f"the highest priority of {name!r} is out of range")

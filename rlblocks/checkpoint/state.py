@@ -1,6 +1,5 @@
 """A buffer's state as a tree of plain values and tensors, and the way back from one."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from rlblocks.checkpoint.blocks import block_states, copied, load_blocks, signat
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
 from rlblocks.checkpoint.placement import Placement, place_rows
 from rlblocks.checkpoint.saved import COUNTERS, MARKS, Saved, chunks, refusing_damage
+from rlblocks.checks import warn
 from rlblocks.composition import Composition
 from rlblocks.engine.engine import Engine
 from rlblocks.kernels.structures import FILLER, NO_ID, REMOVED
@@ -77,13 +77,17 @@ def restore(composition: Composition, engine: Engine, state: Any) -> None:
     if isinstance(joiner, Staged) and joiner.waiting is not None:
         joiner.waiting.reserve(streams.arrays[joiner.counter], 1)
     earlier_blocks, begun = block_states(composition), False
+    has_rows = False
 
     def change() -> None:
-        nonlocal begun
+        nonlocal begun, has_rows
         begun = True
         store.schema, store.steps = schema, saved.room
         streams.clear()
         try:
+            if not has_rows:  # first and only once, as they may be in the caller's tensors
+                _take_rows(store, saved, placement)
+                has_rows = True
             _overwrite(store, saved, placement)
         except (OSError, CheckpointError) as error:  # trying again would fail every later call
             store.empty()
@@ -100,7 +104,7 @@ def restore(composition: Composition, engine: Engine, state: Any) -> None:
     try:
         placement = place_rows(composition, store, saved)
         if placement is not None:
-            _warn_of_gained_room(store, saved)
+            _warn_of_gained_room(store, saved, composition.eviction)
             arrays["newest"] = placement.translate(saved, arrays["newest"])
         load_blocks(composition, store.device, saved.block_states)
         if placement is not None and hasattr(composition.sampler, "remaining"):
@@ -113,32 +117,46 @@ def restore(composition: Composition, engine: Engine, state: Any) -> None:
     engine.listeners.tell(store, engine.view)
 
 
-def _warn_of_gained_room(store: Store, saved: Saved) -> None:
+def _warn_of_gained_room(store: Store, saved: Saved, eviction: Any) -> None:
     left = saved.counters["arrived"] - saved.size
-    if store.capacity > saved.capacity and left and not saved.in_ring_order:
-        warnings.warn(
+    # A reservoir's first few replacements may look like a ring's.
+    ring = saved.in_ring_order and (getattr(eviction, "keeps_order", False) or left >= saved.size)
+    if store.capacity > saved.capacity and left and not ring:
+        warn(
             f"the checkpoint had dropped {left:,} rows, and the next rows will fill the larger "
             "capacity whatever the eviction policy says; a reservoir is then no longer a uniform "
             "sample of all history. Load it into the capacity that it had, or a smaller one, to "
-            "keep that",
-            stacklevel=7,
+            "keep that"
         )
 
 
+def _take_rows(store: Store, saved: Saved, placement: Placement | None) -> None:
+    storage = store.steps.storage
+    storage.forget()
+    for key, rows in saved.rows.items():
+        if key in storage.compressed and isinstance(rows, Compressed):
+            _copy(store, storage[key].blocks, rows.blocks, placement)
+        else:
+            _copy(store, storage[key], rows, placement)
+
+
+def _copy(store: Store, target: Any, source: Any, placement: Placement | None) -> None:
+    for span, part in chunks(source):
+        if isinstance(target, Compressed):
+            part = target.encode(part.cpu())
+        part = part.to(store.device) if isinstance(part, Tensor) else part
+        if placement is None:
+            target[span] = part
+        else:
+            put(target, placement.slots[span].to(store.device), part)
+
+
 def _overwrite(store: Store, saved: Saved, placement: Placement | None) -> None:
-    ledger, counters, storage, links = (
-        store.ledger,
-        saved.counters,
-        store.steps.storage,
-        store.links,
-    )
+    """Everything but the rows."""
+    ledger, counters, links = store.ledger, saved.counters, store.links
     ledger.ids.fill_(NO_ID)
     ledger.arrivals.fill_(-1)
-    storage.forget()
     pairs: list[tuple[Any, Any]] = [(ledger.ids, saved.ids), (ledger.arrivals, saved.arrivals)]
-    for key, rows in saved.rows.items():
-        both = key in storage.compressed and isinstance(rows, Compressed)
-        pairs.append((storage[key].blocks, rows.blocks) if both else (storage[key], rows))
     for name, column in store.columns.items():
         pairs.append((column.values.zero_(), saved.columns[name].values))
         column.highest.fill_(saved.columns[name].highest)
@@ -147,14 +165,7 @@ def _overwrite(store: Store, saved: Saved, placement: Placement | None) -> None:
         links.clear()
         pairs += [(getattr(links, name), mark) for name, mark in saved.marks.items()]
     for target, source in pairs:
-        for span, part in chunks(source):
-            if isinstance(target, Compressed):
-                part = target.encode(part.cpu())
-            part = part.to(store.device) if isinstance(part, Tensor) else part
-            if placement is None:
-                target[span] = part
-            else:
-                put(target, placement.slots[span].to(store.device), part)
+        _copy(store, target, source, placement)
     store.in_ring_order, size = saved.in_ring_order, saved.size
     if placement is not None:
         size, floor = placement.size, placement.id_floor

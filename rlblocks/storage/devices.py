@@ -9,6 +9,8 @@ def usable_device(device: torch.device | str) -> torch.device:
     """`device` with its index. Raises `ValueError` if it is absent or has no float64."""
     try:
         found = torch.empty(0, device=device).device
+    except MemoryError:
+        raise
     except Exception as error:  # torch raises many kinds, AssertionError among them
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"device {str(device)!r} is not available here: {reason}") from error

@@ -1,6 +1,7 @@
 """One field's shape and dtype, and the casts that lose nothing."""
 
 import math
+import re
 from typing import Any
 
 import attrs
@@ -14,6 +15,12 @@ _NUMPY_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16
     complex64 complex128"""
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+OPAQUE_DTYPES = frozenset(
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and re.fullmatch(r"bits.*|float4.*|u?int[1-7]", name)
+)
+"""Torch can store these, but has no way to turn them into other numbers."""
 
 
 @attrs.frozen
@@ -68,6 +75,8 @@ def cast(key: Key, values: Any, dtype: torch.dtype, any_int: bool = False) -> An
     given = dtype_of(values)
     if given == dtype:
         return values
+    if given in OPAQUE_DTYPES or dtype in OPAQUE_DTYPES:
+        raise _lossy(key, dtype, dtype_name(given))
     rounds = (given.is_floating_point or (any_int and not given.is_complex)) and (
         dtype.is_floating_point or dtype.is_complex
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.indexing import take
-from rlblocks.storage.inputs import as_tensor
+from rlblocks.storage.inputs import as_tensor, host_array, plain
 from rlblocks.storage.nesting import Key
 
 _HOST_TYPES = {np.ndarray, float, int, bool, *(dtype.type for dtype in NUMPY_DTYPES.values())}
@@ -67,14 +67,12 @@ class Incoming:
         for key in storage.keys:
             if key in storage.compressed:
                 wanted = None if slots is None else slots.numpy() < storage.count - 1
-                ready[key] = storage.compressed[key].encode(self.tensor(key), wanted)
+                ready[key] = storage.compressed[key].encode(plain(key, self.tensor(key)), wanted)
             elif key not in arrays:
                 ready[key] = self.tensor(key)
             elif isinstance(values[key], Tensor):
-                tensor = as_tensor(values[key], self.device)
-                if tensor.dtype not in NUMPY_DTYPES:  # which the storage holds as integers
-                    tensor = tensor.view(getattr(torch, arrays[key].dtype.name))
-                ready[key] = tensor.numpy()
+                tensor = values[key] if values[key].is_cpu else as_tensor(values[key], self.device)
+                ready[key] = host_array(key, tensor, arrays[key].dtype)
             else:
                 ready[key] = values[key]
         return ready

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from rlblocks.storage.fields import OPAQUE_DTYPES
+
 # torch stores these dtypes but does not index them on every device.
 _SAME_BITS = {
     dtype: {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
@@ -14,6 +16,7 @@ _SAME_BITS = {
     if name in ("uint16", "uint32", "uint64", "complex32") or name.startswith("float8_")
     if isinstance(dtype, torch.dtype)
 }
+_SAME_BITS |= {dtype: torch.int8 if dtype.itemsize == 1 else torch.int16 for dtype in OPAQUE_DTYPES}
 
 
 def as_bits(tensor: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ def _widened(condition: Tensor, values: Any) -> Tensor:
     return condition.reshape(condition.shape + (1,) * missing) if missing else condition
 
 
-def concatenate(parts: list[Any], axis: int = 0) -> Any:
+def concatenate(parts: Any, axis: int = 0) -> Any:
     """Joins tensors, or arrays of objects, and keeps their dtype under autocast too."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts, axis)

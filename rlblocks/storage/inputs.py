@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import UninitializedTensorMixin
 
 from rlblocks.storage.devices import moved
-from rlblocks.storage.fields import NUMPY_DTYPES, TORCH_DTYPES, cast
+from rlblocks.storage.fields import NUMPY_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES, cast
 from rlblocks.storage.indexing import concatenate
 from rlblocks.storage.nesting import Key, label, path
+
+_REALS = (torch.float32, torch.float64)
 
 
 def plain(key: Key, tensor: Tensor) -> Tensor:
@@ -23,6 +26,8 @@ def plain(key: Key, tensor: Tensor) -> Tensor:
         raise TypeError(f"field {label(key)} must be a dense tensor, or declared an object")
     if is_dynamo_compiling():
         return tensor.detach()
+    if type(tensor) is not Tensor and isinstance(tensor, UninitializedTensorMixin):
+        raise TypeError(f"{label(key)} is an {type(tensor).__name__}, which has no values yet")
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if type(tensor) is not Tensor and not wraps_others:
         tensor = Tensor.as_subclass(tensor, Tensor)
@@ -50,16 +55,29 @@ def _has_memory(tensor: Tensor, nbytes: Any) -> bool:
         return False
 
 
+def host_array(key: Key, tensor: Tensor, dtype: np.dtype) -> np.ndarray:
+    """A view of a CPU tensor, as the integers `dtype` if numpy lacks its own."""
+    try:
+        if tensor.dtype in NUMPY_DTYPES and (is_dynamo_compiling() or tensor.data_ptr()):
+            return tensor.numpy()
+    except (RuntimeError, TypeError):  # a reader may have made any kind of tensor
+        pass
+    return plain(key, tensor).view(TORCH_DTYPES[dtype]).numpy()
+
+
 def _is_ready(values: Any, device: torch.device) -> bool:
     """A quick yes for the usual tensor, which a kernel can read as it is."""
-    if type(values) is not Tensor or values.requires_grad or values.device != device:
+    if type(values) is not Tensor or values.device != device:
         return False
     try:
         if is_dynamo_compiling():
             return values.is_contiguous()
-        end = values.nbytes + values.storage_offset() * values.itemsize
-        return values.is_contiguous() and not values.is_neg() and _has_memory(values, end)
-    except RuntimeError:  # sparse and nested tensors have no such properties
+        if values.is_nested or values.is_neg() or not values.is_contiguous():
+            return False
+        start = values.storage_offset()
+        end = values.nbytes + (start and start * values.itemsize)
+        return values.untyped_storage().nbytes() >= end and values.data_ptr() != 0
+    except RuntimeError:  # sparse and wrapped tensors have no such properties
         return False
 
 
@@ -76,14 +94,12 @@ def as_integers(name: str, values: Any, device: torch.device) -> Tensor:
 
 def as_reals(name: str, values: Any, device: torch.device) -> Tensor:
     """`values` as a contiguous float32 or float64 tensor on `device`, without gradients."""
-    if not _is_ready(values, device):
-        values = _converted(name, values, device, f"priority {name!r} must be numbers").contiguous()
-    dtype = values.dtype
-    if dtype is torch.float32 or dtype is torch.float64:
+    if _is_ready(values, device) and values.dtype in _REALS and not values.requires_grad:
         return values
-    if dtype.is_complex:
-        raise TypeError(f"priority {name!r} must be real numbers, got {dtype}")
-    return values.double()
+    values = _converted(name, values, device, f"priority {name!r} must be numbers")
+    if values.dtype.is_complex:
+        raise TypeError(f"priority {name!r} must be real numbers, got {values.dtype}")
+    return (values if values.dtype in _REALS else values.double()).contiguous()
 
 
 def as_flags(name: str, values: Any, count: int, device: torch.device) -> Tensor:
@@ -98,7 +114,10 @@ def as_flags(name: str, values: Any, count: int, device: torch.device) -> Tensor
 
 def _converted(name: str, values: Any, device: torch.device, demand: str) -> Tensor:
     if isinstance(values, Tensor):
-        return as_tensor(plain(name, values), device)
+        values = plain(name, values)
+        if values.dtype in OPAQUE_DTYPES:
+            raise TypeError(f"{demand}, got {values.dtype}")
+        return as_tensor(values, device)
     try:
         return as_tensor(as_numbers(name, values), device)
     except TypeError:
