@@ -1,16 +1,22 @@
 """Batches drawn from several buffers in set proportions."""
 
+import copy
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks import routing
-from rlblocks.batch import Batch
-from rlblocks.checks import fractions, not_among, optional, whole_number
-from rlblocks.storage.inputs import as_integers
+from rlblocks.batch import Batch, reshaped
+from rlblocks.checks import fractions, not_among, one_of, optional, whole_number
+from rlblocks.storage.inputs import as_integers, as_reals
+from rlblocks.storage.tracing import with_real_tensors
+
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Mix:
@@ -67,46 +73,97 @@ class Mix:
     def loss_shares(self, shares: Iterable[float] | None) -> None:
         self._loss_shares = optional(fractions)("loss_shares", shares, len(self.buffers), "buffer")
 
-    def sample(self, batch_size: int) -> Batch:
+    @with_real_tensors
+    def sample(self, batch_size: int, *, batches: int | None = None) -> Batch:
         """Draws each buffer's share, rounded at random, and joins them in the buffers' order.
 
-        Raises `ValueError` if a buffer has nothing to draw, or if the batches differ in their
-        fields, shapes, dtypes or devices.
+        With `batches`, that many, each by itself: fields `[batches, batch_size, ...]`. Raises
+        `ValueError` if a buffer has nothing to draw, or if the batches differ in their fields,
+        shapes, dtypes or devices.
         """
+        batch_size = whole_number("batch_size", batch_size)
+        if batches is not None:
+            shape = whole_number("batches", batches), batch_size
+            drawn = {f"batch {number}": self.sample(batch_size) for number in range(shape[0])}
+            return reshaped(routing.join(drawn), shape)
         shares, loss_shares = self._shares, self._loss_shares or self._shares
-        counts = self._allot(whole_number("batch_size", batch_size), shares)
-        drawn = {
-            f"buffers[{part}]": self._draw(part, count, loss_shares[part] / shares[part])
-            for part, count in enumerate(counts)
-            if count
-        }
+        drawn, spans, start = {}, [], 0
+        for part, count in enumerate(self._allot(batch_size, shares)):
+            if count:
+                drawn[f"buffers[{part}]"] = self._draw(part, count)
+                total_weight = count * loss_shares[part] / shares[part]
+                spans.append((part, slice(start, start := start + count), total_weight))
         batch = routing.join(drawn)
-        return Batch(batch.fields, batch.ids, _divided(batch.weights, batch.weights.max()))
+        _relabel(batch.ids, batch.weights, spans, len(shares))
+        return batch
 
-    def _draw(self, part: int, count: int, mean_weight: float) -> Batch:
+    def _draw(self, part: int, count: int) -> Batch:
         try:
             batch = self.buffers[part].sample(count)
         except ValueError as error:
             raise ValueError(f"buffers[{part}] of the mix: {error}") from error
-        if not isinstance(batch, Batch):
-            raise TypeError(f"buffers[{part}] must return a Batch, got {type(batch).__name__}")
-        weights = torch.as_tensor(batch.weights, dtype=torch.float32)
-        ids = as_integers("ids", batch.ids, weights.device)
-        if weights.shape != (count,) or ids.shape[:1] != (count,):
+        batch = _checked(part, batch)
+        ids, weights = batch.ids, batch.weights
+        if weights.shape != (count,) or not ids.ndim or ids.shape[0] != count:
             got = f"ids {list(ids.shape)} and weights {list(weights.shape)}"
             raise ValueError(f"buffers[{part}] was asked for {count} rows, but returned {got}")
-        weights = _divided(weights, weights.mean()) * mean_weight
-        return Batch(batch.fields, routing.outer_ids(ids, part, len(self.buffers)), weights)
+        return batch
 
-    def update_items(self, ids: Any, values: Mapping[str, Any]) -> None:
+    @with_real_tensors
+    def get(self, ids: Any) -> Batch:
+        """The rows `ids`, each from its own buffer; see `Buffer.get`.
+
+        Raises `TypeError` if an id is of a buffer that has no `get`.
+        """
+        ids, found = routing.as_ids(ids), {}
+        # Where every id is -1, any buffer that has rows can give the shapes.
+        asked = self._routes("get", ids) or [(self._first_with_rows(), ids)]
+        for part, own in asked:
+            batch = _checked(part, self.buffers[part].get(own))
+            outer = routing.outer_ids(batch.ids, part, len(self.buffers))
+            found[f"buffers[{part}]"] = Batch(batch.fields, outer, batch.weights)
+        return routing.overlay(found)
+
+    @with_real_tensors
+    def remove(self, ids: Any) -> None:
+        """Removes each row from its own buffer; see `Buffer.remove`.
+
+        Raises `TypeError`, and removes nothing, if an id is of a buffer that has no `remove`.
+        """
+        routes = self._routes("remove", routing.as_ids(ids))
+        for part, own in routes[1:]:
+            routing.check_ids(self.buffers[part], own)
+        for part, own in routes:
+            self.buffers[part].remove(own)
+
+    def _routes(self, method: str, ids: Tensor) -> list[tuple[int, Tensor]]:
+        """Each part that `ids` name, or off the CPU each part, with its ids and -1 for the rest."""
+        routes = []
+        for part, buffer in enumerate(self.buffers):
+            own = routing.inner_ids(ids, part, len(self.buffers))
+            if not own.is_cpu or (own >= 0).any():
+                if not hasattr(buffer, method):
+                    raise TypeError(f"buffers[{part}], a {type(buffer).__name__}, has no {method}")
+                routes.append((part, own))
+        return routes
+
+    def _first_with_rows(self) -> int:
+        for part, buffer in enumerate(self.buffers):
+            if hasattr(buffer, "get") and getattr(buffer, "can_sample", bool)(1):
+                return part
+        raise ValueError("cannot get rows: no buffer of the mix has both rows and a get")
+
+    @with_real_tensors
+    def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """Sends each value to the buffer that its id came from; see `Buffer.update_items`.
 
         A buffer without a column or field of some name does not get that name. Raises
-        `ValueError` if no buffer has it.
+        `ValueError` if no buffer has it, and `TypeError` if one that gets values takes no `reduce`.
         """
         ids = routing.as_ids(ids)
         if not isinstance(values, Mapping):
             raise TypeError(f"values must map names to values, got {type(values).__name__}")
+        options = {} if reduce is None else {"reduce": one_of("reduce", reduce, "add", "max")}
         taken = [{n: v for n, v in values.items() if self._takes(b, n)} for b in self.buffers]
         for name in values.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
             if not any(name in given for given in taken):
@@ -115,11 +172,14 @@ class Mix:
         for part, (buffer, given) in enumerate(zip(self.buffers, taken, strict=True)):
             own = routing.inner_ids(ids, part, len(self.buffers))
             if given and (update := routing.own_update(own, given)):
+                if options and not _takes_reduce(buffer):
+                    kind = type(buffer).__name__
+                    raise TypeError(f"update_items of buffers[{part}], a {kind}, takes no reduce=")
                 updates.append((buffer, update))
         for buffer, update in updates[1:]:  # so that a refusal comes before any write
-            routing.rehearse(buffer, *update)
+            routing.rehearse(buffer, *update, **options)
         for buffer, update in updates:
-            buffer.update_items(*update)
+            buffer.update_items(*update, **options)
 
     def _takes(self, buffer: Any, name: str) -> bool:
         if not hasattr(buffer, "columns") or name in buffer.columns:
@@ -158,10 +218,47 @@ class Mix:
         loaded._allot.draws = whole_number("draws", state["draws"], 0)
         vars(self).update(vars(loaded))
 
+    def __copy__(self) -> "Mix":
+        """As `deepcopy`: the buffers are copied too. `Mix(mix.buffers)` shares them."""
+        return copy.deepcopy(self)
+
     def __repr__(self) -> str:
         return f"Mix({list(self.buffers)}, shares={[round(share, 4) for share in self._shares]})"
 
 
-def _divided(weights: Tensor, scale: Tensor) -> Tensor:
-    """Weights of 0, which a device gives when nothing is drawable, stay 0."""
-    return weights / scale.clamp(min=torch.finfo(torch.float32).tiny)
+def _checked(part: int, batch: Any) -> Batch:
+    """With int64 ids and float32 weights, which a user's buffer may have given in other forms."""
+    if not isinstance(batch, Batch):
+        raise TypeError(f"buffers[{part}] must return a Batch, got {type(batch).__name__}")
+    ids, weights = batch.ids, batch.weights
+    tensors = type(ids) is type(weights) is Tensor and not weights.requires_grad
+    usual = tensors and ids.dtype is torch.int64 and weights.dtype is torch.float32
+    if usual and ((ids.is_cpu and weights.is_cpu) or ids.device == weights.device):
+        return batch
+    device = weights.device if isinstance(weights, Tensor) else torch.device("cpu")
+    weights = as_reals("weights", weights, device).float()
+    return Batch(batch.fields, as_integers("ids", ids, device), weights)
+
+
+def _relabel(ids: Any, weights: Any, spans: list[tuple[int, slice, float]], parts: int) -> None:
+    """In place, makes each part's span of ids the mix's, and scales its weights to their total.
+
+    Weights of 0, which a device gives when nothing is drawable, stay 0.
+    """
+    at_least: Any = torch.clamp_min
+    if ids.is_cpu and not is_dynamo_compiling():  # numpy's calls cost a third of torch's
+        ids, weights, at_least = ids.numpy(), weights.numpy(), max
+        routing.require_fit(ids.item(ids.argmax()), parts)
+    missing = ids < 0
+    ids *= parts
+    for part, span, total in spans:
+        own_ids, own_weights = ids[span], weights[span]
+        own_ids += part
+        own_weights /= at_least(own_weights.sum() / total, _TINY) if total else math.inf
+    ids[missing] = -1
+    weights /= at_least(weights.max(), _TINY)
+
+
+def _takes_reduce(buffer: Any) -> bool:
+    parameters = inspect.signature(buffer.update_items).parameters.values()
+    return any(each.name == "reduce" or each.kind is each.VAR_KEYWORD for each in parameters)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
+from rlblocks.storage.indexing import concatenate, pick
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
 from rlblocks.table.seeds import digest, usable_seed
@@ -38,10 +39,15 @@ def most_id(parts: int) -> int:
     return 2**63 // parts - 1
 
 
+def require_fit(highest: int, parts: int) -> None:
+    if highest > most_id(parts):
+        raise OverflowError(f"ids of {parts} parts must be at most {most_id(parts)} to fit int64")
+
+
 def outer_ids(ids: Tensor, part: int, parts: int) -> Tensor:
     """A part's ids as ids of the whole. On the CPU, raises `OverflowError` if they do not fit."""
-    if ids.is_cpu and ids.numel() and int(ids.max()) > most_id(parts):
-        raise OverflowError(f"ids of {parts} parts must be at most {most_id(parts)} to fit int64")
+    if ids.is_cpu and ids.numel():
+        require_fit(int(ids.max()), parts)
     return torch.where(ids < 0, -1, ids * parts + part)
 
 
@@ -84,7 +90,7 @@ def length(leaf: Any) -> list[int]:
 def select(name: str, tree: Any, rows: np.ndarray, count: int) -> dict[str, Any]:
     """The `rows` of each leaf. Raises `ValueError` unless each has `count`."""
 
-    def pick(key: Key, leaf: Any) -> Any:
+    def rows_of(key: Key, leaf: Any) -> Any:
         if length(leaf) != [count]:
             got = length(leaf)[0] if length(leaf) else "a single value"
             raise ValueError(f"{label(key)} must have {count} rows, got {got}")
@@ -92,7 +98,7 @@ def select(name: str, tree: Any, rows: np.ndarray, count: int) -> dict[str, Any]
             return leaf[torch.from_numpy(rows)]
         return leaf[rows] if isinstance(leaf, np.ndarray) else [leaf[row] for row in rows]
 
-    return map_leaves(pick, name, tree)
+    return map_leaves(rows_of, name, tree)
 
 
 def own_update(ids: Tensor, values: Mapping[str, Any]) -> tuple[Tensor, Any] | None:
@@ -110,16 +116,69 @@ def own_update(ids: Tensor, values: Mapping[str, Any]) -> tuple[Tensor, Any] | N
     return (ids[torch.from_numpy(rows)], values) if len(rows) else None
 
 
-def rehearse(buffer: Any, ids: Tensor, values: Mapping[str, Any]) -> None:
-    """Has a buffer that lists its `columns`, and so skips -1, check values without writing."""
+def check_ids(buffer: Any, ids: Tensor) -> None:
+    """Has a buffer with a `table` raise for an id that no row ever had."""
+    if hasattr(getattr(buffer, "table", None), "locate"):
+        buffer.table.locate(ids)
+
+
+def rehearse(buffer: Any, ids: Tensor, values: Mapping[str, Any], **options: Any) -> None:
+    """Has a buffer that lists its `columns`, and so skips -1, check an update without writing."""
     if ids.is_cpu and hasattr(buffer, "columns"):
-        buffer.update_items(torch.full_like(ids, -1), values)
+        check_ids(buffer, ids)
+        buffer.update_items(torch.full_like(ids, -1), values, **options)
 
 
 def join(batches: Mapping[str, Batch]) -> Batch:
     """Concatenates batches, given by their part's name. Raises `ValueError` if they differ."""
-    flat = {name: flatten(batch.fields, lambda *_: False) for name, batch in batches.items()}
-    (first, model), *others = flat.items()
+    parts = list(batches.values())
+    try:
+        fields = _joined([part.fields for part in parts])
+        ids, weights = zip(*[(part.ids, part.weights) for part in parts], strict=True)
+        return Batch(fields, _joined(ids), _joined(weights))
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        _require_alike(batches)
+        raise
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Leaves the checks of shapes and devices to the concatenation, which makes them anyway."""
+    first = parts[0]
+    if isinstance(first, Tensor | np.ndarray):
+        dtype = first.dtype
+        for part in parts:
+            if getattr(part, "dtype", None) != dtype:
+                raise TypeError("the batches differ in a dtype")
+        return concatenate(parts)
+    if len(set(map(len, parts))) > 1:
+        raise ValueError("the batches differ in their fields")
+    if isinstance(first, Mapping):
+        return {name: _joined([part[name] for part in parts]) for name in first.keys()}  # noqa: SIM118
+    if isinstance(first, tuple):
+        return tuple(map(_joined, zip(*parts, strict=True)))
+    return np.concatenate(parts)
+
+
+def overlay(batches: Mapping[str, Batch]) -> Batch:
+    """Of batches of one shape, each row from the last where its weight is above 0."""
+    _require_alike(batches)
+    result, *others = batches.values()
+    for other in others:
+        held, ours, theirs = other.weights > 0, _flat(result), _flat(other)
+        result = Batch(
+            nest({key: pick(held, theirs[key], ours[key]) for key in ours}),
+            pick(held, other.ids, result.ids),
+            pick(held, other.weights, result.weights),
+        )
+    return result
+
+
+def _flat(batch: Batch) -> dict[Key, Any]:
+    return flatten(batch.fields, lambda *_: False)
+
+
+def _require_alike(batches: Mapping[str, Batch]) -> None:
+    (first, model), *others = ((name, _flat(batch)) for name, batch in batches.items())
     for name, other in others:
         pairs = {f"field {label(key)}": (model.get(key), other.get(key)) for key in model | other}
         pairs["ids"] = batches[first].ids, batches[name].ids
@@ -128,12 +187,7 @@ def join(batches: Mapping[str, Batch]) -> Batch:
                 raise ValueError(
                     f"cannot join the batches: {what} is {_described(ours)} in {first}, "
                     f"but {_described(theirs)} in {name}"
-                )
-    return Batch(
-        nest({key: _concatenate([part[key] for part in flat.values()]) for key in model}),
-        _concatenate([batch.ids for batch in batches.values()]),
-        _concatenate([batch.weights for batch in batches.values()]),
-    )
+                ) from None
 
 
 def _kind(leaf: Any) -> Any:
@@ -147,7 +201,3 @@ def _described(leaf: Any) -> str:
         return "missing" if leaf is None else f"a {type(leaf).__name__}"
     dtype, shape, device = _kind(leaf)
     return f"{dtype}{list(shape)} on {device}"
-
-
-def _concatenate(parts: list[Any]) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)

@@ -252,3 +252,75 @@ def test_weights_of_zero_stay_zero():
     batch = Mix([void, filled(presets.fifo, 0, 1)]).sample(2)
     assert (batch.weights.tolist(), batch.ids.tolist()) == ([0, 1], [-1, 1])
     assert Mix([void]).sample(1).weights.tolist() == [0]
+
+
+def three_parts():
+    return [filled(presets.prioritized, 0, 6), presets.fifo(3), filled(presets.surprise, 100, 6)]
+
+
+def test_get_keeps_the_order_and_zeros_what_has_left():
+    mix = Mix(three_parts(), [1, 0, 1], seed=0)
+    drawn = mix.sample(12)[torch.randperm(12, generator=torch.Generator().manual_seed(0))]
+    mix.buffers[0].extend({"x": [7, 8, 9]})
+    got, held = mix.get([*drawn.ids.tolist(), -1]), drawn.x >= 3
+    assert 0 < held.sum() < 12
+    assert got.x.tolist() == [*(drawn.x * held).tolist(), 0]
+    assert got.ids.tolist() == [*drawn.ids.where(held, -1).tolist(), -1]
+    assert got.weights.tolist() == [*held.tolist(), 0]
+    assert (mix.get([-1]).ids.tolist(), len(mix.get([]))) == ([-1], 0)
+
+
+def test_get_reads_slices_through_a_mix_of_mixes():
+    buffers = [presets.slices(8, 3, pad=True, seed=0) for _ in range(3)]
+    for number, buffer in enumerate(buffers):
+        x = torch.arange(2 + number) + 10 * number
+        buffer.extend({"x": x, "terminated": x == x[-1], "truncated": x < 0})
+    mix = Mix([Mix(buffers[:2], seed=0), buffers[2]], seed=0)
+    drawn = mix.sample(8, batches=2)
+    for ids in drawn.ids, drawn.ids[..., 0]:
+        assert torch.equal(mix.get(ids).x, drawn.x)
+        assert torch.equal(mix.get(ids).ids, drawn.ids)
+
+
+def test_remove_and_reduce_reach_their_own_rows_only():
+    mix = Mix(three_parts(), [1, 0, 1], seed=0)
+    ids = torch.tensor([1 * 3, 1 * 3, 4 * 3 + 2, -1])
+    mix.update_items(ids, {"surprise": [2.0, 3.0, 4.0, 9.0]}, reduce="add")
+    surprises = [mix.buffers[part].contents().surprise.tolist() for part in (0, 2)]
+    assert surprises == [[1, 6, 1, 1, 1, 1], [1, 1, 1, 1, 5, 1]]
+    mix.remove(ids)
+    assert set(mix.sample(500).x.tolist()) == {0, 2, 3, 4, 5, 100, 101, 102, 103, 105}
+
+
+def test_batches_are_what_as_many_calls_give():
+    one, other = (Mix(three_parts(), [1, 0, 2], seed=0) for _ in range(2))
+    batches = one.sample(4, batches=5)
+    for number in range(5):
+        single = other.sample(4)
+        assert torch.equal(batches[number].x, single.x)
+        assert torch.equal(batches[number].ids, single.ids)
+        assert torch.equal(batches[number].weights, single.weights)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda mix: mix.get([0, 1]), TypeError, r"buffers\[1\], a Naive, has no get"),
+        (lambda mix: mix.remove([0, 1]), TypeError, "has no remove"),
+        (lambda mix: mix.remove([0, 3002]), ValueError, "ever had"),
+        (lambda mix: mix.update_items([0, 3002], {"surprise": [2, 2]}), ValueError, "ever had"),
+        (lambda mix: mix.update_items([0, 1], {"surprise": [2, 2]}, "add"), TypeError, "no reduce"),
+        (lambda mix: mix.update_items([0], {"surprise": [2]}, "sum"), ValueError, "reduce"),
+        (lambda mix: mix.sample(2, batches=0), ValueError, "batches"),
+    ],
+)
+def test_what_a_part_cannot_do_is_refused_before_any_change(call, error, message):
+    first = filled(presets.prioritized, 0, 2)
+    with pytest.raises(error, match=message):
+        call(Mix([first, Naive(0, 2), filled(presets.prioritized, 0, 2)]))
+    assert first.contents().surprise.tolist() == [1, 1]
+
+
+def test_a_loss_share_of_zero_gives_weights_of_zero():
+    mix = Mix([filled(presets.fifo, 0, 1), filled(presets.fifo, 1, 1)], loss_shares=[0, 1])
+    assert mix.sample(4).weights.tolist() == [0, 0, 1, 1]
