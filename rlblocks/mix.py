@@ -1,11 +1,14 @@
 """Batches drawn from several buffers in set proportions."""
 
 import copy
+import functools
 import inspect
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -87,15 +90,14 @@ class Mix:
             drawn = {f"batch {number}": self.sample(batch_size) for number in range(shape[0])}
             return reshaped(routing.join(drawn), shape)
         shares, loss_shares = self._shares, self._loss_shares or self._shares
-        drawn, spans, start = {}, [], 0
-        for part, count in enumerate(self._allot(batch_size, shares)):
-            if count:
-                drawn[f"buffers[{part}]"] = self._draw(part, count)
-                total_weight = count * loss_shares[part] / shares[part]
-                spans.append((part, slice(start, start := start + count), total_weight))
+        counts = tuple(self._allot(batch_size, shares))
+        drawn = {f"buffers[{i}]": self._draw(i, count) for i, count in enumerate(counts) if count}
+        totals = [count * loss_shares[i] / shares[i] for i, count in enumerate(counts) if count]
         batch = routing.join(drawn)
-        _relabel(batch.ids, batch.weights, spans, len(shares))
-        return batch
+        if batch.ids.is_cpu and not is_dynamo_compiling():
+            _relabel_on_host(batch.ids.numpy(), batch.weights.numpy(), counts, totals)
+            return batch
+        return _relabelled(batch, counts, totals)
 
     def _draw(self, part: int, count: int) -> Batch:
         try:
@@ -240,23 +242,39 @@ def _checked(part: int, batch: Any) -> Batch:
     return Batch(batch.fields, as_integers("ids", ids, device), weights)
 
 
-def _relabel(ids: Any, weights: Any, spans: list[tuple[int, slice, float]], parts: int) -> None:
-    """In place, makes each part's span of ids the mix's, and scales its weights to their total.
+def _relabelled(batch: Batch, counts: tuple[int, ...], totals: list[float]) -> Batch:
+    """With the mix's ids, each drawn part's weights scaled to its total, and then the largest to 1.
 
     Weights of 0, which a device gives when nothing is drawable, stay 0.
     """
-    at_least: Any = torch.clamp_min
-    if ids.is_cpu and not is_dynamo_compiling():  # numpy's calls cost a third of torch's
-        ids, weights, at_least = ids.numpy(), weights.numpy(), max
-        routing.require_fit(ids.item(ids.argmax()), parts)
-    missing = ids < 0
-    ids *= parts
-    for part, span, total in spans:
-        own_ids, own_weights = ids[span], weights[span]
-        own_ids += part
-        own_weights /= at_least(own_weights.sum() / total, _TINY) if total else math.inf
-    ids[missing] = -1
-    weights /= at_least(weights.max(), _TINY)
+    ids = [routing.outer_ids(x, i, len(counts)) for i, x in enumerate(batch.ids.split(counts))]
+    parts = zip(batch.weights.split([count for count in counts if count]), totals, strict=True)
+    weights = torch.cat([own / own.sum().clamp(min=_TINY) * total for own, total in parts])
+    return Batch(batch.fields, torch.cat(ids), weights / weights.max().clamp(min=_TINY))
+
+
+def _relabel_on_host(
+    ids: np.ndarray, weights: np.ndarray, counts: tuple[int, ...], totals: list[float]
+) -> None:
+    """The same in place, with a few calls of numpy, which cost a third of torch's."""
+    parts, starts, drawn = _rows_of_parts(counts, ids.ndim)
+    routing.require_fit(ids.item(ids.argmax()), len(counts))
+    ids *= len(counts)
+    ids += parts
+    np.maximum(ids, -1, out=ids)
+    sums, peaks = np.add.reduceat(weights, starts), np.maximum.reduceat(weights, starts).tolist()
+    scales = [total / own if own else 0.0 for total, own in zip(totals, sums.tolist(), strict=True)]
+    largest = max(map(operator.mul, scales, peaks)) or 1.0
+    if any(scale != largest for scale in scales) or max(peaks) != 1:
+        weights[:] = weights * np.array([scale / largest for scale in scales]).repeat(drawn)
+
+
+@functools.lru_cache(64)
+def _rows_of_parts(counts: tuple[int, ...], ndim: int) -> tuple[np.ndarray, ...]:
+    """Each row's part, to add to ids; and the first row and the count of each part that has any."""
+    drawn = np.array([count for count in counts if count])
+    parts = np.arange(len(counts)).repeat(counts).reshape(-1, *[1] * (ndim - 1))
+    return parts, drawn.cumsum() - drawn, drawn
 
 
 def _takes_reduce(buffer: Any) -> bool:

@@ -18,6 +18,8 @@ from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
 from rlblocks.table.seeds import digest, usable_seed
 
+_PLAIN_DTYPES = {torch.float32, torch.int64, torch.bool, torch.uint8}  # which autocast leaves alone
+
 
 class Allotter:
     """Splits batches by shares. Its random state is `seed` and the number of `draws`."""
@@ -28,6 +30,9 @@ class Allotter:
     def __call__(self, batch_size: int, shares: Sequence[float]) -> list[int]:
         """Each part's rows: its share rounded at random, and so exact on average."""
         self.draws += 1
+        counts = [int(share * batch_size) for share in shares]
+        if counts == [share * batch_size for share in shares] and sum(counts) == batch_size:
+            return counts
         offset = digest((self.seed, self.draws)) % 2**32 / 2**32
         sums = list(itertools.accumulate(shares))
         edges = [min(math.floor(s / sums[-1] * batch_size + offset), batch_size) for s in sums]
@@ -134,25 +139,25 @@ def join(batches: Mapping[str, Batch]) -> Batch:
     parts = list(batches.values())
     try:
         fields = _joined([part.fields for part in parts])
-        ids, weights = zip(*[(part.ids, part.weights) for part in parts], strict=True)
+        ids, weights = [part.ids for part in parts], [part.weights for part in parts]
         return Batch(fields, _joined(ids), _joined(weights))
-    except (LookupError, TypeError, ValueError, RuntimeError):
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         _require_alike(batches)
         raise
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _joined(parts: Any) -> Any:
     """Leaves the checks of shapes and devices to the concatenation, which makes them anyway."""
     first = parts[0]
-    if isinstance(first, Tensor | np.ndarray):
+    if type(first) is Tensor or hasattr(first, "dtype"):
         dtype = first.dtype
         for part in parts:
-            if getattr(part, "dtype", None) != dtype:
+            if part.dtype != dtype:
                 raise TypeError("the batches differ in a dtype")
-        return concatenate(parts)
+        return torch.cat(parts) if dtype in _PLAIN_DTYPES else concatenate(parts)
     if len(set(map(len, parts))) > 1:
         raise ValueError("the batches differ in their fields")
-    if isinstance(first, Mapping):
+    if type(first) is dict or isinstance(first, Mapping):
         return {name: _joined([part[name] for part in parts]) for name in first.keys()}  # noqa: SIM118
     if isinstance(first, tuple):
         return tuple(map(_joined, zip(*parts, strict=True)))

@@ -324,3 +324,16 @@ def test_what_a_part_cannot_do_is_refused_before_any_change(call, error, message
 def test_a_loss_share_of_zero_gives_weights_of_zero():
     mix = Mix([filled(presets.fifo, 0, 1), filled(presets.fifo, 1, 1)], loss_shares=[0, 1])
     assert mix.sample(4).weights.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("loss_shares", [None, (3, 1, 2), (0, 1, 1)])
+def test_the_way_of_devices_gives_what_the_hosts_does(loss_shares, monkeypatch):
+    def drawn():
+        mix = Mix(three_parts(), [1, 0, 2], loss_shares=loss_shares, seed=0)
+        mix.update_items([0, 3, 6], {"surprise": [5.0, 0.1, 2.0]})
+        return mix.sample(31)
+
+    on_host = drawn()
+    monkeypatch.setattr("rlblocks.mix.is_dynamo_compiling", lambda: True)
+    assert torch.equal(drawn().ids, on_host.ids)
+    torch.testing.assert_close(drawn().weights, on_host.weights)
