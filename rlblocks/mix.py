@@ -178,8 +178,8 @@ class Mix:
                     kind = type(buffer).__name__
                     raise TypeError(f"update_items of buffers[{part}], a {kind}, takes no reduce=")
                 updates.append((buffer, update))
-        for buffer, update in updates[1:]:  # so that a refusal comes before any write
-            routing.rehearse(buffer, *update, **options)
+        for buffer, (own, given) in updates[1:]:  # so that a refusal comes before any write
+            routing.rehearse(buffer, own, given, **options)
         for buffer, update in updates:
             buffer.update_items(*update, **options)
 
