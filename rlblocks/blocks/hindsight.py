@@ -41,37 +41,30 @@ class Hindsight:
     before = after = 0
     reads_episode = True
 
-    def relabel(self, window: Window) -> dict[str, Any]:
+    def relabel(self, window: Window) -> dict[Any, Any]:
         """The changed fields of every step in the window."""
-        names, reached = window.names, (window.names.next_obs, self.achieved_goal)
-        wanted = [(name, self.desired_goal) for name in (names.obs, names.next_obs)]
+        names = window.names
+        reached = names.next_obs, self.achieved_goal
+        wanted = (names.obs, self.desired_goal), (names.next_obs, self.desired_goal)
         if missing := [".".join(path) for path in (reached, *wanted) if path not in window]:
             raise ValueError(
                 "hindsight needs observations that are dicts of goals, and the rows lack "
-                f"{missing}; for other names, pass Hindsight(..., achieved_goal=..., "
-                "desired_goal=...)"
+                f"{missing}; for other names, pass Hindsight(..., achieved_goal=..., desired_goal=...)"
             )
-        achieved, desired = window[reached], [window[path] for path in wanted]
-        if any(each.shape != achieved.shape for each in desired):
-            shapes = [list(each.shape[2:]) for each in (achieved, *desired)]
+        achieved = window[reached]
+        changed: dict[Any, Tensor] = {path: window[path] for path in wanted}
+        if any(desired.shape != achieved.shape for desired in changed.values()):
+            shapes = [list(each.shape[2:]) for each in (achieved, *changed.values())]
             raise ValueError(f"achieved and desired goals must have one shape, got {shapes}")
         goals = window.pick(reached, self.strategy).unsqueeze(1).expand_as(achieved)
-        chosen, goal_pairs = (
-            window.random() < self.share,
-            (achieved.flatten(0, 1), goals.flatten(0, 1)),
-        )
-        changed: dict[str, Any] = {
-            name: {key: _where(chosen, goals, old)}
-            for (name, key), old in zip(wanted, desired, strict=True)
-        }
-        for name, function in (
-            (names.reward, "compute_reward"),
-            (names.terminated, "compute_terminated"),
-        ):
-            if getattr(self, function) is not None:
+        chosen = window.random() < self.share
+        changed = {path: _where(chosen, goals, desired) for path, desired in changed.items()}
+        pairs = achieved.flatten(0, 1), goals.flatten(0, 1)
+        functions = {"compute_reward": names.reward, "compute_terminated": names.terminated}
+        for function, name in functions.items():
+            if (compute := getattr(self, function)) is not None:
                 old = window[name]
-                new = _checked(function, getattr(self, function)(*goal_pairs), old)
-                changed[name] = _where(chosen, new, old)
+                changed[name] = _where(chosen, _checked(function, compute(*pairs), old), old)
         return changed
 
     def __call__(self, window: Window) -> dict[str, Any]:
@@ -79,7 +72,8 @@ class Hindsight:
 
 
 def _where(chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(chosen.view(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
+    new = new if new.dtype == old.dtype else new.to(old.dtype)
+    return torch.where(chosen.view(-1, *[1] * (old.ndim - 1)), new, old)
 
 
 def _checked(function: str, result: Any, old: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from rlblocks.storage.memory import host_bytes, zeros
 from rlblocks.storage.nesting import Key, label, root
 
 _POINTER_BYTES = 8  # a field no larger than this cannot shrink
+_LINES_BYTES = 128  # a row no longer than this is two cache lines
 _PACKED_BYTES = 512  # larger fields gain nothing from their neighbours' cache lines
 
 
@@ -38,6 +39,7 @@ class Storage:
     """A tensor `[count, ...]` for each field; for objects a numpy array, or else a `Compressed`.
 
     With `packed`, a row's small fields lie side by side, so that reading it misses the cache once.
+    `scalars_apart` packs rewards and flags by themselves, for windows that read only those.
     Raises `DoesNotFitError` before anything is allocated.
 
     Attributes:
@@ -55,6 +57,7 @@ class Storage:
         packed: bool,
         directory: Path | None = None,
         compress: Collection[str] = (),
+        scalars_apart: bool = False,
     ) -> None:
         self.fields, self.keys, self.count = fields, tuple(fields), count
         self.tensors: dict[Key, torch.Tensor] = {}
@@ -69,8 +72,13 @@ class Storage:
         squeezed = [k for k in fields if root(k) in compress and fields[k].nbytes > _POINTER_BYTES]
         numeric = [key for key in fields if key not in objects and key not in squeezed]
         small = [key for key in numeric if packed and fields[key].nbytes <= _PACKED_BYTES]
+        scalars = [key for key in small if scalars_apart and fields[key].nbytes <= _POINTER_BYTES]
+        if sum(fields[key].nbytes for key in small) <= _LINES_BYTES or scalars == small:
+            scalars = []
+        small = [key for key in small if key not in scalars]
         self.packed_keys, self.packed = small, np.empty((0, 0), np.uint8)  # their bytes by row
-        groups = [small] * bool(small) + [[key] for key in numeric if key not in small]
+        groups = [group for group in (small, scalars) if group]
+        groups += [[key] for key in numeric if key not in small and key not in scalars]
         self._fixed_bytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(objects))
         require_room(self._fixed_bytes, device, directory)
         self.objects = {key: blank(count, fields[key], device) for key in objects}

@@ -3,10 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from rlblocks.checks import not_among
 
 Key = str | tuple[str | int, ...]
 """A str names an entry of a mapping, an int a position in a tuple."""
+
+_LEAVES = {np.ndarray, Tensor, float, int, bool, np.float32, np.bool_}  # faster than asking Mapping
 
 
 class MissingFieldError(KeyError, ValueError):
@@ -64,7 +69,7 @@ def flatten(
         if not (isinstance(tree, tuple) or isinstance(name, str) or (positions and above)):
             raise TypeError(f"field names must be strings, got {label((*above, name))}")
         key: Any = (*above, name) if above else name
-        if not isinstance(value, Mapping | tuple) or is_leaf(key, value):
+        if type(value) in _LEAVES or not isinstance(value, Mapping | tuple) or is_leaf(key, value):
             flat[key] = value
         elif not (parts := flatten(value, is_leaf, path(key), positions)):
             raise ValueError(f"field {label(key)} is empty: leave it out, or declare it an object")
@@ -75,13 +80,16 @@ def flatten(
 
 def nest(flat: Mapping[Key, Any]) -> dict[str, Any]:
     tree: dict[Any, Any] = {}
+    tuples = False
     for key, value in flat.items():
-        *above, last = path(key)
-        node = tree
-        for name in above:
-            node = node.setdefault(name, {})
-        node[last] = value
-    return {name: _with_tuples(value) for name, value in tree.items()}
+        if isinstance(key, str):
+            tree[key] = value
+            continue
+        node, tuples = tree, tuples or 0 in key
+        for name in key[:-1]:
+            node = node.get(name) or node.setdefault(name, {})
+        node[key[-1]] = value
+    return {name: _with_tuples(value) for name, value in tree.items()} if tuples else tree
 
 
 def _with_tuples(node: Any) -> Any:

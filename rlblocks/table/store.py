@@ -114,7 +114,9 @@ class Store:
         stored = {key: field for key, field in fields.items() if key not in frames}
         layout = self.device, self.kernels.PACKS_ROWS, self.directory, self.compress
         return Steps(
-            Storage(stored, self.capacity + 1, *layout),
+            Storage(
+                stored, self.capacity + 1, *layout, bool(self.links and self.links.reach.after)
+            ),
             fields,
             copy_objects=self.copy_objects,
             ids=self.ledger.ids,

@@ -136,36 +136,47 @@ class Reading:
                 key = next(key for key in values if key in returned)
                 raise ValueError(f"{reader} and another write the same field, {label(key)}")
             returned = both
-        steps, wanted = window._steps, (*returned, window._covered, window._end)
+        steps, wanted = (
+            window._steps,
+            (*returned, window._covered, window._end, *(window._changed or ())),
+        )
         if self._left[0] != wanted or self._left[1] != steps.keys:
             left = wanted, steps.keys, self._left_to_read(steps, returned, window)
             if not torch.compiler.is_dynamo_compiling():
                 self._left = left
         else:
             left = self._left
-        keys, rows, order = left[2]
+        keys, rows, changed, order = left[2]
         values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
+        if window._changed:
+            values |= {key: window._changed[key][:, row].contiguous() for key, row in changed}
         return {**order, **values, **returned}, ids
 
     def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:
-        """The keys that no reader gave, the window's step for each, and all a row's keys in
-        order."""
-        replaced, own = set(map(root, returned)), self._before
+        """The keys that no reader gave, and the window's step for each; the same in pairs for those
+        that were relabelled; and all of a row's keys in order."""
+        replaced, own, changed = set(map(root, returned)), self._before, window._changed or ()
         last = [key for name in window._covered for key in steps.keys_of(name)]
-        keys = tuple(key for key in steps.keys if root(key) not in replaced)
-        rows = (*(own + window._end if key in last else own for key in keys), own)
-        return (
-            keys,
-            rows,
-            dict.fromkeys(key for key in steps.keys if key in keys or key in returned),
-        )
+        rows = {
+            k: own + window._end if k in last else own
+            for k in steps.keys
+            if root(k) not in replaced
+        }
+        keys = tuple(key for key in rows if key not in changed)
+        order = dict.fromkeys(key for key in steps.keys if key in rows or key in returned)
+        relabelled = [(key, row) for key, row in rows.items() if key in changed]
+        return keys, (*(rows[key] for key in keys), own), relabelled, order
 
     def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
         """What a reader returned, by key, once checked."""
         count, device = window._places.shape[1], window._places.device
         if type(result) is dict:
             for name, values in result.items():
-                if type(values) is not Tensor or type(name) is not str or values.requires_grad:
+                if (
+                    type(values) is not Tensor
+                    or (type(name) is not str and name not in window._steps.fields)
+                    or values.requires_grad
+                ):
                     break
                 if (values.shape or (None,))[0] != count or values.device != device:
                     break
@@ -175,7 +186,12 @@ class Reading:
             raise TypeError(
                 f"{reader} must return a mapping of fields, got {type(result).__name__}"
             )
-        flat = flatten(result, lambda *_: False)
+        paths = {
+            key: values for key, values in result.items() if type(key) is tuple and key in window
+        }
+        flat = (
+            flatten({k: v for k, v in result.items() if k not in paths}, lambda *_: False) | paths
+        )
         for key, values in flat.items():
             objects = isinstance(values, np.ndarray) and values.dtype.hasobject
             if not (objects or isinstance(values, Tensor)):
@@ -190,10 +206,10 @@ class Reading:
         return flat
 
     def _relabel(self, reader: Any, window: Window) -> None:
-        """Puts a copy of the steps, with the reader's changes, under `window`."""
-        steps, width, count = window._steps, *window._places.shape
-        window.before, window.after = self._before, self._after
-        changed, places = self._returned(reader, reader.relabel(window), window), window._places
+        """Makes the other readers see the steps with this one's changes."""
+        steps, (width, count), centre = window._steps, window._places.shape, self._before
+        window.before, window.after = centre, self._after
+        changed = self._returned(reader, reader.relabel(window), window)
         for key, values in changed.items():
             wanted = (count, width, *steps.fields[key].shape) if key in steps.fields else None
             if values.shape != wanted:
@@ -201,26 +217,21 @@ class Reading:
                     f"{reader} must relabel fields that the steps have, in their shapes; "
                     f"{label(key)} is {list(values.shape)}, not {wanted and list(wanted)}"
                 )
-        by_row = window._by_row()
-        unchanged = tuple(key for key in steps.keys if key not in changed)
-        values, ids = steps.read(window._kernels, by_row, unchanged, with_ids=True)
-        values = {k: v.reshape(count * width, *v.shape[2:]) for k, v in (values | changed).items()}
-        positions = None if steps.positions is None or width == 1 else window._positions(by_row)
-        columns = torch.arange(count * width, device=places.device).view(count, width).T
-        if width > 1:
-            ahead = window.real[:, self._before + 1 :]
-            if window.names.terminated in changed:  # the new goal may end the episode sooner
-                flags = changed[window.names.terminated].reshape(count, width, -1).ne(0).all(2)
-                ahead = ahead & (flags[:, self._before : -1].cumsum(1) == 0)
-            own = columns[self._before]
-            columns = columns.clamp(own - window.real[:, : self._before].sum(1), own + ahead.sum(1))
-        window._steps = Steps(
-            values,
-            steps.fields,
-            ids=None if ids is None else ids.view(-1),
-            positions=None if positions is None else positions.view(-1),
+        flags, changed = (
+            changed.get(window.names.terminated),
+            {**(window._changed or {}), **changed},
         )
-        window._kernels, window._places = torch_kernels, columns
+        if flags is not None and self._after:  # a new goal may end the episode sooner
+            ended = flags.reshape(count, width, -1)[:, centre:-1].ne(0).all(2).cumsum(1) > 0
+            columns = torch.arange(width, device=flags.device).minimum(
+                width - 1 - ended.sum(1, True)
+            )
+            rows = torch.arange(count, device=flags.device)[:, None] * width
+            changed = {
+                key: take(values.flatten(0, 1), rows + columns) for key, values in changed.items()
+            }
+            window._places = window._places.gather(0, columns.T).contiguous()
+        window._changed = changed
 
     def try_out(
         self, fields: Mapping[Key, Field], sample: Incoming | None, time: TimeFields, device: Any

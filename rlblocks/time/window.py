@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlblocks.checks import one_of, real_number, whole_number
+from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import ANY, FINAL, FUTURE
 from rlblocks.storage.indexing import pick, take
 from rlblocks.storage.nesting import Key, label, nest
@@ -34,7 +36,7 @@ class Window:
 
     __slots__ = (
         *("after", "before", "names"),
-        *("_centre", "_covered", "_end", "_kernels", "_lead", "_places", "_read_rows"),
+        *("_centre", "_changed", "_covered", "_end", "_kernels", "_lead", "_places", "_read_rows"),
         *("_slice_ids", "_stacked", "_steps", "_store"),
     )
 
@@ -56,6 +58,7 @@ class Window:
         self.before = self.after = self._end = self._lead = 0
         self._covered: tuple[str, ...] = ()
         self._stacked = False
+        self._changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
         self._slice_ids: Tensor | None = None  # once they are read with the steps
         self._read_rows: Callable[[Window], dict[Key, Any]] | None = None
 
@@ -76,7 +79,8 @@ class Window:
 
     def __getitem__(self, name: Key) -> Any:
         """`[count, before + 1 + after, ...]`. Past an episode's edge the edge's step repeats."""
-        return self._read(self._by_row(), name)
+        start, stop = self._centre - self.before, self._centre + self.after + 1
+        return self._read(self._by_row(), name, slice(start, stop))
 
     @property
     def real(self) -> Tensor:
@@ -108,7 +112,7 @@ class Window:
     def at(self, name: Key, offset: int = 0) -> Any:
         """`[count, ...]`: the field at one step, which is `window[name][:, before + offset]`."""
         self._require(-offset, offset)
-        return self._read(self._places, name, self._centre + offset)
+        return self._read(self._places[self._centre + offset], name, self._centre + offset)
 
     def discounted_sum(self, name: str, gamma: float, steps: int) -> Any:
         """`[count, ...]`: the sum of `gamma ** i` times the field, over up to `steps` real steps.
@@ -127,8 +131,9 @@ class Window:
             stop = (
                 self.names.terminated if agents and field.shape[: len(agents)] == agents else None
             )
-            sums[key] = self._kernels.discounted_sum(
-                source.storage, key, self._places, self._centre, steps, gamma, stop
+            kernels, storage, places = self._source(key, stop)
+            sums[key] = kernels.discounted_sum(
+                storage, key, places, self._centre, steps, gamma, stop
             )
         return sums[name] if name in sums else nest(sums)[name]
 
@@ -144,9 +149,8 @@ class Window:
         if flag not in source.fields or source.fields[flag].dtype is None:
             source.keys_of(flag)
             raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
-        return self._kernels.discount(
-            source.storage, flag, self._places, self._centre, steps, gamma
-        )
+        kernels, storage, places = self._source(flag)
+        return kernels.discount(storage, flag, places, self._centre, steps, gamma)
 
     def cover(self, steps: int, fields: Iterable[str]) -> None:
         """Makes the row end at the last real one of `steps` steps, and take `fields` from there.
@@ -199,7 +203,7 @@ class Window:
             slots = store.kernels.pick_steps(
                 store.ledger, links, links.steps, slots, mode, self.random()
             )
-        return self._read(slots, name)
+        return self._read(slots, name, None)
 
     def rows(self, mask: Tensor | None = None) -> dict[str, Any]:
         """Every field `[count, before + 1 + after, ...]`, each step read by the other readers.
@@ -236,27 +240,36 @@ class Window:
                 f"{before if before > self.before else after} steps away"
             )
 
-    def _read(self, places: Tensor, name: Any, row: int = -1) -> Any:
-        keys = self._steps.keys_of(name)
-        rows = () if row < 0 else (row,) * (len(keys) + 1)
-        values = self._steps.read(self._kernels, places, keys, rows)[0]
+    def _read(self, places: Tensor, name: Any, steps: int | slice | None) -> Any:
+        """`steps` are those of the window that `places` stand for, if any."""
+        values = self._steps.read(self._kernels, places, self._steps.keys_of(name))[0]
+        if self._changed and steps is not None:
+            values |= {k: self._changed[k][:, steps].clone() for k in values if k in self._changed}
         return values[name] if name in values else nest(values)[name]
+
+    def _source(self, *keys: Key | None) -> tuple[ModuleType, Any, Tensor]:
+        """The kernels, a storage and its places for `keys`: copies, if one was relabelled."""
+        if not self._changed or not any(key in self._changed for key in keys):
+            return self._kernels, self._steps.storage, self._places
+        places, others = self._places, tuple(k for k in keys if k and k not in self._changed)
+        by_row = self._kernels.by_row(places, 0, places.shape[0])
+        values = self._steps.read(self._kernels, by_row, others)[0] | self._changed
+        moves = pad(places[1:] != places[:-1], (0, 0, 1, 0))
+        own = torch.arange(places.shape[1], device=places.device) * places.shape[0] + self._centre
+        numbers = moves.cumsum(0)
+        storage = {key: values[key].flatten(0, 1) for key in keys if key}
+        return torch_kernels, storage, numbers - numbers[self._centre] + own
 
     def _stack(self, name: str, steps: int, next_name: str | None, end: int) -> Any:
         if type(steps) is not int or not 0 <= steps - 1 <= self.before:
             self._require(whole_number("steps", steps) - 1, 0)
         source, centre, stacks = self._steps, self._centre, {}
         for key, stored, previous, next_key in source.stacked(name, next_name):
-            stacks[key] = self._kernels.stack(
-                source.storage,
-                stored,
-                previous,
-                self._places,
-                centre,
-                centre + end,
-                int(steps),
-                next_key,
-            )
+            kernels, storage, places = self._source(key, next_key)
+            if storage is not source.storage:
+                stored, previous = key, None
+            given = places, centre, centre + end, int(steps), next_key
+            stacks[key] = kernels.stack(storage, stored, previous, *given)
         return stacks[name] if name in stacks else nest(stacks)[name]
 
 

@@ -1,5 +1,6 @@
 """Random numbers, sum trees and sets of slots."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rlblocks.kernels.numba_loops import checks, common, randomness, sets, sums
 from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.kernels.structures import UNKNOWN, WELL_FORMED, HashChains, Ledger, SlotSet, SumTree
 
+_MOST_REFILLED = 16
 _checks, _random, _sets, _sums = map(Entries, (checks, randomness, sets, sums))
 
 
@@ -196,10 +198,14 @@ def repeat(value: Tensor, count: int) -> Tensor:
 
 
 def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
-    """The same tensor serves until its count or value changes, or a block writes to it."""
-    wanted, kept = (highest.item(), count), ledger.reused.get("highest")
-    if kept is None or kept[0] != wanted or kept[1]._version:
+    """Fills one tensor again and again, unless a block has kept it or written to it."""
+    kept = ledger.reused.get(("highest", count))
+    if kept is None or kept[0]._version or sys.getrefcount(kept[0]) > 2:
+        if count > _MOST_REFILLED:
+            return vouch(ledger, "priorities", repeat(highest, count))
         with torch.inference_mode(False):
-            kept = ledger.reused["highest"] = wanted, repeat(highest, count)
-    ledger.vouched["priorities"] = kept[1]
-    return kept[1]
+            array = np.empty(count, REAL)
+            kept = ledger.reused["highest", count] = from_numpy(array), array
+    kept[1].fill(highest.item())
+    ledger.vouched["priorities"] = kept[0]
+    return kept[0]
