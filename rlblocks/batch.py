@@ -67,7 +67,8 @@ class Batch:
         target = torch.device(device)
 
         def move(tensor: Tensor) -> Tensor:
-            if non_blocking and target.type == "cuda" and tensor.device.type == "cpu":
+            pins = non_blocking and not torch.compiler.is_dynamo_compiling()  # a graph cannot
+            if pins and target.type == "cuda" and tensor.device.type == "cpu":
                 return tensor.pin_memory().to(target, non_blocking=True)
             return tensor.to(target)
 

@@ -154,20 +154,22 @@ class TableView:
         highest = (store.columns.get(name) or store.column(name)).highest
         if count is None:
             return highest.clone()
-        return store.kernels.repeat_highest(store.ledger, highest, int(count))
+        return store.kernels.repeat_highest(store.ledger, highest, whole_number("count", count, 0))
 
     # For samplers
 
     def random(self, count: int) -> Tensor:
         """float64 `[count]` in [0, 1), from the table's own stream."""
-        return self._store.kernels.random(self._store.ledger, int(count))
+        return self._store.kernels.random(self._store.ledger, whole_number("count", count, 0))
 
     def random_slots(self, count: int) -> Tensor:
         """int64 `[count]`: drawable slots, uniformly and with replacement."""
         store, kernels = self._store, self._store.kernels
         if store.gate is None:
-            return kernels.random_slots(store.ledger, int(count))
-        slots = kernels.random_members(store.ledger, store.drawable, int(count))
+            return kernels.random_slots(store.ledger, whole_number("count", count, 0))
+        slots = kernels.random_members(
+            store.ledger, store.drawable, whole_number("count", count, 0)
+        )
         return kernels.vouch(store.ledger, "slots", slots)
 
     def episode_slots(self, count: int) -> Tensor:
@@ -178,7 +180,11 @@ class TableView:
         `ValueError` unless steps are joined on read.
         """
         index = self._store.index(EpisodeHeads)
-        return index.draw(self._store, int(count)) if count else self._store.ledger.ids[:0].clone()
+        return (
+            index.draw(self._store, whole_number("count", count, 0))
+            if count
+            else self._store.ledger.ids[:0].clone()
+        )
 
     def shuffled_slots(self, count: int, progress: Tensor, peek: bool = False) -> Tensor:
         """int64 `[count]`: the next drawable slots of an endless series of shuffles.
@@ -254,7 +260,7 @@ class TableView:
 
     def ring_slots(self, count: int) -> Tensor:
         """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""
-        return self._store.kernels.ring_slots(self._store.ledger, int(count))
+        return self._store.kernels.ring_slots(self._store.ledger, whole_number("count", count, 0))
 
     def reservoir_slots(self, count: int, segment: int = 1) -> Tensor:
         """int64 `[count]`: the slots that reservoir sampling gives the next rows, or -1.
@@ -262,6 +268,10 @@ class TableView:
         Empty slots are used first. Runs of `segment` rows are kept or dropped together, and those
         do not use the slots of removed rows.
         """
-        store, count, segment = self._store, int(count), whole_number("segment", segment)
+        store, count, segment = (
+            self._store,
+            whole_number("count", count, 0),
+            whole_number("segment", segment),
+        )
         freed = store.freed_slots(count) if segment == 1 else None
         return store.kernels.reservoir_slots(store.ledger, count, segment, freed)

@@ -10,6 +10,11 @@ import sys
 from pathlib import Path
 
 import rlblocks
+from rlblocks.indexes.groups import Groups
+from rlblocks.indexes.keyed import Keyed
+from rlblocks.indexes.ranked import Ranked
+from rlblocks.indexes.recent import Subset
+from rlblocks.indexes.weighted import Weighted
 
 PACKAGE = Path(rlblocks.__file__).parent
 RECORDED = Path(__file__).with_name("public_names.txt")
@@ -23,6 +28,9 @@ PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rl
     rlblocks.distributed rlblocks.adapters.gymnasium rlblocks.adapters.sb3 rlblocks.adapters.torchrl
     rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset
     rlblocks.writers"""
+
+ATTRIBUTES = {"Batch": "fields ids weights", "Rows": "column count mask"}
+ATTRIBUTES |= {"Window": "after before names", "Groups": "counts values"}
 
 # Only a buffer makes these.
 INTERNAL = re.compile(r"rlblocks\.(Rows|TableView|Window)\(")
@@ -120,17 +128,42 @@ def arguments(function):
     return re.sub(r"<[^>]*>|NOTHING", "...", text)
 
 
+def members(full, kind):
+    for member, part in sorted(vars(kind).items()):
+        if inspect.isfunction(part) and (member == "__call__" or member[0] != "_"):
+            yield f"{full}.{member}{arguments(part)}"
+        elif isinstance(part, property) and member[0] != "_":
+            yield f"{full}.{member}"
+    yield from (f"{full}.{member}" for member in ATTRIBUTES.get(kind.__name__, "").split())
+
+
 def public_names():
     for module in map(importlib.import_module, PUBLIC_MODULES.split()):
         for name in sorted(module.__all__):
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             is_error = inspect.isclass(value) and issubclass(value, Exception)
             yield full + (arguments(value) if callable(value) and not is_error else "")
-            for member, part in sorted(vars(value).items()) if inspect.isclass(value) else ():
-                if inspect.isfunction(part) and (member == "__call__" or member[0] != "_"):
-                    yield f"{full}.{member}{arguments(part)}"
-                elif isinstance(part, property) and member[0] != "_":
-                    yield f"{full}.{member}"
+            yield from members(full, value) if inspect.isclass(value) else ()
+    for index in (Groups, Keyed, Ranked, Subset, Weighted):  # what a table's indexes return
+        yield from members(index.__name__, index)
+
+
+def test_the_recorded_attributes_exist():
+    found = {}
+
+    def assigner(rows, table):
+        found["Rows"], found["Groups"] = rows, table.groups("task")
+        return rows.random()
+
+    def reader(window):
+        found["Window"] = window
+        return {}
+
+    reader.before = reader.after = 0
+    buffer = rlblocks.Buffer(4, priorities={"p": assigner}, readers=[reader])
+    buffer.add({"task": 1})
+    found["Batch"] = buffer.sample(1)
+    assert all(hasattr(found[kind], n) for kind, names in ATTRIBUTES.items() for n in names.split())
 
 
 def promises():

@@ -49,7 +49,8 @@ class Hindsight:
         if missing := [".".join(path) for path in (reached, *wanted) if path not in window]:
             raise ValueError(
                 "hindsight needs observations that are dicts of goals, and the rows lack "
-                f"{missing}; for other names, pass Hindsight(..., achieved_goal=..., desired_goal=...)"
+                f"{missing}; for other names, pass Hindsight(..., achieved_goal=..., "
+                "desired_goal=...)"
             )
         achieved = window[reached]
         changed: dict[Any, Tensor] = {path: window[path] for path in wanted}

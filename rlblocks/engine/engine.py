@@ -101,6 +101,9 @@ class Engine:
     def _unmasked(self, rows: Incoming, streams: Any, mask: Any) -> tuple[Incoming, Any, Any]:
         """The rows that count, their streams, and where they stood if any were left out."""
         store = self.store
+        if not store.on_host:  # each field crosses to the device once
+            tensors = {key: rows.tensor(key) for key in rows.values}
+            rows.values = {key: each[0] if rows.single else each for key, each in tensors.items()}
         mask = None if mask is None else as_flags("mask", mask, rows.count, store.device)
         if not store.on_host and isinstance(streams, Tensor):
             known = streams < self.streams.count

@@ -20,6 +20,8 @@ from rlblocks.table.store import Store
 from rlblocks.view import TableView
 
 _TENSORS = {Tensor}
+_REDUCIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
+_REDUCIBLE |= {torch.int64, torch.int32, torch.int16, torch.int8}
 
 
 def update(
@@ -36,10 +38,7 @@ def update(
     for name, value in values.items():
         column = store.columns.get(name)
         if column is not None:
-            given = as_reals(name, value, store.device)
-            if reduce is not None and not given.ndim:  # one number for all, as in counting visits
-                given = given.expand(slots.shape).contiguous()
-            at, given = _align(name, slots, given, ())
+            at, given = _align(name, slots, as_reals(name, value, store.device), (), reduce)
             if reduce is not None:
                 at, given = _screened(store, column, at, given, only_finite=True)[1:]
                 given = store.kernels.combine(
@@ -149,11 +148,15 @@ def _screened(
     return column, slots, values
 
 
-def _align(key: Key, slots: Tensor, values: Any, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
+def _align(
+    key: Key, slots: Tensor, values: Any, shape: tuple[int, ...], reduce: str | None
+) -> tuple[Tensor, Any]:
     """Flat slots, and a value of `shape` for each."""
     leading, given = slots.shape, values.shape
     if len(leading) == 1 and given == leading + shape:
         return slots, values
+    if reduce is not None and not given:  # one number for all, as in counting visits
+        return slots.view(-1), values.expand(slots.numel(), *shape).contiguous()
     if given in (leading + shape, leading + shape + (1,)) or (shape == (1,) and given == leading):
         return slots.view(-1), values.reshape(slots.numel(), *shape)
     if len(leading) > 1 and given in (leading[:-1] + shape, leading[:-1] + shape + (1,)):
@@ -181,15 +184,15 @@ def _plan_field(
         raise ValueError(f"{reason} (a field to fill in later needs a placeholder in the rows)")
     field = storage.fields[key]
     values: Any
+    if reduce is not None and field.dtype not in _REDUCIBLE:
+        raise TypeError(f"field {label(key)} is {field}, for which torch has no {reduce!r}")
     if field.dtype is None:
-        if reduce is not None:
-            raise ValueError(f"field {label(key)} holds objects, which cannot be reduced")
         values = as_objects(key, value, single=slots.ndim == 0)
         values = copied(values) if store.copy_objects else values
     else:
         numbers = cast(key, as_numbers(key, value), field.dtype, root(key) == store.reward)
         values = as_tensor(numbers, store.device)
-    slots, values = _align(key, slots, values, field.shape)
+    slots, values = _align(key, slots, values, field.shape, reduce)
     if reduce is None:
         values = take(values, store.kernels.last_writers(store.ledger, slots))
     else:

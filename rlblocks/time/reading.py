@@ -111,7 +111,7 @@ class Reading:
                 window._kernels, window._by_row(), steps.keys, (), True
             )
             return rows
-        places = window._places.unfold(0, shape[1], 1).reshape(-1, shape[0] * shape[1]).contiguous()
+        places = window._places.unfold(0, shape[1], 1).flatten(1).contiguous()
         inner = Window(window._store, window._kernels, steps, window.names, places, self._before)
         rows = self._rows(self._within_episode(inner) if crosses else inner, False)[0]
         window._end, window._covered = inner._end, inner._covered
@@ -222,7 +222,7 @@ class Reading:
             {**(window._changed or {}), **changed},
         )
         if flags is not None and self._after:  # a new goal may end the episode sooner
-            ended = flags.reshape(count, width, -1)[:, centre:-1].ne(0).all(2).cumsum(1) > 0
+            ended = flags[..., None].flatten(2)[:, centre:-1].ne(0).all(2).cumsum(1) > 0
             columns = torch.arange(width, device=flags.device).minimum(
                 width - 1 - ended.sum(1, True)
             )

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.common import AHEAD
 from rlblocks.kernels.numba_loops.links import NEXT, PREVIOUS, SHARES_FRAMES, SPARE, STEPS
 from rlblocks.kernels.numba_loops.pointers import (
     compiled,
@@ -11,7 +10,6 @@ from rlblocks.kernels.numba_loops.pointers import (
     f64,
     i8,
     i64,
-    prefetch,
     threaded,
 )
 from rlblocks.kernels.structures import ANY, FINAL
@@ -48,20 +46,24 @@ def discounted_sum(
     gamma: float,
     out_at: int,
 ) -> None:
-    """For a field of `width` float32 numbers."""
-    places = i64(places_at)
-    for i in range(count):
-        for step in range(min(steps, 8) if i + AHEAD < count else 0):
-            prefetch(field_at + places[step * count + i + AHEAD] * stride)
-        for k in range(width):
-            total, factor, earlier = 0.0, 1.0, -1
-            for step in range(steps):
+    """For a field of `width` float32 numbers. A step at a time for all rows, as in `window`."""
+    places, totals = i64(places_at), np.empty(count)
+    for k in range(width):
+        for i in range(count):
+            totals[i] = f32(field_at + places[i] * stride)[k]
+        for step in range(1, steps):
+            factor, going_on = gamma ** float(step), False
+            for i in range(count):
                 slot = places[step * count + i]
-                if slot == earlier:
-                    break
-                total += factor * f32(field_at + slot * stride)[k]
-                factor, earlier = factor * gamma, slot
-            f32(out_at)[i * width + k] = total
+                real, value = (
+                    slot != places[(step - 1) * count + i],
+                    f32(field_at + slot * stride)[k],
+                )
+                totals[i], going_on = totals[i] + (factor * value if real else 0.0), going_on | real
+            if not going_on:
+                break
+        for i in range(count):
+            f32(out_at)[i * width + k] = totals[i]
 
 
 @compiled
@@ -69,17 +71,16 @@ def discount(
     flags_at: int, stride: int, places_at: int, count: int, steps: int, gamma: float, out_at: int
 ) -> None:
     """For a flag of one byte."""
-    places = i64(places_at)
+    places, factors = i64(places_at), np.empty(count)
     for i in range(count):
-        for step in range(min(steps, 8) if i + AHEAD < count else 0):
-            prefetch(flags_at + places[step * count + i + AHEAD] * stride)
-        factor, earlier = 1.0, -1
-        for step in range(steps):
-            slot = places[step * count + i]
-            if slot == earlier:
-                break
-            factor, earlier = factor * gamma * (i8(flags_at + slot * stride)[0] == 0), slot
-        f32(out_at)[i] = factor
+        factors[i] = gamma * (i8(flags_at + places[i] * stride)[0] == 0)
+    for at in range(count, steps * count, count):
+        for i in range(count):
+            slot = places[at + i]
+            factor = gamma if slot != places[at - count + i] else 1.0
+            factors[i] *= factor * (i8(flags_at + slot * stride)[0] == 0)
+    for i in range(count):
+        f32(out_at)[i] = factors[i]
 
 
 @threaded
