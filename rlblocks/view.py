@@ -47,6 +47,8 @@ class TableView:
         keys = keys_under(name, storage.keys)
         if any(key in storage.compressed for key in keys):
             raise ValueError(f"field {name!r} is compressed: read it with table.rows(slots)")
+        if not store.rows_exposed and not torch.compiler.is_dynamo_compiling():
+            store.rows_exposed = True
         return nest({key: self._exposed(storage[key]) for key in keys})[name]
 
     def _exposed(self, values: Any) -> Any:

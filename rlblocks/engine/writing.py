@@ -14,6 +14,7 @@ from rlblocks.storage.schema import Schema
 from rlblocks.table.columns import Column
 from rlblocks.table.rows import Rows
 from rlblocks.table.store import Store
+from rlblocks.time.closed import ManyRows
 from rlblocks.time.direct import Offer
 from rlblocks.view import TableView
 
@@ -24,7 +25,7 @@ def parse(store: Store, schema: Schema, data: Any, single: bool) -> Incoming:
     rows = Incoming(values, schema.fields, count, store.device, single)
     if schema.objects and store.copy_objects:
         values.update({key: copied(values[key]) for key in schema.objects})
-    if store.exposed:
+    if store.rows_exposed:
         rows.detach_from(store.steps.storage)
     if carried:
         given = {name: as_reals(name, value, store.device) for name, value in carried.items()}
@@ -71,8 +72,11 @@ def write(store: Store, view: TableView, schema: Schema, offer: Offer, eviction:
             f"an eviction policy's slots must be from 0 to {last}, or -1 to reject a row; got "
             f"{slots[kernels.first_outside(slots, -1, last)].item()}"
         )
-    values = incoming.for_storage(store.steps.storage, admission[0])
-    store.commit(_carry_out, store, schema, offer, admission, values, priorities)
+    storage, targets, start = store.steps.storage, admission[0], admission[2][0]
+    if type(incoming) is ManyRows:
+        (incoming, targets), start = incoming.kept(storage, targets), -1
+    fields = incoming.for_storage(storage, targets), targets, start
+    store.commit(_carry_out, store, schema, offer, admission, fields, priorities)
     return admission[1]
 
 
@@ -128,17 +132,18 @@ def _carry_out(
     schema: Schema,
     offer: Offer,
     admission: Admission,
-    values: dict[Key, Any] | None,
+    fields: tuple[dict[Key, Any], Tensor, int] | None,
     priorities: dict[str, Tensor],
 ) -> Tensor | None:
     store.schema = schema
     rows, (slots, ids, notes), moved = offer.rows, admission, None
-    if values is not None and rows is not None:
+    if fields is not None and rows is not None:
+        values, targets, start = fields
         kernels, ledger, links = store.kernels, store.ledger, store.links
         store.id_bound += store.capacity
         store.in_ring_order &= notes[1]
         if values:  # the caller's own arrays, which a second run must not read
-            kernels.write_rows(store.steps.storage, slots, values, rows.single, notes[0])
+            kernels.write_rows(store.steps.storage, targets, values, rows.single, start)
             values.clear()
         for name, given in priorities.items():
             column = store.columns[name]

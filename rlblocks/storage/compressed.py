@@ -37,12 +37,15 @@ class Compressed:
         """Takes a pass over the rows."""
         return self.blocks.nbytes + sum(len(each) + _OBJECT_BYTES for each in self.blocks if each)
 
-    def encode(self, values: Tensor, wanted: Any = None) -> np.ndarray:
+    def encode(self, values: Tensor | np.ndarray, wanted: Any = None) -> np.ndarray:
         """The blocks of `values` `[n, ...]`; `None` where the flags `wanted` are false.
 
         Raises `DoesNotFitError` if memory is running out.
         """
-        rows = values.contiguous().view(-1).view(torch.uint8).numpy()
+        if isinstance(values, np.ndarray):
+            rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        else:
+            rows = values.contiguous().view(-1).view(torch.uint8).numpy()
         rows = rows.reshape(len(values), self._width)
         if self._unchecked > _CHECKED_EVERY:
             require_room(2 * _CHECKED_EVERY, _CPU)

@@ -66,11 +66,16 @@ class Incoming:
         ready: dict[Key, Any] = {}
         for key in storage.keys:
             if key in storage.compressed:
-                wanted = None if slots is None else slots.numpy() < storage.count - 1
-                ready[key] = storage.compressed[key].encode(plain(key, self.tensor(key)), wanted)
+                rows = values[key]
+                if type(rows) is not np.ndarray:
+                    rows = plain(key, self.tensor(key))
+                elif self.single:
+                    rows = rows[None]
+                wanted = None if slots is None or self.single else slots.numpy() < storage.count - 1
+                ready[key] = storage.compressed[key].encode(rows, wanted)
             elif key not in arrays:
                 ready[key] = self.tensor(key)
-            elif isinstance(values[key], Tensor):
+            elif type(values[key]) not in _HOST_TYPES and isinstance(values[key], Tensor):
                 tensor = values[key] if values[key].is_cpu else as_tensor(values[key], self.device)
                 ready[key] = host_array(key, tensor, arrays[key].dtype)
             else:

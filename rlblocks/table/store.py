@@ -61,6 +61,7 @@ class Store:
     gate: The flags of `drawable`, unless every written slot is drawable.
     changes: The slots that blocks with `on_change` have yet to hear of; `None` if none listens.
     exposed: Whether a view of the rows or columns was handed out, which may come back as input.
+    rows_exposed: Whether one of the rows was.
     in_ring_order: Whether every row so far took the oldest one's slot.
     """
 
@@ -101,7 +102,7 @@ class Store:
         self.steps = self.new_steps({}, {})
         self.indexes: dict[Any, Any] = {}
         self.changes: list[Tensor] | None = None
-        self.exposed, self.in_ring_order = False, True
+        self.exposed, self.rows_exposed, self.in_ring_order = False, False, True
         self.id_bound = capacity  # above every id so far, and known without the device
         self.unfinished: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
 

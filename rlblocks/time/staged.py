@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.kernels.structures import CONTEXT, FILLER, STEP
-from rlblocks.storage.arrays import blank
 from rlblocks.storage.devices import moved
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
@@ -19,6 +18,7 @@ from rlblocks.storage.inputs import plain
 from rlblocks.storage.nesting import Key, label
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
+from rlblocks.time.closed import ManyRows
 from rlblocks.time.direct import Offer, truncate_newest, try_readers
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import as_truncated, check_flags, episode_ends
@@ -67,7 +67,7 @@ class Staged:
         self.waiting: Waiting | None = None
         self.carries = not store.on_host  # whether a waiting step may carry a priority
         self._flags: list[str] = []
-        self._last_flags = True
+        self._last_flags, self._row_bytes = True, 0
 
     def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
         """Checks the fields of the first steps. Returns the table's room for their rows."""
@@ -77,6 +77,7 @@ class Staged:
             self.time, fields, list(reading.readers) if reading.joins else None
         )
         self._last_flags = trial.last_flags or self._segment is not None
+        self._row_bytes = sum(field.nbytes for field in trial.fields.values())
         self.waiting = Waiting(store, fields, self.depth)
         return store.new_steps(fields if self._segment else trial.fields, {})
 
@@ -212,7 +213,7 @@ class Staged:
             )
             closers, backs = take(closers, order), take(backs, order)
         count, fields = closers.shape[0], store.steps.fields
-        at_once = max(16, _BYTES_AT_ONCE // (reach.width * waiting.row_bytes))
+        at_once = max(4, _BYTES_AT_ONCE // max(reach.width * waiting.row_bytes, self._row_bytes))
         if not count:
             closed = _Closed(Incoming({}, fields, 0, store.device), closers, closers)
         elif self._segment is not None:
@@ -221,15 +222,18 @@ class Staged:
         elif count <= at_once:
             closed = self._rows(windows(closers, backs))
         else:
-            values = {key: blank(count, field, store.device) for key, field in fields.items()}
-            rows = Incoming(values, fields, count, store.device)
-            closed = _Closed(rows, torch.empty_like(closers), torch.empty_like(closers))
-            for start in range(0, count, at_once):
-                span = slice(start, start + at_once)
-                part = self._rows(windows(closers[span], backs[span]))
-                closed.places[span], closed.closers[span] = part.places, part.closers
-                for key in fields:
-                    values[key][span] = part.rows.values[key]
+            parts = (
+                windows(*part)
+                for part in zip(closers.split(at_once), backs.split(at_once), strict=True)
+            )
+            ends = [torch.stack([places[self.reading.centre], places[-1]]) for places in parts]
+
+            def read(index: Tensor) -> dict[Key, Any]:
+                return self._rows(windows(take(closers, index), take(backs, index))).rows.values
+
+            closed = _Closed(
+                ManyRows(fields, count, store.device, read, at_once), *torch.cat(ends, 1)
+            )
         closed.rows.mask = real
         if self.carries and count:
             places, storage = closed.places.clamp(min=0), waiting.steps.storage

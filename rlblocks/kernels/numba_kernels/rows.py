@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.numba_kernels.compressed import span_of, take_compressed
 from rlblocks.kernels.numba_kernels.gather import Gather, row_loops
 from rlblocks.kernels.numba_kernels.outputs import REAL, empty
 from rlblocks.kernels.numba_kernels.scatter import Scatter
@@ -29,11 +30,11 @@ def gather_rows(
         return gather(slots)
     values, found = gather(slots)
     for at, key in enumerate(keys):
-        values[key] = (
-            values.pop(key)
-            if key in values
-            else take(storage[key], slots[rows[at]] if rows else slots)
-        )
+        if key in values:
+            values[key] = values.pop(key)
+        else:
+            own, fast = slots[rows[at]] if rows else slots, span_of(storage, key)
+            values[key] = take_compressed(storage, key, own) if fast else take(storage[key], own)
     return values, found
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.numba_kernels.compressed import codec_address, decoded, span_of
 from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, address, at, empty, recycled, reused
 from rlblocks.kernels.numba_loops import links as link_loops
 from rlblocks.kernels.numba_loops import waiting as waiting_loops
@@ -71,7 +72,10 @@ def compare_frames(
     follows: Tensor,
     positions: Tensor,
 ) -> bool:
-    if not (next_key in storage.spans and type(frames) is type(next_frames) is np.ndarray):
+    span, codec_at = storage.spans.get(next_key), 0
+    if span is None and (span := span_of(storage, next_key)) is not None:
+        span, codec_at = (*span[:2], storage.fields[next_key].nbytes), codec_address()
+    if not (span and type(frames) is type(next_frames) is np.ndarray):
         given = frames, next_frames, follows, positions
         return torch_kernels.compare_frames(ledger, storage, next_key, *given)
     count, frames, next_at = follows.numel(), np.ascontiguousarray(frames), 0
@@ -79,7 +83,7 @@ def compare_frames(
         next_frames = np.ascontiguousarray(next_frames)
         next_at = address(next_frames)
     rows = address(frames), next_at, follows.data_ptr(), positions.data_ptr(), count
-    return _links.compare_frames(ledger.address, *storage.spans[next_key], *rows)
+    return _links.compare_frames(ledger.address, codec_at, *span, *rows)
 
 
 def link(
@@ -174,15 +178,22 @@ def stack(
     count: int,
     next_key: Key | None,
 ) -> Tensor:
-    spans = storage.spans
+    field, rows, spans = storage.fields[key], places.shape[1], storage.spans
+    if key not in spans:
+        spans = {
+            each: span for each in (key, next_key) if each and (span := span_of(storage, each))
+        }
     if key not in spans or (next_key is not None and next_key not in spans):
         return torch_kernels.stack(storage, key, previous, places, start, end, count, next_key)
-    field, rows = storage.fields[key], places.shape[1]
+    newest = (0, 0) if next_key is None else spans[next_key][:2]
+    given = *spans[key], at(previous), *newest, places.data_ptr(), rows, start, end, count
+    if key in storage.compressed:
+        blocks = np.empty((rows, count), INT)
+        _windows.stack(*given, address(blocks))
+        return decoded(storage, key, next_key, blocks)
     kept = storage.plans.setdefault(("stacks", key, next_key), [])
     out = recycled(kept, (rows, count, *field.shape), storage.arrays[key].dtype)
-    newest = (0, 0) if next_key is None else spans[next_key][:2]
-    given = at(previous), *newest, places.data_ptr(), rows, start, end, count
-    _windows.stack(*spans[key], *given, out.data_ptr())
+    _windows.stack(*given, out.data_ptr())
     return out if out.dtype is field.dtype else out.view(field.dtype)  # type: ignore[arg-type]
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlblocks.kernels.numba_loops.common import CAPACITY, IDS
+from rlblocks.kernels.numba_loops.compressed import decode_row
 from rlblocks.kernels.numba_loops.pointers import compare, compiled, i8, i64
 from rlblocks.kernels.numba_loops.sets import set_member
 from rlblocks.kernels.structures import FILLER, REMOVED, STEP
@@ -69,6 +70,7 @@ def _held_slot(ledger_at: int, row_id: int, or_removed: bool) -> int:
 @compiled
 def compare_frames(
     ledger_at: int,
+    codec_at: int,
     stored_at: int,
     stride: int,
     width: int,
@@ -79,15 +81,19 @@ def compare_frames(
     count: int,
 ) -> bool:
     follows, positions, starts = i64(follows_at), i64(positions_at), False
+    decoded = np.empty(width if codec_at else 0, np.uint8)
     for i in range(count):
         previous_at = next_frames_at + (-2 - follows[i]) * width
         if follows[i] >= -1:
             slot = _held_slot(ledger_at, follows[i], True)
             previous_at = stored_at + slot * stride if slot < i64(ledger_at)[CAPACITY] else 0
+            if codec_at and previous_at:
+                decode_row(codec_at, i64(previous_at)[0], width, np.int64(decoded.ctypes.data))
+                previous_at = np.int64(decoded.ctypes.data)
         if positions[i] > 0 and previous_at and compare(frames_at + i * width, previous_at, width):
             positions[i] = -1
         starts |= positions[i] < 1
-    return starts
+    return starts or len(decoded) < 0  # which keeps the array alive up to here
 
 
 @compiled

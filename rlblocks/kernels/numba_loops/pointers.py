@@ -16,7 +16,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _BYTES = ir.IntType(8).as_pointer()
-_INT32 = ir.IntType(32)
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _TYPES = {int: types.int64, float: types.float64, bool: types.boolean, np.ndarray: types.int64[::1]}
 
 
@@ -87,7 +87,7 @@ def _copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 def _compare(typing: Any, one: Any, other: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_INT32, [_BYTES, _BYTES, ir.IntType(64)])
+        kind = ir.FunctionType(_INT32, [_BYTES, _BYTES, _INT64])
         function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
         pointers = [builder.inttoptr(address, _BYTES) for address in arguments[:2]]
         return builder.call(function, [*pointers, arguments[2]])
@@ -95,6 +95,28 @@ def _compare(typing: Any, one: Any, other: Any, count: Any) -> Any:
     return types.int32(types.int64, types.int64, types.int64), generate
 
 
+def _call(typing: Any, function: Any, argument: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_INT64, [_INT64])
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return types.int64(types.int64, types.int64), generate
+
+
+def _call_decoder(
+    typing: Any, function: Any, source: Any, target: Any, size: Any, room: Any
+) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_INT32, [_INT64, _INT64, _INT32, _INT32])
+        sizes = [builder.trunc(each, _INT32) for each in arguments[3:]]
+        pointer = builder.inttoptr(arguments[0], kind.as_pointer())
+        return builder.call(pointer, [*arguments[1:3], *sizes])
+
+    return types.int32(*[types.int64] * 5), generate
+
+
+call: Any = intrinsic(_call)  # a C function of one pointer, by its address
+call_decoder: Any = intrinsic(_call_decoder)  # one of two pointers and two sizes
 compare: Any = intrinsic(_compare)
 prefetch: Any = intrinsic(_prefetch)
 copy: Any = intrinsic(_copy)

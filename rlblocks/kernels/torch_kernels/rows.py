@@ -40,7 +40,9 @@ def write_rows(
     if start >= 0:
         where = start if single else slice(start, start + slots.shape[0])
     for key, array in storage.targets if targets is None else targets:
-        if array is None:
+        if array is None and start >= 0:  # objects or compressed rows
+            storage[key][start : start + slots.numel()] = values[key]
+        elif array is None:
             put(storage[key], slots, values[key])
         else:  # numpy assigns in a tenth of the time that it takes to make a tensor
             if where is None:

@@ -1,0 +1,62 @@
+"""Reading compressed rows in one loop, as a Python call for each would cost more than decoding."""
+
+import ctypes
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.numba_kernels.outputs import recycled
+from rlblocks.kernels.numba_loops import compressed
+from rlblocks.kernels.numba_loops.pointers import Entries
+from rlblocks.storage.arrays import Storage
+from rlblocks.storage.nesting import Key
+
+_loops = Entries(compressed)
+_BYTES = np.dtype(np.uint8)
+
+
+@functools.cache
+def _codec() -> np.ndarray | None:
+    try:
+        library = ctypes.CDLL(importlib.import_module("lz4.block._block").__file__)
+        functions = ctypes.pythonapi.PyBytes_Size, ctypes.pythonapi.PyBytes_AsString
+        addresses = [
+            ctypes.cast(f, ctypes.c_void_p).value for f in (*functions, library.LZ4_decompress_safe)
+        ]
+    except (ImportError, AttributeError, OSError):  # a build that hides its functions
+        return None
+    return np.array([*addresses, id(None)], np.int64)
+
+
+@functools.cache
+def codec_address() -> int:
+    """What the loops take as `codec_at`; 0 if they cannot call the codec."""
+    codec = _codec()
+    return 0 if codec is None else codec.ctypes.data
+
+
+def span_of(storage: Storage, key: Key) -> tuple[int, int, int] | None:
+    """As `storage.spans`, for the addresses of a compressed field's blocks, if loops can read
+    it."""
+    if key not in storage.compressed or not codec_address():
+        return None
+    return storage.compressed[key].blocks.ctypes.data, 8, 8
+
+
+def decoded(storage: Storage, key: Key, purpose: Any, blocks: np.ndarray) -> Tensor:
+    """The rows of the field `key` whose blocks lie at the addresses `blocks`."""
+    field = storage.fields[key]
+    kept = storage.plans.setdefault(("decoded", key, purpose), [])
+    out = recycled(kept, (blocks.size, field.nbytes), _BYTES)
+    _loops.decode(codec_address(), blocks.ctypes.data, blocks.size, field.nbytes, out.data_ptr())
+    rows = out if field.dtype is torch.uint8 else out.view(field.dtype)  # type: ignore[arg-type]
+    return rows.view(*blocks.shape, *field.shape)
+
+
+def take_compressed(storage: Storage, key: Key, slots: Tensor) -> Tensor:
+    blocks = storage.compressed[key].blocks[slots.numpy()]
+    return decoded(storage, key, None, np.asarray(blocks, object))
