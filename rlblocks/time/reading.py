@@ -241,6 +241,8 @@ class Reading:
         Returns the `fields` of a row as read, and whether it has the `last_flags` of its window.
         """
         require_host(fields, device)
+        if not self.readers:
+            return SimpleNamespace(fields=dict(fields), last_flags=True)
         require_room(16 * self.reach.width * sum(f.nbytes for f in fields.values()), device)
         step = {
             key: blank(1, field, device) if sample is None else sample.tensor(key)[:1]
