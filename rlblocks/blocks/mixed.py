@@ -52,7 +52,8 @@ class MixedSampler:
         wanted = [round(share * batch_size, 9) for share in self._shares]
         counts = [math.ceil(each) for each in wanted]
         drawn = [s(count, table) for s, count in zip(self.samplers, counts, strict=True) if count]
-        slots, weights = torch.cat([torch.as_tensor(part) for part, _ in drawn]), None
+        slots = torch.cat([torch.as_tensor(part, device=table.device) for part, _ in drawn])
+        weights = None
         if slots.shape != (sum(counts),):
             raise ValueError(
                 f"the samplers were asked for {counts} slots, and gave {list(slots.shape)}"

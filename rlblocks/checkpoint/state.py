@@ -75,7 +75,7 @@ def restore(composition: Composition, engine: Engine, state: Any) -> None:
     arrays = dict(saved.streams)
     streams.grow(len(arrays["newest"]))
     if isinstance(joiner, Staged) and joiner.waiting is not None:
-        joiner.waiting.reserve(streams.arrays[joiner.counter], 1)
+        joiner.reserve(1)
     earlier_blocks, begun = block_states(composition), False
     has_rows = False
 

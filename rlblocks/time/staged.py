@@ -102,7 +102,7 @@ class Staged:
         if store.columns:
             absent = kernels.repeat(ledger.shared.nan, count)
             extras |= {name: rows.carried.get(name, absent) for name in store.columns}
-        waiting.reserve(counts, count)
+        self.reserve(count)
         waiting.receive(rows, extras)
         closed, base = self._close(streams, follows, numbers, breaks, mask, False), waiting.base
 
@@ -126,7 +126,7 @@ class Staged:
         store, state, waiting, time = self.store, self.streams, self.waiting, self.time
         assert waiting is not None
         counts, named = state.arrays[self.counter], streams
-        waiting.reserve(counts, streams.shape[0])
+        self.reserve(streams.shape[0])
         order, mask = chosen_first((take(counts, streams) > 0) & (streams < state.count))
         streams = (
             take(streams, order) if mask is None else torch.where(mask, streams[order], state.count)
@@ -164,6 +164,20 @@ class Staged:
         if closed is None:
             return Offer(None, remember=remember)
         return Offer(closed.rows, marks=closed.marks, remember=remember)
+
+    def reserve(self, room: int) -> None:
+        """Makes room for every stream's waiting steps, and for a call of `room` steps."""
+        waiting, count = self.waiting, self.streams.count
+        assert waiting is not None
+        try:
+            waiting.reserve(self.streams.arrays[self.counter], room)
+        except MemoryError as error:  # or every later call would ask for as much again
+            self.streams.shrink(min(count, waiting.base // self.depth - 1))
+            error.add_note(
+                f"This is room for {self.depth} waiting steps on each of {count} streams, and for "
+                "the call's own: number the streams from 0, or lower max_streams."
+            )
+            raise
 
     def resume(self, steps: Mapping[Key, Any]) -> None:
         """Takes the waiting steps of a checkpoint, once the streams have their counts again."""

@@ -35,6 +35,10 @@ class Streams:
             release_later(*self.arrays.values())
             self.arrays, self.count = arrays, count
 
+    def shrink(self, count: int) -> None:
+        """Forgets the streams from `count` on, which must have had no step."""
+        self.arrays, self.count = {n: a[: count + 1] for n, a in self.arrays.items()}, count
+
     def numbers(self, streams: Any, count: int | None) -> Tensor | int:
         """`streams` as an int, or as a new int64 `[count]` on the device; and makes room for them.
 

@@ -280,6 +280,27 @@ def test_a_slices_priority_goes_to_its_first_step():
     assert share == pytest.approx(holding / (holding + others), abs=0.003)
 
 
+@pytest.mark.parametrize("call", ["add", "end_episode", "load"])
+def test_a_stream_that_cannot_fit_leaves_the_others_usable(call, monkeypatch):
+    frame = np.zeros((200, 200), np.uint8)
+    row = {"obs": frame, "next_obs": frame, "reward": 1, "terminated": False, "truncated": False}
+    buffer, twin, wide = (presets.reservoir(9, gamma=0.5, n_step=3, seed=0) for _ in range(3))
+    for each, stream in (buffer, 1), (twin, 1), (wide, 4000):
+        each.add(row, stream)
+    calls = {
+        "add": lambda: buffer.add(row, 4000),
+        "end_episode": lambda: buffer.end_episode(4000),
+        "load": lambda: buffer.load_state_dict(wide.state_dict()),
+    }
+    monkeypatch.setattr("rlblocks.storage.free_memory.free_host_memory", lambda: 10**8)
+    with pytest.raises(MemoryError, match="4001 streams"):
+        calls[call]()
+    for each in buffer, twin:
+        for stream in 1, 1, 2:
+            each.add(row, stream)
+    assert_same(buffer.state_dict(), twin.state_dict())
+
+
 def test_a_part_of_an_episode_is_joined_with_no_other_steps():
     source, target = (presets.fifo(9, gamma=0.5, n_step=3) for _ in range(2))
     source.extend(episode(6))
