@@ -1,4 +1,4 @@
-"""Lifelong learning: your own curriculum and your own buffer, against FIFO.
+"""Lifelong learning: your own curriculum and your own buffer, against FIFO and `lifelong`.
 
 An agent learns to cross a lava gap, then spends longer among moving obstacles. Does it still
 cross the gap? Needs the extra `experiments`, and takes a few minutes (seconds with --quick).
@@ -33,11 +33,18 @@ def keep_endings(capacity, seed):
     return Buffer(capacity, priorities={"key": key}, eviction=DropLowest("key"), seed=seed)
 
 
-# 3. The experiment: every buffer on every seed. The agent is Double DQN unless you give another.
+# 3. The experiment: every method on every seed. A method is a buffer with an agent, which is Double
+# DQN unless you give another. "lifelong" merges equal transitions and holds the network near the
+# Q-values stored with them; the last method tries that second idea with your buffer.
 experiment = Experiment(
     tasks=tasks,
-    buffers=["fifo", keep_endings],
-    seeds=[0] if quick else [0, 1, 2],
+    methods=[
+        "fifo",
+        "lifelong",
+        keep_endings,
+        {"name": "anchored", "buffer": keep_endings, "agent": {"anchor": 0.25}},
+    ],
+    seeds=[0] if quick else [0, 1],
     capacity=steps // 5,
     evaluation_episodes=2 if quick else 100,
     curve_episodes=2 if quick else 20,

@@ -43,8 +43,6 @@ def _run(options: argparse.Namespace) -> int:
     import_extra("matplotlib", "experiments")
     keys = ("seeds", "capacity", "forward_transfer", "score", "boundaries", "device")
     changes = {key: value for key in keys if (value := getattr(options, key)) is not None}
-    if len(changes.get("capacity", ())) == 1:
-        changes["capacity"] = changes["capacity"][0]
     experiment = load_experiment(options.experiment)
     named = {method.name: method for method in compared(experiment)}
     for name in options.methods or ():
@@ -83,8 +81,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "experiment",
         nargs="?",
-        default="minigrid-small",
-        help=f"a TOML file, or one of {', '.join(CURRICULA)} (default: %(default)s)",
+        help=f"a TOML file, or one of {', '.join(CURRICULA)} (default: minigrid-small)",
     )
     add(
         "--methods",
@@ -94,7 +91,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="lifelong, ewc, agem, unlimited, a preset, or module:function",
     )
     add("--seeds", nargs="+", type=int, metavar="SEED", help="one run for each method and seed")
-    add("--capacity", nargs="+", type=float, metavar="ROWS", help="one size of buffer, or several")
+    add("--capacity", nargs="+", metavar="ROWS", help="one size of buffer, or several")
     add("--score", help="success, return, or info:KEY")
     add("--boundaries", help="known, or hidden from agents and buffers")
     add("--device", help="for agents and buffers, such as cuda")
@@ -112,4 +109,19 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         flags = [f"--{key.replace('_', '-')}" for key in vars(options) if key != "experiment"]
         flags.append("--buffers")
         parser.error(str(unknown("argument", extra[0], flags)))
+    if sizes := options.capacity:
+        if options.experiment is None and len(sizes) > 1 and not _is_number(sizes[-1]):
+            options.experiment = sizes.pop()  # as in `--capacity 500 study.toml`
+        if not all(map(_is_number, sizes)):
+            parser.error(f"--capacity takes numbers, got {' '.join(sizes)}")
+        options.capacity = [*map(float, sizes)] if len(sizes) > 1 else float(sizes[0])
+    options.experiment = options.experiment or "minigrid-small"
     return options
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

@@ -120,3 +120,8 @@ def test_a_files_agent_options_merge_with_its_curriculums(tmp_path, naming):
         "gamma": 0.1
     }
     assert load_experiment("a.toml", agent="sac").agent.options == {}
+
+
+def test_the_curriculum_may_follow_the_capacities(capsys):
+    assert main(["--capacity", "200", "2e3", "minigrid-smal"]) == 2
+    assert "did you mean 'minigrid-small'" in capsys.readouterr().err

@@ -97,7 +97,7 @@ class DoubleDQN:
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The greedy actions `[n]` for observations `[n, ...]`."""
-        return self._values(obs).numpy(force=True).argmax(axis=1)
+        return self._values(obs).cpu().numpy().argmax(axis=1)
 
     def annotate(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The transition's anchor, if there are anchors."""

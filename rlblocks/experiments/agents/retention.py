@@ -41,7 +41,7 @@ class Anchors:
     def fields(self, outputs: Tensor) -> dict[str, Any]:
         """What to store with the next transition, given the network's `outputs` `[1, size]`."""
         self._steps += 1
-        return {"anchor": outputs[0].numpy(force=True), "anchor_from": self._steps + _DELAY}
+        return {"anchor": outputs[0].cpu().numpy(), "anchor_from": self._steps + _DELAY}
 
     def terms(self, rows: Transitions) -> tuple[Tensor, Tensor]:
         """`[rows]` each: the weight of the distance from the anchor, and how far that moves."""

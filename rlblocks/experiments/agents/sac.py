@@ -70,10 +70,13 @@ class SAC:
         self._centre = torch.tensor((high + low) / 2, device=device)
         self._reach = torch.tensor((high - low) / 2, device=device).clamp(min=1e-30)
         self._generator, sizes = torch.Generator().manual_seed(seed), layer_sizes(hidden)
-        self.actor = _Ensemble(1, [self._inputs, *sizes, 2 * self._actions], self._generator)
-        self.critics = _Ensemble(2, [self._inputs + self._actions, *sizes, 1], self._generator)
-        self.actor.to(device)
-        self._targets = copy.deepcopy(self.critics.to(device)).requires_grad_(False)
+        self.actor = _Ensemble(
+            1, [self._inputs, *sizes, 2 * self._actions], self._generator, device
+        )
+        self.critics = _Ensemble(
+            2, [self._inputs + self._actions, *sizes, 1], self._generator, device
+        )
+        self._targets = copy.deepcopy(self.critics).requires_grad_(False)
         self._log_temperature = torch.tensor(_FIRST_TEMPERATURE, device=device).log()
         self._log_temperature.requires_grad_()
         self._optimizer = torch.optim.Adam(
@@ -202,7 +205,7 @@ class SAC:
         return torch.from_numpy(obs.astype(np.float32).reshape(-1, self._inputs)).to(self._device)
 
     def _to_space(self, squashed: Tensor) -> np.ndarray:
-        space, actions = self._space, (self._centre + self._reach * squashed).numpy(force=True)
+        space, actions = self._space, (self._centre + self._reach * squashed).cpu().numpy()
         return actions.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
 
 
@@ -214,13 +217,19 @@ def _gaussian(policy: Tensor) -> Normal:
 class _Ensemble(nn.Module):
     """Perceptrons that run as one: from `[n, sizes[0]]` to `[members, n, sizes[-1]]`."""
 
-    def __init__(self, members: int, sizes: Sequence[int], generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        members: int,
+        sizes: Sequence[int],
+        generator: torch.Generator,
+        device: torch.device | str,
+    ) -> None:
         super().__init__()
         self.layers: list[Tensor] = []  # each layer's weight, then its bias
         for inputs, outputs in pairwise(sizes):
             for rows in (inputs, 1):
                 values = 2 * torch.rand(members, rows, outputs, generator=generator) - 1
-                parameter = nn.Parameter(values / math.sqrt(inputs))
+                parameter = nn.Parameter((values / math.sqrt(inputs)).to(device))
                 self.register_parameter(f"part{len(self.layers)}", parameter)
                 self.layers.append(parameter)
 
