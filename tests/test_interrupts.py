@@ -142,8 +142,9 @@ CALLS = {
 @pytest.mark.parametrize("group", CALLS)
 def test_a_call_happens_whole_or_not_at_all(tmp_path, group):
     covered, path = set(), tmp_path / "buffer.ckpt"
-    # A user's block changes its own state as it is called, which no buffer can undo.
-    kinds = [kind for kind in INDEXED if kind != "own blocks" or group != "writes"]
+    # A user's block changes its own state as it is called, which no buffer can undo. And
+    # that sampler does not look for removed rows.
+    kinds = [kind for kind in INDEXED if kind != "own blocks" or group in ("changes", "loads")]
     outcomes = set()
     for name, calls in CALLS[group]:
         for backend, kind in itertools.product(BACKENDS if THOROUGH else BACKENDS[-1:], kinds):
