@@ -168,7 +168,9 @@ class Buffer:
                 these reach no further than the buffer's own.
             batches: How many batches to draw, each by itself: fields `[batches, batch_size, ...]`.
         """
-        return self._deliver(self._alone(self._sample, batch_size, sampler, readers, batches))
+        batch = self._alone(self._sample, batch_size, sampler, readers, batches)
+        plain = self._composition.deliver_to is self._composition.transform is None
+        return batch if plain else self._deliver(batch)
 
     def get(self, ids: Any) -> Batch:
         """The rows `ids`, as `sample` would read them, with weights of 1.

@@ -262,7 +262,9 @@ class TableView:
 
     def ring_slots(self, count: int) -> Tensor:
         """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""
-        return self._store.kernels.ring_slots(self._store.ledger, whole_number("count", count, 0))
+        if type(count) is not int or count < 0:
+            count = whole_number("count", count, 0)
+        return self._store.kernels.ring_slots(self._store.ledger, count)
 
     def reservoir_slots(self, count: int, segment: int = 1) -> Tensor:
         """int64 `[count]`: the slots that reservoir sampling gives the next rows, or -1.

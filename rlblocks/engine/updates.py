@@ -44,9 +44,8 @@ def update(
                 given = store.kernels.combine(
                     store.ledger, column.values, at, given, reduce == "add"
                 )
-            priorities.append(
-                _screened(store, column, at, given.clone() if store.exposed else given)
-            )
+            given = given.clone() if store.exposed else given
+            priorities.append(_screened(store, column, at, given))
         else:
             for key, leaf in flatten({name: value}, lambda k, _: k in store.steps.fields).items():
                 fields[key] = _plan_field(store, key, slots, leaf, fixed, reduce)

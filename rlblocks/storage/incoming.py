@@ -65,7 +65,9 @@ class Incoming:
             return values
         ready: dict[Key, Any] = {}
         for key in storage.keys:
-            if key in storage.compressed:
+            if type(values[key]) is Tensor and key in arrays and values[key].is_cpu:
+                ready[key] = host_array(key, values[key], arrays[key].dtype)
+            elif key in storage.compressed:
                 rows = values[key]
                 if type(rows) is not np.ndarray:
                     rows = plain(key, self.tensor(key))

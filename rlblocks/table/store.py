@@ -222,9 +222,8 @@ class Store:
         if self.freed is not None:
             self.kernels.mark_held(self.ledger, self.freed, slots, False)
         if self.indexes:
-            for part in (
-                (slots,) if slots.numel() <= _SLOTS_AT_ONCE else slots.split(_SLOTS_AT_ONCE)
-            ):
+            whole = slots.numel() <= _SLOTS_AT_ONCE
+            for part in (slots,) if whole else slots.split(_SLOTS_AT_ONCE):
                 for index in self.indexes.values():
                     index.update(self, part, True)
         if self.changes is not None:

@@ -97,6 +97,7 @@ class Reading:
         window.before, window.after = self._slice
         window._lead, window._read_rows = self._before, functools.partial(self._each_step, crosses)
         values, ids = self._returned(self.slicer, self.slicer(window), window), window._slice_ids
+        window._made = values
         if ids is None and window._steps.ids is not None:
             ids = take(window._steps.ids, window._by_row())
         if ids is not None and self._masks_ids:
@@ -148,7 +149,9 @@ class Reading:
             left = self._left
         keys, rows, changed, order = left[2]
         values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
+        window._made = returned
         if window._changed:
+            window._made = [*returned, *(key for key, _ in changed)]
             values |= {key: window._changed[key][:, row].contiguous() for key, row in changed}
         return {**order, **values, **returned}, ids
 

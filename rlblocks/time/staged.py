@@ -14,7 +14,6 @@ from rlblocks.storage.devices import moved
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, put, take
-from rlblocks.storage.inputs import plain
 from rlblocks.storage.nesting import Key, label
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
@@ -259,21 +258,15 @@ class Staged:
         assert self.waiting is not None
         window = Window(store, store.kernels, self.waiting.steps, self.time, places, centre)
         values = self.reading(window, self.reach.crosses)[0]
-        for key in values.keys() | fields.keys():
+        same_keys = values.keys() == fields.keys()
+        for key in window._made if same_keys else values.keys() ^ fields.keys():
             value, field = values.get(key), fields.get(key)
-            dtype = getattr(value, "dtype", None) if isinstance(value, Tensor) else None
-            if (
-                value is None
-                or field is None
-                or (value.shape[1:], dtype) != (field.shape, field.dtype)
-            ):
-                got = None if value is None else Field.of(value)
+            got = None if value is None else Field.of(value)
+            if got != field:
                 raise ValueError(
                     f"a reader must always return the same fields, shapes and dtypes; {label(key)} "
                     f"was {field or 'absent'} and is now {got or 'absent'}"
                 )
-            if type(value) is not Tensor and torch.is_tensor(value):
-                values[key] = plain(key, value)
         rows = Incoming(values, fields, places.shape[1], store.device)
         return _Closed(rows, places[centre], places[-1])
 

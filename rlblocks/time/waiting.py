@@ -71,9 +71,10 @@ class Waiting:
     def receive(self, rows: Incoming, extras: dict[Key, Any]) -> None:
         """Copies a call's steps to `base`, which changes nothing that waits."""
         store, storage = self._store, self.steps.storage
-        given = Incoming({**rows.values}, self.fields, rows.count, store.device, rows.single)
-        for key, values in extras.items():
-            given.values[key] = values[0] if rows.single else values
+        for key, extra in extras.items():
+            extra = extra.numpy() if store.on_host else extra  # which numpy assigns faster
+            extras[key] = extra[0] if rows.single else extra
+        given = Incoming(rows.values | extras, self.fields, rows.count, store.device, rows.single)
         values = given.for_storage(storage)
         span = self.base if rows.single else slice(self.base, self.base + rows.count)
         for key, array in storage.targets:

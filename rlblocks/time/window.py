@@ -36,7 +36,17 @@ class Window:
 
     __slots__ = (
         *("after", "before", "names"),
-        *("_centre", "_changed", "_covered", "_end", "_kernels", "_lead", "_places", "_read_rows"),
+        *(
+            "_centre",
+            "_changed",
+            "_covered",
+            "_end",
+            "_kernels",
+            "_lead",
+            "_made",
+            "_places",
+            "_read_rows",
+        ),
         *("_slice_ids", "_stacked", "_steps", "_store"),
     )
 
@@ -58,6 +68,7 @@ class Window:
         self.before = self.after = self._end = self._lead = 0
         self._covered: tuple[str, ...] = ()
         self._stacked = False
+        self._made: Iterable[Key] = ()  # the fields that readers returned or relabelled
         self._changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
         self._slice_ids: Tensor | None = None  # once they are read with the steps
         self._read_rows: Callable[[Window], dict[Key, Any]] | None = None

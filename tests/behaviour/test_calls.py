@@ -8,6 +8,7 @@ import torch
 
 import rlblocks as rl
 from tests.behaviour.goals import distance, reached, with_goals
+from tests.behaviour.history import History
 from tests.behaviour.kit import Watched, assert_frequencies, columns, walk
 from tests.behaviour.naive import GAMMA, Recipe, World, assert_rows
 from tests.behaviour.own_blocks import anywhere, by_surprise, uniform
@@ -239,3 +240,19 @@ def test_a_table_offers_what_a_buffer_does(kit, join):
 
     ours = kit.buffer(50, eviction=anywhere, sampler=by_surprise, **options())
     assert_same(play(Watched(Mine(), kit.device)), play(ours))
+
+
+@pytest.mark.parametrize("name", ["reward", "reservoir"])
+def test_a_large_call_is_joined_in_parts_with_the_same_rows(kit, name, monkeypatch):
+    rows = History(3, streams=1)
+    steps = columns([rows.step(0) for _ in range(60)])
+    options = {"gamma": 0.5, "n_step": 3, "frame_stack": 2}
+    whole, in_parts = kit.preset(name, 20, **options), kit.preset(name, 20, **options)
+    ids = whole.extend(steps)
+    monkeypatch.setattr("rlblocks.time.staged._BYTES_AT_ONCE", 1)
+    assert in_parts.extend(steps).tolist() == ids.tolist()
+    held = in_parts.contents()
+    assert held.k.tolist() == whole.held() and len(held) == 20
+    for field in ("obs", "next_obs", "reward", "discount"):
+        expected = [rows.transition(k, 3, 0.5, 2)[field] for k in held.k.tolist()]
+        assert np.array_equal(held[field], np.array(expected))
