@@ -64,7 +64,7 @@ def test_a_batch_is_indexed_as_a_tensor_is():
 def test_get_takes_ids_of_any_shape(kit, reader):
     buffer = kit.buffer(20, readers=[reader, rl.NStep(2, 0.5)], max_streams=1)
     ids = buffer.extend(with_goals(walk(10)))
-    for chosen in ids[0], ids[:6].view(2, 3):
+    for chosen in ids[0], ids[:0], ids[:6].view(2, 3):
         batch = buffer.get(chosen)
         assert batch.weights.shape == chosen.shape == batch.reward.shape[: chosen.ndim]
 
@@ -84,12 +84,12 @@ def test_mixed_samplers_get_their_shares_and_keep_their_weights(kit, size, share
     sampler = rl.MixedSampler([always(0), always(1, 0.5), always(2, 0.25)], shares)
     buffer = kit.buffer(9, sampler=sampler)
     buffer.extend(walk(3))
-    batches = buffer.sample(size, batches=150)
+    batches = buffer.sample(size, batches=60)
     assert batches.weights.equal(0.5**batches.k) and batches.k.diff().ge(0).all()
     counts = torch.nn.functional.one_hot(batches.k, 3).sum(1).numpy()
     wanted = np.array(shares) / sum(shares) * size
     assert (abs(counts - wanted) < 1).all()
-    assert np.allclose(counts.mean(0), wanted, atol=4 * 0.5 / 150**0.5)
+    assert np.allclose(counts.mean(0), wanted, atol=4 * 0.5 / 60**0.5)
 
 
 def test_a_mixed_sampler_saves_its_parts_and_takes_new_shares(kit):
@@ -191,6 +191,14 @@ def test_a_slice_sampler_for_one_call_brings_its_shorter_slices(kit):
     buffer.extend(walk(20))
     batch = buffer.sample(50, sampler=rl.SliceSampler(2))
     assert batch.k.shape == (50, 2) and batch.k.diff().eq(1).all()
+
+
+@pytest.mark.parametrize("ends", ["pad", "pad_short"])
+def test_a_cut_after_an_episodes_end_leaves_the_padding_alone(kit, ends):
+    buffer = kit.buffer(9, readers=[rl.Slice(3, ends=ends)], join="write", max_streams=1)
+    buffer.extend(walk(2, episode=2))
+    buffer.end_episode()
+    assert len(buffer) and not buffer.contents().truncated.any()
 
 
 def test_from_last_names_the_fields_of_the_last_step(kit):

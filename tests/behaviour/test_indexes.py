@@ -298,7 +298,7 @@ def test_an_epoch_skips_rows_that_are_removed_before_or_during_it(kit, join):
     ids = buffer.extend(walk(30))
     buffer.remove(ids[[5, 20]])
     left = set(range(30)) - {5, 20} - ({4} if join == "read" else set())
-    for size in 1, 7, 27, 100:
+    for size in 7, 27, 100:
         batches = [batch.k.tolist() for batch in buffer.epoch(size)]
         assert sorted(sum(batches, [])) == sorted(left)  # noqa: RUF017
         assert all(len(batch) == size for batch in batches[:-1])

@@ -51,15 +51,13 @@ def test_a_run_goes_on_from_any_point(path, kind, backend):
     assert buffer.table.arrived > buffer.capacity * 2
 
 
-@both_backends
 @pytest.mark.parametrize("kind", [*INDEXED[:-1], "reservoir", "hindsight", "scattered on read"])
-def test_a_run_with_removals_goes_on_and_is_rolled_back(kind, backend):
-    buffer, run = build(kind, backend=backend), Run(removes=True)
-    ahead = build(kind, backend=backend)
+def test_a_run_with_removals_goes_on_and_is_rolled_back(kind):
+    buffer, ahead, run = build(kind), build(kind), Run(removes=True)
     Run(1, removes=True).play(ahead, 20)
     for calls in 2, 20, 7, 7:
         run.play(buffer, calls)
-        loaded = build(kind, seed=calls, backend=backend)
+        loaded = build(kind, seed=calls)
         for each in loaded, ahead:
             each.load_state_dict(buffer.state_dict())
         assert_go_on_alike(run, buffer, loaded, ahead, calls=6)

@@ -25,7 +25,6 @@ _CASES = [
     ("prioritized_slices", {"length": 3}),
     ("reservoir_slices", {"length": 2, "segment": 3}),
     ("hindsight", _GOALS | {"gamma": 0.9, "n_step": 2, "compute_terminated": reached}),
-    ("slices", {"length": 3, "ends": "cross", "stride": 2, "gamma": 0.9, "n_step": 2}),
     ("surprise", {"readers": [Slice(2, ends="pad")]}),
 ]
 assert {name for name, _ in _CASES} == set(presets.__all__)

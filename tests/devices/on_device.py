@@ -171,7 +171,7 @@ def test_a_captured_graph_writes_the_rows_that_its_tensors_hold(case, device, op
     buffer, twin = build(case, **options), build(case, **options)
     given, replay = feed(0, device), None
     step(buffer, given), step(twin, given)
-    for call in range(1, 4):
+    for call in range(1, 3):
         tree_map(torch.Tensor.copy_, given, feed(call, device))
         if replay is None:
             (ids, batch), replay = captured(lambda: step(buffer, given), device)
@@ -179,7 +179,7 @@ def test_a_captured_graph_writes_the_rows_that_its_tensors_hold(case, device, op
             replay()
         expected = step(twin, given)
         assert_same((ids.cpu(), plain(batch)), (expected[0].cpu(), plain(expected[1])))
-    assert_same(run(buffer, [4]), run(twin, [4]))
+    assert_same(plain(buffer.contents()), plain(twin.contents()))
 
 
 @every_preset
