@@ -264,3 +264,14 @@ def test_a_large_call_is_joined_in_parts_with_the_same_rows(kit, name, monkeypat
     for field in ("obs", "next_obs", "reward", "discount"):
         expected = [rows.transition(k, 3, 0.5, 2)[field] for k in held.k.tolist()]
         assert np.array_equal(held[field], np.array(expected))
+
+
+def test_a_large_call_whose_rows_all_lose_changes_nothing(kit):
+    def steps(start, stop):
+        return walk(stop, start) | {"wide": np.zeros((stop - start, 2**18), np.uint8)}
+
+    blocks = {"priorities": {"p": lambda rows, table: -rows["k"]}, "eviction": rl.DropLowest("p")}
+    buffer = kit.buffer(4, readers=[rl.NStep(4, 0.5)], max_streams=1, **blocks)
+    for start, stop in (0, 10), (10, 30):
+        buffer.extend(steps(start, stop))
+    assert buffer.held() == [0, 1, 2, 3]
