@@ -140,8 +140,13 @@ def started(kind, **options):
     buffer = build(kind, **options)
     for start in 0, 30:
         buffer.extend(*steps_for(kind, start, 30))
-    buffer.sample(4)
+    sampled(buffer, 4)
     return buffer
+
+
+def sampled(buffer, count, **options):
+    """Joined on read, a rule that scatters rows may leave none with its whole window."""
+    return shown(buffer.sample(count, **options)) if buffer.can_sample(1) else None
 
 
 def calls(kind, buffer, folder):
@@ -162,8 +167,8 @@ def calls(kind, buffer, folder):
         "reduce": (lambda b, *given: b.update_items(*given, reduce="add"), ids, values),
         "remove": (lambda b, ids: b.remove(ids), ids),
         "get": (lambda b, ids: shown(b.get(ids)), np.append(ids, -1)),
-        "sample": (lambda b: shown(b.sample(5)),),
-        "batches": (lambda b: shown(b.sample(3, batches=2)),),
+        "sample": (lambda b: sampled(b, 5),),
+        "batches": (lambda b: sampled(b, 3, batches=2),),
         "end_episode": (lambda b, streams: b.end_episode(streams), np.array([0, 2])),
         "discard": (lambda b: b.end_episode(discard=True),),
         "contents": (lambda b: shown(b.contents()),),
@@ -195,7 +200,7 @@ def calls(kind, buffer, folder):
 def outlook(kind, buffer):
     """The state, and what the indexes make of it in further calls."""
     state = buffer.state_dict()
-    sample = shown(buffer.sample(20)) if buffer.can_sample(1) else None
+    sample = sampled(buffer, 20)
     rows, streams = steps_for(kind, 90, 12)
     return state, sample, buffer.extend(rows, streams), shown(buffer.contents())
 
