@@ -109,13 +109,13 @@ class Table:
         batches: int | None = None,
     ) -> Batch:
         """As `Buffer.sample`."""
-        engine = self._ready(sampler)
-        return engine.sample(batch_size, sampler, engine.readers_for(sampler, readers), batches)
+        replay = self._ready(sampler).replay
+        return replay.sample(batch_size, sampler, replay.readers_for(sampler, readers), batches)
 
     @with_real_tensors
     def get(self, ids: Any) -> Batch:
         """As `Buffer.get`."""
-        return self._ready().get(ids)
+        return self._ready().replay.get(ids)
 
     @with_real_tensors
     def update(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
@@ -130,7 +130,7 @@ class Table:
     @with_real_tensors
     def contents(self) -> Batch:
         """As `Buffer.contents`."""
-        return self._ready().contents()
+        return self._ready().replay.contents()
 
     @with_real_tensors
     def state_dict(self) -> dict[str, Any]:

@@ -178,7 +178,7 @@ class Buffer:
         A row that has left or is not drawable is zeros, with the id -1 and the weight 0. A slice is
         named by its first step. Raises `ValueError` for an id that no row ever had.
         """
-        return self._deliver(self._alone(lambda: self._engine.get(ids)))
+        return self._deliver(self._alone(lambda: self._engine.replay.get(ids)))
 
     def remove(self, ids: Any) -> None:
         """Removes rows, whose slots the eviction policy can use again. Skips -1 and stale ids.
@@ -224,7 +224,7 @@ class Buffer:
         another epoch or a call to `sample` comes between two batches.
         """
         epoch = Epoch(self.sampler, whole_number("batch_size", batch_size), resume)
-        batches = iter(lambda: self._alone(epoch.next_batch, self._engine), None)
+        batches = iter(lambda: self._alone(epoch.next_batch, self._engine.replay), None)
         return (self._deliver(batch) for batch in batches)
 
     def episodes(self) -> Iterator[Batch]:
@@ -233,8 +233,8 @@ class Buffer:
         Of an episode that is partly held, each unbroken part comes by itself. Raises `ValueError`
         unless steps are joined on read.
         """
-        episodes = self._alone(lambda: self._engine.episode_ids())
-        return (part for ids in episodes for part in self._alone(self._engine.episode, ids))
+        episodes = self._alone(lambda: self._engine.replay.episode_ids())
+        return (part for ids in episodes for part in self._alone(self._engine.replay.episode, ids))
 
     def refresh(self, name: str, ids: Any = None, *, limit: int | None = None) -> None:
         """Has the assigner of column `name` score rows again: `ids`, or by default all.
@@ -266,14 +266,14 @@ class Buffer:
     def _sample(self, batch_size: int, sampler: Any, readers: Any, batches: int | None) -> Batch:
         engine = self._engine
         if sampler is None and readers is None:
-            return engine.sample(batch_size, self._composition.sampler, None, batches)
+            return engine.replay.sample(batch_size, self._composition.sampler, None, batches)
         sampler = self._composition.sampler if sampler is None else sampler
         if isinstance(sampler, type) or not callable(sampler):
             raise TypeError(f"sampler must be a block such as UniformSampler(), got {sampler!r}")
-        readers = engine.readers_for(sampler, readers)
+        readers = engine.replay.readers_for(sampler, readers)
         if hasattr(sampler, "on_change"):
             engine.listeners.add(engine.store, sampler)
-        return engine.sample(batch_size, sampler, readers, batches)
+        return engine.replay.sample(batch_size, sampler, readers, batches)
 
     def _deliver(self, batch: Batch) -> Batch:
         device, transform = self._composition.deliver_to, self._composition.transform
@@ -378,7 +378,7 @@ class Buffer:
 
     def contents(self) -> Batch:
         """Every held row as it is stored, oldest first, with the priority columns as fields."""
-        return self._alone(lambda: self._engine.contents())
+        return self._alone(lambda: self._engine.replay.contents())
 
     def ages(self) -> Tensor:
         """int64 `[len]`, in the order of `contents`: how many rows were offered after each."""

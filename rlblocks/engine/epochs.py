@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlblocks.batch import Batch
-from rlblocks.engine.engine import Engine
+from rlblocks.engine.replay import Replay
 
 
 class Epoch:
@@ -13,7 +13,7 @@ class Epoch:
         self._sampler, self._batch_size, self._resume = sampler, batch_size, resume
         self._left: int | None = None  # what the sampler had left after the last batch
 
-    def next_batch(self, engine: Engine) -> Batch | None:
+    def next_batch(self, replay: Replay) -> Batch | None:
         """`None` at the end. Raises `ValueError` if something else has drawn from the epoch."""
         sampler, size = self._sampler, self._batch_size
         if self._left == 0:
@@ -21,15 +21,15 @@ class Epoch:
         if self._left is None and not self._resume:
             sampler.clear()
         count = sampler.remaining()
-        if self._left is not None and (engine.epoch is not self or count != self._left):
+        if self._left is not None and (replay.epoch is not self or count != self._left):
             raise ValueError(
                 "another epoch, a sample or a load came between two batches of this epoch, which "
                 "would repeat and miss rows; take one epoch at a time, as in list(buffer.epoch(n))"
             )
-        if count and engine.store.gate is not None:
-            count = sampler.upcoming(size, engine.view)
+        if count and replay.store.gate is not None:
+            count = sampler.upcoming(size, replay.view)
         if not count and self._left is not None:
             return None
-        batch = engine.sample(max(min(size, count or engine.store.count_drawable()), 1), sampler)
-        engine.epoch, self._left = self, sampler.remaining()
+        batch = replay.sample(max(min(size, count or replay.store.count_drawable()), 1), sampler)
+        replay.epoch, self._left = self, sampler.remaining()
         return batch

@@ -42,6 +42,7 @@ class Compressed:
 
         Raises `DoesNotFitError` if memory is running out.
         """
+        rows: np.ndarray
         if isinstance(values, np.ndarray):
             rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         else:

@@ -10,7 +10,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _KEYS = torch._C._TorchDispatchModeKey
 
 count_modes = torch._C._len_torch_dispatch_stack

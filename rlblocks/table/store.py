@@ -92,6 +92,8 @@ class Store:
         self.ledger = Ledger(capacity, self.device)
         self.ledger.key.fill_(digest(("key", seed)))
         self.ledger.draws.fill_(digest(("draws", seed)))
+        # So that a refused call can take its random numbers back. A device's cannot be read.
+        self.draws: Any = self.ledger.draws.numpy() if self.on_host else None
         self.columns = {n: Column(n, a, capacity, self.device) for n, a in priorities.items()}
         self.faults = Faults(self.device)
         self.links: Links | None = None

@@ -239,13 +239,13 @@ class Staged:
                 windows(*part)
                 for part in zip(closers.split(at_once), backs.split(at_once), strict=True)
             )
-            ends = [torch.stack([places[self.reading.centre], places[-1]]) for places in parts]
+            edges = [torch.stack([places[self.reading.centre], places[-1]]) for places in parts]
 
             def read(index: Tensor) -> dict[Key, Any]:
                 return self._rows(windows(take(closers, index), take(backs, index))).rows.values
 
             closed = _Closed(
-                ManyRows(fields, count, store.device, read, at_once), *torch.cat(ends, 1)
+                ManyRows(fields, count, store.device, read, at_once), *torch.cat(edges, 1)
             )
         closed.rows.mask = real
         if self.carries and count:

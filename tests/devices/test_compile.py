@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from rlblocks import presets
 from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain
 
 
@@ -36,13 +37,13 @@ def test_one_graph_serves_new_rows_and_a_new_beta(case, device):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_default_compiler_reads_windows(device):
+def test_the_default_compiler_reads_windows_in_a_large_batch(device):
     case = "fifo", {"gamma": 0.9, "n_step": 3}
     buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
     for each in (buffer, twin):
         each.extend(*feed(0, device))
-    batch = torch.compile(lambda: buffer.sample(32), fullgraph=True)()
-    assert_same(plain(batch), plain(twin.sample(32)))
+    batch = torch.compile(lambda: buffer.sample(32768), fullgraph=True)()
+    assert_same(plain(batch), plain(twin.sample(32768)))
 
 
 def test_a_bad_priority_is_counted_as_on_a_device(device):
@@ -53,3 +54,22 @@ def test_a_bad_priority_is_counted_as_on_a_device(device):
     assert buffer.contents().surprise[:3].tolist() == [2, 1, 1]
     with pytest.raises(ValueError, match="2 priorities"):
         buffer.check()
+
+
+def test_a_compiled_update_writes_in_place():
+    """Inductor copies all of a scatter's target, and of one that is written through a view."""
+    buffer, graphs = presets.prioritized(100_000, seed=0), []
+    buffer.extend(*feed(0))
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compile(lambda: learn(buffer), fullgraph=True, backend=record)()
+    writes = {
+        node.target
+        for node in graphs[0].graph.nodes
+        if node.op == "call_method" and node.target.endswith("_") and node.args[0].op != "get_attr"
+        if node.args[0].meta["example_value"].untyped_storage().nbytes() > 100_000
+    }
+    assert writes == {"index_put_"}
