@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from rlblocks.storage.devices import moved
 from rlblocks.storage.fields import NUMPY_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES, cast
@@ -26,7 +26,7 @@ def plain(key: Key, tensor: Tensor) -> Tensor:
         raise TypeError(f"field {label(key)} must be a dense tensor, or declared an object")
     if is_dynamo_compiling():
         return tensor.detach()
-    if type(tensor) is not Tensor and isinstance(tensor, UninitializedTensorMixin):
+    if type(tensor) is not Tensor and is_lazy(tensor):
         raise TypeError(f"{label(key)} is an {type(tensor).__name__}, which has no values yet")
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if type(tensor) is not Tensor and not wraps_others:

@@ -26,6 +26,8 @@ class Scatter:
     def __call__(self, slots: Tensor, values: dict[Any, Any]) -> list[Any]:
         """Returns the storage's `targets` that are still to be written."""
         count = slots.numel()
+        if not count:
+            return []
         if count != self._stage[0]:
             if count * self._stride > _MOST_STAGED_BYTES:
                 return self._all

@@ -160,7 +160,7 @@ def discount(
     storage: Storage, key: Key, places: Tensor, start: int, steps: int, gamma: float
 ) -> Tensor:
     flags_at, stride, width = storage.spans.get(key, (0, 0, 0))
-    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE:
+    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or not places.shape[1]:
         return torch_kernels.discount(storage, key, places, start, steps, gamma)
     count = places.shape[1]
     out, first_at = empty(count, FLOAT), places.data_ptr() + 8 * start * count
