@@ -130,7 +130,8 @@ class CoveragePriority:
         known = _hashes.setdefault(table, {})
         if self.field not in known:
             shape, device = (table.capacity,), table.device
-            known[self.field] = torch.full(shape, -1, dtype=torch.float64, device=device)
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                known[self.field] = torch.full(shape, -1, dtype=torch.float64, device=device)
         return known[self.field]
 
     def _vectors(self, values: Mapping[str, Any]) -> Tensor:

@@ -52,9 +52,8 @@ def update(
     if slots.numel():
         store.commit(_write, store, priorities, fields)
         if store.changes is not None:
-            store.changes.append(
-                max([slots.view(-1), *(at for _, at, _ in priorities)], key=len)
-            )  # fillers too
+            fillers = [at for _, at, _ in priorities if at.numel() > slots.numel()]
+            store.changes.append(fillers[0] if fillers else slots.view(-1))
 
 
 def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | None) -> None:
