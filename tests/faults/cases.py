@@ -53,7 +53,7 @@ class TableBuffer:
         self.rows.end_episode(self.eviction, streams, discard=discard)
 
     def can_sample(self, batch_size):
-        return int(self.rows.view.drawable_count) >= batch_size
+        return len(self.rows) >= 20  # enough for a whole window on some stream
 
 
 def composed(capacity, sampler, gamma=None, n_step=1, frame_stack=None, slices=None, **options):
