@@ -76,7 +76,8 @@ def require_docstring(app, what, name, value, options, lines):
 
 
 def require_every_public_name(app, env):
-    described = env.get_domain("py").objects
+    described = set(env.get_domain("py").objects)
+    described |= {name.rpartition(".")[2] for name in described}  # indexes have no public module
     for line in (ROOT / "tests/public_names.txt").read_text().splitlines():
         name = re.match(r"[a-z0-9_.]*\w*", line)[0]  # a class comes with all its members
         # The learning helpers that the package also exports are described once.
