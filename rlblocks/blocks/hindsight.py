@@ -79,10 +79,8 @@ def _where(chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 def _checked(function: str, result: Any, old: Tensor) -> Tensor:
     """`result`, which has one entry a step, in the shape `[rows, steps, ...]` of `old`."""
-    result, shape = (
-        torch.as_tensor(result, device=old.device),
-        (old.shape[:2].numel(), *old.shape[2:]),
-    )
+    result = torch.as_tensor(result, device=old.device)
+    shape = (old.shape[:2].numel(), *old.shape[2:])
     if result.shape != shape and (result.shape != shape[:1] or result.numel() != old.numel()):
         raise ValueError(
             f"{function} must return one value for each of its {shape[0]} pairs of goals, of shape "

@@ -40,8 +40,7 @@ def choose_layout(
     if reading.reads_episode and join == "write":
         raise ValueError(
             f"one of {list(reading.readers)} reads whole episodes, which self-contained rows do "
-            "not "
-            'have; use join="read"'
+            'not have; use join="read"'
         )
     by_sampler = join is None and getattr(sampler, "slice_reader", None) is not None
     if reading.slicer is not None and (by_sampler or segment > 1 or join == "read"):

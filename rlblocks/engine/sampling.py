@@ -72,8 +72,7 @@ def _not_drawable(store: Store, slot: int) -> ValueError:
     else:
         reason = (
             f"slot {slot} holds no step whose whole window is held. Draw with table.random_slots "
-            "or "
-            'table.weighted, or build the buffer with join="write", where every held row is '
+            'or table.weighted, or build the buffer with join="write", where every held row is '
             "drawable"
         )
     return ValueError(f"a sampler's slots must be true in table.drawable, but {reason}")

@@ -90,12 +90,10 @@ def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | Non
 
 def remove(store: Store, ids: Any) -> None:
     """Empties the slots of the rows `ids`."""
-    slots, ledger, links, spare = (
-        store.locate(ids).view(-1),
-        store.ledger,
-        store.links,
-        store.capacity,
-    )
+    slots = store.locate(ids).view(-1)
+    ledger = store.ledger
+    links = store.links
+    spare = store.capacity
     if not slots.numel() or not store.steps.keys:
         return
     store.allow_holes()

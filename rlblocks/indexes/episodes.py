@@ -32,10 +32,8 @@ class EpisodeHeads:
 
     def draw(self, store: Store, count: int) -> Tensor:
         kernels, ledger, links = store.kernels, store.ledger, self._links
-        heads, fractions = (
-            kernels.random_members(ledger, self._heads, count),
-            kernels.random(ledger, count),
-        )
+        heads = kernels.random_members(ledger, self._heads, count)
+        fractions = kernels.random(ledger, count)
         return kernels.pick_steps(ledger, links, links.drawable.flags, heads, FUTURE, fractions)
 
     def clear(self) -> None:

@@ -57,10 +57,8 @@ class Membership:
 
     def update(self, store: Store, slots: Tensor, moved: bool) -> None:
         given = store.steps.read(store.kernels, slots, (self.field,))[0][self.field]
-        state, gate = (
-            (self.counts, self.values, self.groups),
-            store.gate if self._drawable else None,
-        )
+        state = (self.counts, self.values, self.groups)
+        gate = store.gate if self._drawable else None
         store.kernels.regroup(store.ledger, *state, slots, given.view(-1).long(), gate)
 
     def clear(self) -> None:

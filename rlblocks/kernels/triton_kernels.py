@@ -63,10 +63,8 @@ def draw(  # type: ignore[no-redef]
     arguments = tuple(tree.sums[::-1]), ledger.draws, slots, masses
     constants = {"STRATIFIED": stratified, "FAN_OUT": tree.fan_out}
     _launch(programs.draw_leaves, slots, _NODES_A_PROGRAM, *arguments, **constants)
-    least, weights = (
-        (tree.minima[-1] if tree.minima else masses).min(),
-        ledger.shared.one.new_empty(count),
-    )
+    least = (tree.minima[-1] if tree.minima else masses).min()
+    weights = ledger.shared.one.new_empty(count)
     _launch(
         programs.set_weights, slots, _ENTRIES_A_PROGRAM, weights, masses, least, beta, ledger.draws
     )

@@ -137,10 +137,8 @@ class Reading:
                 key = next(key for key in values if key in returned)
                 raise ValueError(f"{reader} and another write the same field, {label(key)}")
             returned = both
-        steps, wanted = (
-            window._steps,
-            (*returned, window._covered, window._end, *(window._changed or ())),
-        )
+        steps = window._steps
+        wanted = (*returned, window._covered, window._end, *(window._changed or ()))
         if self._left[0] != wanted or self._left[1] != steps.keys:
             left = wanted, steps.keys, self._left_to_read(steps, returned, window)
             if not torch.compiler.is_dynamo_compiling():
@@ -220,10 +218,8 @@ class Reading:
                     f"{reader} must relabel fields that the steps have, in their shapes; "
                     f"{label(key)} is {list(values.shape)}, not {wanted and list(wanted)}"
                 )
-        flags, changed = (
-            changed.get(window.names.terminated),
-            {**(window._changed or {}), **changed},
-        )
+        flags = changed.get(window.names.terminated)
+        changed = {**(window._changed or {}), **changed}
         if flags is not None and self._after:  # a new goal may end the episode sooner
             ended = flags[..., None].flatten(2)[:, centre:-1].ne(0).all(2).cumsum(1) > 0
             columns = torch.arange(width, device=flags.device).minimum(

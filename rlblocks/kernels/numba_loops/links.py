@@ -131,10 +131,8 @@ def _review(links_at: int, slot: int, chain: np.ndarray, out: np.ndarray, touche
 @compiled
 def review(links_at: int, slots_at: int, count: int, out: np.ndarray) -> int:
     """Returns how many slots it wrote to `out`."""
-    chain, touched = (
-        np.empty(2 * (i64(links_at)[BEFORE] + i64(links_at)[AFTER]) + 1, np.int64),
-        count,
-    )
+    chain = np.empty(2 * (i64(links_at)[BEFORE] + i64(links_at)[AFTER]) + 1, np.int64)
+    touched = count
     for i in range(count):
         out[i] = i64(slots_at)[i]
     for i in range(count):

@@ -55,10 +55,8 @@ def discounted_sum(
             factor, going_on = gamma ** float(step), False
             for i in range(count):
                 slot = places[step * count + i]
-                real, value = (
-                    slot != places[(step - 1) * count + i],
-                    f32(field_at + slot * stride)[k],
-                )
+                real = slot != places[(step - 1) * count + i]
+                value = f32(field_at + slot * stride)[k]
                 totals[i], going_on = totals[i] + (factor * value if real else 0.0), going_on | real
             if not going_on:
                 break
