@@ -12,7 +12,7 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BUILD_SITE)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The manual as a site. A broken link or an undocumented public name fails it, and so `make test`.
 docs: .venv/docs.installed
@@ -41,7 +41,7 @@ test-newest: RESOLUTION = highest
 test-lowest test-newest: test-%: | $(UV)
 	$(UV) venv --quiet --allow-existing $(WITH) $(VERSIONS)/$*
 	$(UV) pip install --quiet --upgrade --resolution $(RESOLUTION) --python $(VERSIONS)/$* \
-		-r pyproject.toml --extra fast --extra gymnasium -r requirements/versions.txt
+		-r pyproject.toml --extra fast --extra compress --extra gymnasium -r requirements/versions.txt
 	$(UV) pip freeze --python $(VERSIONS)/$* | grep -E '^(torch|numpy|attrs|numba|gymnasium)=='
 	PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(VERSIONS)/$*/bin/python -m pytest $(CORE_TESTS)
 	PYTHONPATH=$(CURDIR) $(VERSIONS)/$*/bin/python -m pytest tests/adapters/test_gymnasium.py

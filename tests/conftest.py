@@ -27,3 +27,9 @@ def kit(request, backend):
     from tests.behaviour.kit import Kit
 
     return Kit(request.config.getoption("--device"), backend)
+
+
+def pytest_collection_modifyitems(items):
+    """The files that take longest go first, so that neither worker is left alone with one."""
+    slow = "test_in_own_process.py", "test_shards.py", "test_tutorials.py", "test_benchmarks.py"
+    items.sort(key=lambda item: item.path.name not in slow)
