@@ -67,6 +67,20 @@ STUDIES: dict[str, tuple[str, dict[str, Any], list[tuple[Any, int]]]] = {
     ),
 }
 
+PRESETS = [
+    "fifo",
+    "reservoir",
+    "surprise",
+    "reward",
+    "coverage",
+    "dual_memory",
+    "task_balanced",
+    "unlimited",
+    "arrival_surprise",
+    {"use": "dual_memory", "name": "dual, return", "keep": "return", "gamma": 0.9},
+    {"use": "dual_memory", "name": "dual, coverage", "keep": "coverage", "refresh": 4},
+]
+
 
 def evidence(study: str, out: Path, workers: int | None) -> Results:
     curriculum, changes, methods = STUDIES[study]
@@ -113,7 +127,14 @@ def main() -> None:
     parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
     parser.add_argument("--out", type=Path, default=Path("results/lifelong"))
     parser.add_argument("--update-docs", action="store_true")
+    parser.add_argument("--presets", action="store_true", help="compare the other presets instead")
     options = parser.parse_args()
+    if options.presets:
+        for name in ("minigrid-small", "minigrid-hard", "minigrid-unbalanced"):
+            experiment = load_experiment(name, buffers=PRESETS, seeds=range(10))
+            results = run(experiment, options.out / f"presets-{name}", workers=options.workers)
+            print(f"\n{name}\n\n{results.table('unlimited')}", flush=True)
+        return
     found = {study: evidence(study, options.out, options.workers) for study in STUDIES}
     report(found, options.update_docs)
 
