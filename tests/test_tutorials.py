@@ -54,7 +54,7 @@ def write_your_own(output, names):
 
 def lifelong_experiment(output, names):
     results = names["results"]
-    assert list(results.buffers) == ["fifo", "keep_endings"]
+    assert list(results.buffers) == ["fifo", "lifelong", "keep_endings", "anchored"]
     assert results.success("keep_endings").shape == (1, 2, 2)
     assert is_picture(re.search("Figure: (.*)", output)[1])
 

@@ -23,7 +23,7 @@ from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import as_truncated, check_flags, episode_ends
 from rlblocks.time.reading import Reading
 from rlblocks.time.streams import Streams
-from rlblocks.time.waiting import ENDED, POSITION, Waiting, waiting_steps
+from rlblocks.time.waiting import ENDED, MOST_IDLE_BYTES, POSITION, Waiting, waiting_steps
 from rlblocks.time.window import Window
 
 _BYTES_AT_ONCE = 2**24  # of the windows that are read together
@@ -113,12 +113,12 @@ class Staged:
             if self.reach.crosses:
                 kernels.remember_steps(None, counts, streams, ending, numbers, breaks, None)
 
-        return Offer(
-            closed.rows,
-            marks=closed.marks,
-            remember=remember,
-            step_ids=lambda ids: kernels.spread_ids(ids, closed.places, base, count),
-        )
+        def step_ids(ids: Tensor) -> Tensor:
+            if count * waiting.row_bytes > MOST_IDLE_BYTES:  # gives the call's room back
+                self.reserve(1)
+            return kernels.spread_ids(ids, closed.places, base, count)
+
+        return Offer(closed.rows, marks=closed.marks, remember=remember, step_ids=step_ids)
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
         """Takes in the streams' last steps once more, now as the ends of their episodes."""

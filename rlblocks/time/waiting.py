@@ -17,7 +17,7 @@ from rlblocks.table.store import Store
 
 POSITION, ENDED = ("", "position"), ("", "ended")
 """Keys that no step has, for its number in its episode and whether it is the last."""
-_MOST_IDLE_BYTES = 2**25
+MOST_IDLE_BYTES = 2**20
 
 
 def waiting_steps(counts: Tensor, depth: int) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ class Waiting:
         has = storage.count - self.base
         wasteful = (
             self._store.on_host
-            and (has - max(room, stream_count)) * self.row_bytes > _MOST_IDLE_BYTES
+            and (has - max(room, stream_count)) * self.row_bytes > MOST_IDLE_BYTES
         )
         if self.base == (stream_count + 1) * self.depth and has >= room and not wasteful:
             return

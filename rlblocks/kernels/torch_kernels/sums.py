@@ -22,7 +22,7 @@ def weigh(
 ) -> None:
     """Sets the mass of `slots` to `(values + eps) ** alpha`, and updates the paths above them.
 
-    `values` (1 if `None`) and `gate` (no mass where false, as at the spare slot) are by slot.
+    `values` (1 if `None`) and `gate` (no mass where false) are by slot.
     Slots may repeat.
     """
     if values is None:
@@ -30,9 +30,8 @@ def weigh(
     else:
         mass = take(values, slots).add_(eps).pow_(alpha).clamp_(LEAST_MASS, MOST_MASS)
     by_node, _, spare_leaf = tree.views()
-    if gate is not None:
-        put(tree.sums[0], slots, mass * take(gate, slots))
-    elif is_dynamo_compiling():  # where a write through a view would copy the whole level
+    mass = mass if gate is None else mass * take(gate, slots)
+    if is_dynamo_compiling():  # where a write through a view would copy the whole level
         put(tree.sums[0], slots, mass * (slots < tree.count))
     else:
         put(tree.sums[0], slots, mass)
