@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from multiprocessing import AuthenticationError
 from pathlib import Path
 
@@ -239,15 +240,21 @@ def test_when_the_owner_ends_its_writers_raise_and_leave_nothing(how):
 def test_a_dropped_buffer_is_freed_with_its_threads_and_nothing_had_a_name_or_a_port():
     def use_and_drop():
         def open_files():
-            paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-            return {os.readlink(path) for path in paths}
+            names = set()
+            for path in Path("/proc/self/fd").iterdir():
+                with suppress(FileNotFoundError):  # the owner's threads close files meanwhile
+                    names.add(os.readlink(path))
+            return names
 
         before = open_files()
         buffer = presets.fifo(10, backend="torch")
         writer, alive = buffer.writer(), weakref.ref(buffer)
         walk(writer, 0, 3)
+        opened = open_files() - before
         unix = Path("/proc/net/unix").read_text().split()
-        for name in open_files() - before:
+        kept = opened & open_files()
+        assert kept
+        for name in kept:
             assert name.endswith("(deleted)") or name[len("socket:[") : -1] in unix
         del buffer
         gc.collect()
