@@ -13,7 +13,7 @@ import pytest
 
 import rlblocks
 from rlblocks.checkpoint.file import StoredTensor
-from tests.checkpoints.raw import assert_same
+from tests.checkpoints.raw import assert_same, same
 from tests.checkpoints.runs import BACKENDS, INDEXED, build, held, started
 
 PACKAGE = str(Path(rlblocks.__file__).parent)
@@ -57,14 +57,6 @@ def moments(call, covered):
     firsts = [lines.index(place) for place in chosen if THOROUGH]
     covered.update(() if THOROUGH else chosen)
     return sorted({*chosen.values(), *firsts})
-
-
-def same(one, other):
-    try:
-        assert_same(one, other)
-    except AssertionError:
-        return False
-    return True
 
 
 def outlook(buffer, rows):

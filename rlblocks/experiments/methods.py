@@ -71,7 +71,7 @@ class Method:
             named = str(spec.get("name")) in built_in_methods()
             method = cls.parse(spec.get("use", spec["name"] if named else "fifo"))
         agent, name = spec.get("agent", {}), str(spec.get("name") or method.name)
-        if isinstance(agent, Mapping) and not agent.keys() & {"use", "name"}:
+        if is_only_options(agent):
             return attrs.evolve(method, name=name, agent_options=dict(agent))
         return attrs.evolve(method, name=name, own_agent=parse_agent(agent))
 
@@ -108,6 +108,11 @@ class Method:
 def parse_buffer(spec: Any) -> Recipe:
     """A buffer, or a built-in method with its buffer's options."""
     return Recipe.parse(spec, "buffer", built_in_methods())
+
+
+def is_only_options(agent: Any) -> bool:
+    """Whether `agent` is a table that names no agent, and so changes the one at hand."""
+    return isinstance(agent, Mapping) and not agent.keys() & {"use", "name"}
 
 
 def parse_agent(spec: Any) -> Recipe:

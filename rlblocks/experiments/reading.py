@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import attrs
 
 from rlblocks.experiments.curricula import CURRICULA
 from rlblocks.experiments.experiment import Experiment, from_table
-from rlblocks.experiments.methods import parse_agent
+from rlblocks.experiments.methods import is_only_options, parse_agent
 from rlblocks.experiments.names import unknown
 
 _DEEPEST = 32
@@ -52,7 +51,7 @@ def _extend(table: dict[str, Any]) -> dict[str, Any]:
     if name is not None and str(name) not in CURRICULA:
         raise unknown("curriculum", name, CURRICULA)
     base, agent = CURRICULA.get(name, {}), table.get("agent", {})
-    is_default = isinstance(agent, dict) and not agent.keys() & {"use", "name"}
+    is_default = is_only_options(agent)
     if strays := [key for key in known if is_default and key in agent and key != "device"]:
         raise ValueError(f"{strays[0]!r} is not an agent key: move it above the first [section]")
     return _merged(base, table)
@@ -65,7 +64,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = {**base, **changes}
     if "agent" in base and "agent" in changes:
         was, now = parse_agent(base["agent"]), changes["agent"]
-        if isinstance(now, Mapping) and not now.keys() & {"use", "name"}:
+        if is_only_options(now):
             merged["agent"] = attrs.evolve(was, options={**was.options, **now})
         elif (now := parse_agent(now)).factory is was.factory:
             merged["agent"] = attrs.evolve(now, options={**was.options, **now.options})

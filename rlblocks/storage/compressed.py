@@ -67,16 +67,14 @@ class Compressed:
 
     def is_whole(self) -> bool:
         """Whether every row can be read. Takes a pass over them."""
+        return all(map(self._is_readable, self.blocks))
+
+    def _is_readable(self, block: Any) -> bool:
+        width = self._width
+        if type(block) is not bytes or len(block) > width:
+            return False
         try:
-            return all(
-                type(block) is bytes
-                and self._width
-                in (
-                    len(block),
-                    len(block) < self._width and len(self._decompress(block, self._width)),
-                )
-                for block in self.blocks
-            )
+            return len(block) == width or len(self._decompress(block, width)) == width
         except self._error:
             return False
 

@@ -54,13 +54,14 @@ def put(target: Any, index: Tensor, values: Any) -> None:
 def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
     """`chosen` where `condition` holds on the leading axes, else `other`, zeros or `None`."""
     if isinstance(chosen, np.ndarray):
-        return np.where(_widened(condition, chosen).numpy(), chosen, other)
-    condition = _widened(condition, chosen)
+        return np.where(widened(condition, chosen).numpy(), chosen, other)
+    condition = widened(condition, chosen)
     other = as_bits(chosen).new_zeros(()) if other is None else as_bits(other)
     return _typed(torch.where(condition, as_bits(chosen), other), chosen.dtype)
 
 
-def _widened(condition: Tensor, values: Any) -> Tensor:
+def widened(condition: Tensor, values: Any) -> Tensor:
+    """With trailing axes of 1, to broadcast against `values`."""
     missing = values.ndim - condition.ndim
     return condition.reshape(condition.shape + (1,) * missing) if missing else condition
 

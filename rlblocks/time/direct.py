@@ -56,7 +56,7 @@ class Direct:
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
         def remember(_: Tensor) -> None:
-            truncate_newest(self.store, self.time, self.streams, streams)
+            end_newest(self.store, self.time, self.streams, streams)
             self.streams.reset("newest", streams)
 
         return Offer(None, remember=remember)
@@ -82,10 +82,13 @@ def _batched(field: Field) -> str:
     return f"[{', '.join(['batch', *map(str, field.shape)])}]"
 
 
-def truncate_newest(
+def end_newest(
     store: Store, time: TimeFields, state: Streams, streams: Tensor, in_slice: bool = False
-) -> Tensor:
-    """Marks the streams' newest rows as truncated, and returns their slots. Part of a change."""
+) -> Tensor | None:
+    """Makes the streams' newest rows end their episodes, as truncated. Part of a change.
+
+    Where steps are linked, returns the slots that may have become drawable.
+    """
     steps = store.steps
     slots = store.kernels.locate(store.ledger, state.arrays["newest"][streams])[0]
     stored = tuple(name for name in flag_names(time) if name in steps.storage.tensors)
@@ -94,4 +97,7 @@ def truncate_newest(
         if in_slice:
             flags, target = {name: flag[:, -1] for name, flag in flags.items()}, target[:, -1]
         put(target, slots, as_truncated(time, flags))
-    return slots
+    if store.links is None:
+        return None
+    store.links.ended.index_fill_(0, slots, True)
+    return store.kernels.review(store.ledger, store.links, slots)

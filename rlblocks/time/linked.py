@@ -14,7 +14,7 @@ from rlblocks.storage.indexing import chosen_first, pick, take
 from rlblocks.storage.nesting import Key, keys_under, renamed
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
-from rlblocks.time.direct import Offer, truncate_newest, try_readers
+from rlblocks.time.direct import Offer, end_newest, try_readers
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import check_flags, episode_ends
 from rlblocks.time.reading import Reading
@@ -105,13 +105,9 @@ class Linked:
         return ids if sources is None else store.kernels.spread_ids(ids, sources, 0, count)
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
-        store, links = self.store, self.store.links
-        assert links is not None
-
-        def remember(_: Tensor) -> Tensor:
-            slots = truncate_newest(store, self.time, self.streams, streams)
-            links.ended.index_fill_(0, slots, True)
+        def remember(_: Tensor) -> Tensor | None:
+            changed = end_newest(self.store, self.time, self.streams, streams)
             self.streams.reset("length", streams)
-            return store.kernels.review(store.ledger, links, slots)
+            return changed
 
         return Offer(None, remember=remember)

@@ -18,7 +18,7 @@ from rlblocks.storage.nesting import Key, label
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
 from rlblocks.time.closed import ManyRows
-from rlblocks.time.direct import Offer, truncate_newest, try_readers
+from rlblocks.time.direct import Offer, end_newest, try_readers
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import as_truncated, check_flags, episode_ends
 from rlblocks.time.reading import Reading
@@ -150,15 +150,12 @@ class Staged:
             if not streams.shape[0]:
                 return None
             in_slice = self.reading.slicer is not None and self._segment is None
-            slots = truncate_newest(store, time, state, streams, in_slice)
+            changed = end_newest(store, time, state, streams, in_slice)
             if self.reach.crosses:
                 store.kernels.keep_waiting(storage, streams, numbers, waiting.base, waiting.depth)
             for name in ("newest", "length", *["steps"] * discard):
                 state.reset(name, named)
-            if store.links is None:
-                return None
-            store.links.ended.index_fill_(0, slots, True)
-            return store.kernels.review(store.ledger, store.links, slots)
+            return changed
 
         if closed is None:
             return Offer(None, remember=remember)

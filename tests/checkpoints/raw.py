@@ -47,3 +47,11 @@ def assert_same(got, expected, where="tree"):
         assert_same(got.tolist(), expected.tolist(), where)
     else:
         assert got == expected or (got != got and expected != expected), where
+
+
+def same(one, other):
+    try:
+        assert_same(one, other)
+    except AssertionError:
+        return False
+    return True

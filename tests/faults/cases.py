@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map
 
 import rlblocks as rl
 from rlblocks import presets
-from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import BACKENDS, shown
 
 THOROUGH = bool(os.environ.get("RLBLOCKS_THOROUGH"))
@@ -203,14 +202,6 @@ def outlook(kind, buffer):
     sample = sampled(buffer, 20)
     rows, streams = steps_for(kind, 90, 12)
     return state, sample, buffer.extend(rows, streams), shown(buffer.contents())
-
-
-def same(one, other):
-    try:
-        assert_same(one, other)
-    except AssertionError:
-        return False
-    return True
 
 
 def as_tensors(tree):

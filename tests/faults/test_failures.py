@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rlblocks as rl
+from tests.checkpoints.raw import same
 from tests.faults import cases
-from tests.faults.cases import KINDS, SWEPT_BACKENDS, THOROUGH, outlook, same
+from tests.faults.cases import KINDS, SWEPT_BACKENDS, THOROUGH, outlook
 
 PACKAGE = str(Path(rl.__file__).parent)
 NUMPY_ALLOCATORS = ("empty", "zeros", "full", "array", "fromiter", "concatenate", "logical_or")

@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlblocks as rl
-from tests.checkpoints.raw import assert_same
+from tests.checkpoints.raw import assert_same, same
 from tests.faults import cases
-from tests.faults.cases import KINDS, SWEPT_BACKENDS, outlook, same
+from tests.faults.cases import KINDS, SWEPT_BACKENDS, outlook
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 import rlblocks as rl
-from tests.checkpoints.raw import assert_same
+from tests.checkpoints.raw import assert_same, same
 from tests.faults import cases
-from tests.faults.cases import KINDS, SWEPT_BACKENDS, THOROUGH, outlook, same
+from tests.faults.cases import KINDS, SWEPT_BACKENDS, THOROUGH, outlook
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # torch warns of most of these tensors
 

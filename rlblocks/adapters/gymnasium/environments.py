@@ -4,7 +4,6 @@ Each kind has `reset`, which returns the streams to cut; `prepare`, which comes 
 copies the action; and `writes`, which turns the step's outcome into what the buffer is told.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 
 from rlblocks.adapters.common import map_leaves, per_row, to_numpy
 from rlblocks.adapters.observations import as_columns, copied, rows_that_differ
+from rlblocks.checks import warn
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("NextStep", "SameStep", "Disabled")
 _NOT_RESET = "call reset() on the Recorder before step()"
@@ -150,11 +150,10 @@ class Vector:
             return None, None
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"environment {lost.argmax()} was truncated and reset in the same step, and its "
                 "info has no 'final_obs'. Such steps are left out, and their episodes end a step "
-                "early; terminated steps are stored",
-                stacklevel=4,
+                "early; terminated steps are stored"
             )
         return ~lost, self.streams[lost]
 

@@ -1,6 +1,5 @@
 """The wrapper that users hold: it steps the environment, and writes the rows."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,6 +12,12 @@ from rlblocks.adapters.gymnasium.stacked_frames import (
     newest_in_stack,
 )
 from rlblocks.adapters.observations import STEP_FIELDS, as_field, copied, declared_fields
+from rlblocks.checks import warn
+
+_STACKS_OF_STACKS = (
+    "the environment stacks frames and so does the buffer (frame_stack), which gives stacks "
+    "of stacks; pass newest_frame=True to the Recorder, so that each frame is stored once"
+)
 
 
 class Recorder:
@@ -61,7 +66,7 @@ class Recorder:
         stacks = any(isinstance(each, FrameStack) for each in getattr(buffer, "readers", ()))
         if stacks and not newest_frame:
             if has_stacking_wrapper(env):
-                _warn_of_stacks(stacklevel=3)
+                warn(_STACKS_OF_STACKS)
             else:
                 self._watch = StackWatch()
 
@@ -152,12 +157,4 @@ class Recorder:
         if watch.finished:
             self._watch = None
         if found:
-            _warn_of_stacks(stacklevel=5)
-
-
-def _warn_of_stacks(stacklevel: int) -> None:
-    warnings.warn(
-        "the environment stacks frames and so does the buffer (frame_stack), which gives stacks "
-        "of stacks; pass newest_frame=True to the Recorder, so that each frame is stored once",
-        stacklevel=stacklevel,
-    )
+            warn(_STACKS_OF_STACKS)

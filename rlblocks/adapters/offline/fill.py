@@ -1,7 +1,6 @@
 """Checks a whole dataset, and then writes it to a buffer."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -12,6 +11,7 @@ from rlblocks.adapters.observations import as_field, declared_fields
 from rlblocks.adapters.offline.files import as_tree, located, minari_folder, opened
 from rlblocks.adapters.offline.layouts import Layouts
 from rlblocks.adapters.offline.steps import Steps, read, require_rows, require_shapes
+from rlblocks.checks import warn
 from rlblocks.extras import import_extra
 
 
@@ -81,7 +81,7 @@ def _fill(
             "raise its capacity to keep them all"
         )
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warn(note)
     return written
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlblocks.adapters.common import leaves, map_leaves
+from rlblocks.adapters.common import leaves, take
 from rlblocks.adapters.offline.arrays import NAMES, Arrays, as_flags
 from rlblocks.adapters.offline.files import entry, located
 from rlblocks.adapters.offline.steps import Steps, require_rows
@@ -96,8 +96,8 @@ class Layouts:
         require_rows({"obs": obs}, needed, f"{count} steps in {episodes} episodes need {needed}")
         for number in range(episodes):
             start, stop = edges[number : number + 2]
-            episode = _between(steps, start, stop) | {"terminal": terminal[number]}
-            episode["obs"] = _between(obs, start + number, stop + number + 1)
+            episode = take(steps, slice(start, stop)) | {"terminal": terminal[number]}
+            episode["obs"] = take(obs, slice(start + number, stop + number + 1))
             yield self._episode(episode, f"episode {number}")
 
     def _episode(self, group: Mapping[str, Any], where: str) -> Steps:
@@ -179,7 +179,3 @@ def _as_mapping(episode: Any) -> Mapping[str, Any]:
     if isinstance(parts, list) and np.ndim(found.get("terminated", ())) == 0:  # d3rlpy's tuples
         found["observations"] = tuple(parts)
     return found
-
-
-def _between(tree: Any, start: int, stop: int) -> Any:
-    return map_leaves(lambda leaf: leaf[start:stop], tree)

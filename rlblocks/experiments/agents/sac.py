@@ -15,7 +15,7 @@ from torch.distributions import Normal
 from rlblocks.experiments.agents.batches import Transitions
 from rlblocks.experiments.agents.retention import Anchors, Consolidation, loss_function
 from rlblocks.experiments.names import count, layer_sizes, number
-from rlblocks.learning import policy_distillation, td_targets
+from rlblocks.learning import policy_distillation, soft_update, td_targets
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _FIRST_TEMPERATURE = 0.1
@@ -142,8 +142,7 @@ class SAC:
         loss.backward()
         self._consolidation.adjust_gradient()
         self._optimizer.step()
-        for target, source in zip(self._targets.layers, self.critics.layers, strict=True):
-            target.lerp_(source.detach(), self._tau)
+        soft_update(self.critics, target_model=self._targets, tau=self._tau)
         errors = errors.detach().mean(0)
         if self._anchors:
             anchors = anchors.lerp(policy.detach(), rates[:, None])

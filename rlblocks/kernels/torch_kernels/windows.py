@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlblocks.kernels.structures import ANY, FINAL, Ledger, Links
 from rlblocks.kernels.torch_kernels.links import walk
-from rlblocks.storage.indexing import concatenate, put, take
+from rlblocks.storage.indexing import concatenate, put, take, widened
 from rlblocks.storage.nesting import Key
 
 
@@ -31,10 +31,6 @@ def _beyond(places: Tensor) -> Tensor:
     return places[1:] == places[:-1]
 
 
-def _widened(flags: Tensor, values: Tensor) -> Tensor:
-    return flags.view(flags.shape + (1,) * (values.ndim - flags.ndim))
-
-
 def discounted_sum(
     storage: Any, key: Key, places: Tensor, start: int, steps: int, gamma: float, stop: Key | None
 ) -> Tensor:
@@ -45,11 +41,11 @@ def discounted_sum(
     places = places[start : start + steps]
     values = take(storage[key], places)
     powers = gamma ** torch.arange(steps, dtype=torch.float64, device=places.device)
-    terms = values * _widened(powers, values)
-    terms[1:].masked_fill_(_widened(_beyond(places), values), 0)
+    terms = values * widened(powers, values)
+    terms[1:].masked_fill_(widened(_beyond(places), values), 0)
     if stop is not None:
         stopped = take(storage[stop], places[:-1]).ne(0).cumsum(0) > 0
-        terms[1:].masked_fill_(_widened(stopped, values), 0)
+        terms[1:].masked_fill_(widened(stopped, values), 0)
     return terms.sum(0).to(torch.promote_types(values.dtype, torch.float32))  # float16 may overflow
 
 
@@ -65,7 +61,7 @@ def discount(
     if steps == 1:
         return going_on.float().mul_(gamma)
     factors = gamma ** (steps - _beyond(places).sum(0, dtype=torch.float64))
-    return _widened(factors.float(), going_on) * going_on
+    return widened(factors.float(), going_on) * going_on
 
 
 def stack(
