@@ -44,7 +44,7 @@ class NStep:
             last: Any = self.from_last
             if last is None:
                 last = [name for name in window.fields if name[:5] == "next_"]
-            flags = [names.terminated, names.truncated] if names.truncated else [names.terminated]
+            flags = names.terminated, names.truncated or names.terminated
             window.cover(self.n, (names.next_obs, *flags, *last))
         for name in self.sums:
             row[name] = window.discounted_sum(name, self.gamma, self.n)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlblocks.batch import Episode
 from rlblocks.engine import forks, updates, writing
+from rlblocks.engine.fused import Fused
 from rlblocks.engine.layout import Layout
 from rlblocks.engine.listeners import Listeners
 from rlblocks.engine.replay import Replay
@@ -56,6 +57,9 @@ class Engine:
             self.joiner = Direct(*parts) if layout is Layout.DIRECT else Linked(*parts)
         else:
             self.joiner = Staged(*parts, segment if layout is Layout.SEGMENTS else None)
+        self._fused = None
+        if hasattr(store.kernels, "WritePlan") and not isinstance(self.joiner, Staged):
+            self._fused = Fused(store, self.view, self.joiner)
         self.joins_steps = reading.joins or store.links is not None
         self._fixed = flag_names(time) if self.joins_steps else []
         self._fixed += [time.obs, time.next_obs] * bool(store.links and store.links.shares_frames)
@@ -77,10 +81,19 @@ class Engine:
         store = self.store
         if self._process != forks.process:
             self.note_change()
+        fused = self._fused if store.on_host and mask is None else None
+        if fused and type(data) is dict:
+            ids = self._write_fused(fused, data, single, streams, eviction)
+            if ids is not None:
+                return ids
         schema = store.schema or Schema.infer(
             data, single, store.declared, store.columns, store.reward
         )
         rows = writing.parse(store, schema, data, single)
+        if fused and not (rows.plain or rows.carried):  # but they may be plain now
+            ids = self._write_fused(fused, rows.values, single, streams, eviction)
+            if ids is not None:
+                return ids
         count, order = rows.count, None
         if type(streams) is not int or not 0 <= streams < self.streams.count:
             streams = self.streams.numbers(streams, count)
@@ -92,6 +105,23 @@ class Engine:
         if order is None or single:
             return ids
         return ids.new_full((count,), -1).scatter_(0, order, ids)
+
+    def _write_fused(
+        self, fused: Fused, data: dict[Any, Any], single: bool, streams: Any, eviction: Any
+    ) -> Tensor | None:
+        store = self.store
+        if store.changes is not None:
+            self.listeners.tell(store, self.view)
+        bound, draws = store.id_bound, store.draws.item()
+        try:
+            ids = fused.write(data, single, streams, eviction)
+        except BaseException as error:
+            if store.unfinished is None and store.id_bound == bound:
+                self._after_refusal(error, store.steps, draws)
+            raise
+        if store.changes:
+            self.listeners.tell(store, self.view)
+        return ids
 
     def _unmasked(self, rows: Incoming, streams: Any, mask: Any) -> tuple[Incoming, Any, Any]:
         """The rows that count, their streams, and where they stood if any were left out."""

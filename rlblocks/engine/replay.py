@@ -128,7 +128,7 @@ class Replay:
 
     def _read_or_zeros(self, slots: Tensor) -> Batch:
         store, kernels = self.store, self.store.kernels
-        weights = kernels.repeat(store.ledger.shared.one, slots.shape[0])
+        weights = kernels.ones(store.ledger, slots.shape[0])
         if store.on_host and kernels.first_bad_draw(store.ledger, store.gate, slots, weights) < 0:
             return self._read(slots, weights, None, self._on_read)
         void = kernels.undrawable(store.ledger, store.gate, slots)
@@ -140,7 +140,7 @@ class Replay:
         store, held = self.store, self.store.step_slots()
         values = store.steps.read(store.kernels, held, store.steps.keys)[0]
         values |= {name: column.values[held] for name, column in store.columns.items()}
-        weights = store.kernels.repeat(store.ledger.shared.one, len(held))
+        weights = store.kernels.ones(store.ledger, len(held))
         return Batch(nest(values), store.ledger.ids[held], weights)
 
     def episode_ids(self) -> list[Tensor]:
@@ -158,7 +158,7 @@ class Replay:
         store, steps, parts = self.store, self.store.steps, []
         for slots in episodes.held_runs(store, ids):
             values = steps.as_given(steps.read(store.kernels, slots, steps.keys)[0])
-            weights = store.kernels.repeat(store.ledger.shared.one, len(slots))
+            weights = store.kernels.ones(store.ledger, len(slots))
             parts.append(Episode(values, take(store.ledger.ids, slots), weights))
         return parts  # type: ignore[return-value]
 

@@ -28,7 +28,7 @@ def draw(
     if slots.shape != (count,):
         raise ValueError(f"a sampler's slots must have shape [{count}], got {list(slots.shape)}")
     if weights is None:
-        weights, known_weights = kernels.repeat(ledger.shared.one, count), RIGHT
+        weights, known_weights = kernels.ones(ledger, count), RIGHT
     else:
         known_weights = kernels.trust(ledger, "weights", weights)
         if known_weights == UNKNOWN:

@@ -21,13 +21,13 @@ from rlblocks.view import TableView
 
 def parse(store: Store, schema: Schema, data: Any, single: bool) -> Incoming:
     """Checks steps against the fields. The priorities that they carry are not yet screened."""
-    values, carried, count = schema.parse(data, single)
-    rows = Incoming(values, schema.fields, count, store.device, single)
+    rows = store.kernels.parse_rows(schema, data, single, store.device)
     if schema.objects and store.copy_objects:
-        values.update({key: copied(values[key]) for key in schema.objects})
+        rows.values.update({key: copied(rows.values[key]) for key in schema.objects})
     if store.rows_exposed:
         rows.detach_from(store.steps.storage)
-    if carried:
+    if rows.carried:
+        carried, count = rows.carried, rows.count
         given = {name: as_reals(name, value, store.device) for name, value in carried.items()}
         for name, priorities in given.items():
             if priorities.shape not in ((count,), (count, 1), () if single else (count,)):
@@ -52,6 +52,32 @@ def write(store: Store, view: TableView, schema: Schema, offer: Offer, eviction:
         none = ledger.ids.new_empty(0)
         store.commit(_carry_out, store, schema, offer, (none, none, ()), None, {})
         return none
+    priorities, slots, known = ask_blocks(store, view, incoming, eviction)
+    admission = kernels.admit(
+        ledger,
+        slots,
+        incoming.count,
+        incoming.mask,
+        known == RIGHT and store.in_ring_order,
+        getattr(eviction, "fills_room", False) is True,
+        store.freed is not None,
+        incoming.single,
+    )
+    if admission is None:
+        raise refusal(store, slots)
+    storage, (targets, ids, notes) = store.steps.storage, admission
+    start = notes[0]
+    if type(incoming) is ManyRows:
+        (incoming, targets), start = incoming.kept(storage, targets), -1
+    fields = targets, incoming.for_storage(storage, targets), incoming.count, incoming.single, start
+    store.commit(_carry_out, store, schema, offer, admission, fields, priorities)
+    return ids
+
+
+def ask_blocks(
+    store: Store, view: TableView, incoming: Incoming, eviction: Any
+) -> tuple[dict[str, Tensor], Tensor, int]:
+    """The newcomers' priorities, the slots that the policy names, and what is known of those."""
     rows = Rows(store, incoming)
     priorities: dict[str, Tensor] = {}
     if store.columns:
@@ -60,24 +86,30 @@ def write(store: Store, view: TableView, schema: Schema, offer: Offer, eviction:
             priorities[name] = _first_priorities(store, view, column, rows, incoming)
         rows.column = ""
     slots = eviction(rows, view)
-    known = kernels.trust(ledger, "placed", slots)
+    known = store.kernels.trust(store.ledger, "placed", slots)
     if known == UNKNOWN or slots.shape != (incoming.count,):
-        slots, known = _checked_slots(store, slots, incoming), UNKNOWN
-    ring, holes = known == RIGHT and store.in_ring_order, store.freed is not None
-    as_given = getattr(eviction, "fills_room", False) is True
-    admission = kernels.admit(ledger, slots, incoming.mask, ring, as_given, holes, incoming.single)
-    if admission is None:
-        last = store.capacity - 1
-        raise ValueError(
-            f"an eviction policy's slots must be from 0 to {last}, or -1 to reject a row; got "
-            f"{slots[kernels.first_outside(slots, -1, last)].item()}"
+        return priorities, _checked_slots(store, slots, incoming), UNKNOWN
+    return priorities, slots, known
+
+
+def refusal(store: Store, slots: Tensor) -> ValueError:
+    """Why a kernel would not write rows to the `slots` that a policy named."""
+    last = store.capacity - 1
+    position = store.kernels.first_outside(slots, -1, last)
+    if position < 0:
+        return ValueError("the rows or their streams changed while blocks were asked about them")
+    return ValueError(
+        f"an eviction policy's slots must be from 0 to {last}, or -1 to reject a row; got "
+        f"{slots[position].item()}"
+    )
+
+
+def set_first_priorities(store: Store, slots: Tensor, priorities: dict[str, Tensor]) -> None:
+    for name, given in priorities.items():
+        column = store.columns[name]
+        store.kernels.set_priorities(
+            store.ledger, column.values, column.highest, slots, given, True
         )
-    storage, targets, start = store.steps.storage, admission[0], admission[2][0]
-    if type(incoming) is ManyRows:
-        (incoming, targets), start = incoming.kept(storage, targets), -1
-    fields = incoming.for_storage(storage, targets), targets, start
-    store.commit(_carry_out, store, schema, offer, admission, fields, priorities)
-    return admission[1]
 
 
 def assign(store: Store, view: TableView, column: Column, rows: Rows) -> tuple[Tensor, bool]:
@@ -132,27 +164,25 @@ def _carry_out(
     schema: Schema,
     offer: Offer,
     admission: Admission,
-    fields: tuple[dict[Key, Any], Tensor, int] | None,
+    fields: tuple[Tensor, dict[Key, Any], int, bool, int] | None,
     priorities: dict[str, Tensor],
 ) -> Tensor | None:
     store.schema = schema
     rows, (slots, ids, notes), moved = offer.rows, admission, None
     if fields is not None and rows is not None:
-        values, targets, start = fields
+        targets, values, count, single, start = fields
         kernels, ledger, links = store.kernels, store.ledger, store.links
         store.id_bound += store.capacity
         store.in_ring_order &= notes[1]
         if values:  # the caller's own arrays, which a second run must not read
-            kernels.write_rows(store.steps.storage, targets, values, rows.single, start)
+            kernels.write_rows(store.steps.storage, targets, values, count, single, start)
             values.clear()
-        for name, given in priorities.items():
-            column = store.columns[name]
-            kernels.set_priorities(ledger, column.values, column.highest, slots, given, True)
+        set_first_priorities(store, slots, priorities)
         kernels.stamp(ledger, admission, offer.newest, offer.streams, rows.mask)
         report = bool(store.indexes or store.freed or store.changes is not None)
         if links is not None:
             moved = kernels.link(
-                ledger, links, slots, offer.marks, offer.streams, rows.mask, report
+                ledger, links, slots, rows.count, offer.marks, offer.streams, rows.mask, report
             )
         elif report or store.drawable:
             moved = slots

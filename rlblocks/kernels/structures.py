@@ -28,6 +28,7 @@ REMOVED = -(2**63)
 LEAST_MASS = 1e-300
 MOST_MASS = 1e290  # sums stay finite
 MOST_WEIGHT = torch.finfo(torch.float32).max
+_MOST_REUSED_BYTES = 2**20
 
 STEP, CONTEXT, FILLER = 0, 1, 2
 """What a slot holds: a step, a step that only leads up to others, or no step at all."""
@@ -87,6 +88,26 @@ def _level_sizes(leaves: int, fan_out: int) -> list[int]:
     return sizes
 
 
+class Reused(dict[tuple[Any, ...], tuple[Any, Any]]):
+    """By a purpose and a shape: an int64 tensor on the CPU that no block may see, and its address.
+
+    It is the same at each call, as making a tensor costs more than most compiled loops.
+    """
+
+    _bytes = 0
+
+    def __missing__(self, key: tuple[Any, ...]) -> tuple[Tensor, int]:
+        with torch.inference_mode(False):
+            tensor = torch.empty(key[1:], dtype=torch.int64, device="cpu")
+        entry, size = (tensor, tensor.data_ptr()), tensor.nbytes + 512
+        if size <= _MOST_REUSED_BYTES // 4:
+            if self._bytes + size > _MOST_REUSED_BYTES:
+                self.clear()
+                self._bytes = 0
+            self[key], self._bytes = entry, self._bytes + size
+        return entry
+
+
 class Ledger:
     """Which row is in which slot. Counters are 0-d tensors.
 
@@ -105,7 +126,7 @@ class Ledger:
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
         self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`
-        self.reused: dict[Any, Any] = {}  # see `numba_kernels.outputs`
+        self.reused = Reused()
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 
@@ -265,6 +286,7 @@ class Links:
         self, ledger: Ledger, reach: Reach, shares_frames: bool, drawable: SlotSet
     ) -> None:
         self.reach, self.shares_frames, self.drawable = reach, shares_frames, drawable
+        self.reused = ledger.reused
         self.before = reach.before + shares_frames  # in slots
         self.whole_episodes = True  # and not segments of them
         self.width = self.before + 1 + reach.after

@@ -76,7 +76,6 @@ class Storage:
         if sum(fields[key].nbytes for key in small) <= _LINES_BYTES or scalars == small:
             scalars = []
         small = [key for key in small if key not in scalars]
-        self.packed_keys, self.packed = small, np.empty((0, 0), np.uint8)  # their bytes by row
         groups = [group for group in (small, scalars) if group]
         groups += [[key] for key in numeric if key not in small and key not in scalars]
         self._fixed_bytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(objects))
@@ -116,8 +115,6 @@ class Storage:
         stride, offset = self._row_bytes(group), 0
         memory = host_bytes(count * stride, directory).reshape(count, stride)
         self.blocks.append((memory.ctypes.data, stride))
-        if group is self.packed_keys:
-            self.packed = memory
         for key in sorted(group, key=self._item_bytes, reverse=True):  # which aligns every field
             field = self.fields[key]
             assert field.dtype is not None

@@ -22,10 +22,11 @@ class Incoming:
 
     Attributes:
         mask: `None`, or off the CPU which rows are real. The others come last.
+        plain: Whether all values are known to be numpy's or Python's numbers.
         carried: By column, priorities that came with the rows; NaN where a row has none.
     """
 
-    __slots__ = ("carried", "count", "device", "fields", "mask", "single", "values")
+    __slots__ = ("carried", "count", "device", "fields", "mask", "plain", "single", "values")
 
     def __init__(
         self,
@@ -34,9 +35,10 @@ class Incoming:
         count: int,
         device: torch.device,
         single: bool = False,
+        plain: bool = False,
     ) -> None:
         self.values, self.fields, self.count = values, fields, count
-        self.device, self.single = device, single
+        self.device, self.single, self.plain = device, single, plain
         self.mask: Tensor | None = None
         self.carried = _NONE_CARRIED
 
@@ -50,8 +52,15 @@ class Incoming:
         return as_tensor(value[None] if self.single else value, self.device)
 
     def select(self, index: Tensor, mask: Tensor | None) -> "Incoming":
-        values = {key: take(self.tensor(key), index) for key in self.values}
-        rows = Incoming(values, self.fields, index.shape[0], self.device)
+        """Copies of the rows `index`, of which those in any `mask` are real."""
+        if self.plain:
+            at, values = index.numpy(), {}
+            for key, value in self.values.items():
+                array = np.asarray(value, NUMPY_DTYPES[self.fields[key].dtype])
+                values[key] = (array[None] if self.single else array).take(at, 0)
+        else:
+            values = {key: take(self.tensor(key), index) for key in self.values}
+        rows = Incoming(values, self.fields, index.shape[0], self.device, False, self.plain)
         rows.mask, rows.carried = mask, {n: take(v, index) for n, v in self.carried.items()}
         return rows
 
@@ -61,7 +70,9 @@ class Incoming:
         Rows that go to the spare slot among `slots` are not compressed.
         """
         values, arrays = self.values, storage.arrays
-        if len(arrays) == len(storage.keys) and _HOST_TYPES.issuperset(map(type, values.values())):
+        if len(arrays) == len(storage.keys) and (
+            self.plain or _HOST_TYPES.issuperset(map(type, values.values()))
+        ):
             return values
         ready: dict[Key, Any] = {}
         for key in storage.keys:
@@ -90,6 +101,6 @@ class Incoming:
             if isinstance(value, Tensor):
                 self.values[key] = value.clone()
             elif type(value) is np.ndarray and value.base is not None:
-                held = [storage.packed, *storage.objects.values(), *storage.arrays.values()]
+                held = [*storage.objects.values(), *storage.arrays.values()]
                 if any(np.may_share_memory(value, array) for array in held):
                     self.values[key] = value.copy()

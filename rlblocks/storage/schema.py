@@ -56,6 +56,7 @@ class Schema:
     columns: Collection[str]
     reward: str
     objects: list[Key] = attrs.field(init=False)
+    plans: dict[Any, Any] = attrs.field(init=False, factory=dict, eq=False)  # for kernels to keep
     _keys: tuple[Key, ...] = attrs.field(init=False)
     _expected: list[tuple[Any, ...]] = attrs.field(init=False)
     _last: tuple[int, list[tuple[Any, ...]]] = attrs.field(init=False, default=(-1, []), eq=False)

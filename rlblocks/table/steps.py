@@ -12,7 +12,7 @@ from rlblocks.kernels.structures import Links
 from rlblocks.storage.fields import Field
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import copied
-from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, names, nest, renamed
+from rlblocks.storage.nesting import Key, MissingFieldError, keys_under, label, names, nest, renamed
 
 
 class Steps:
@@ -42,6 +42,7 @@ class Steps:
         self.paths: dict[Key, tuple[Key, ...]] = {key: (key,) for key in fields}
         self.paths |= {name: keys_under(name, fields) for name in self.names}
         self._stacked: dict[Any, list[tuple[Any, ...]]] = {}
+        self._summed: dict[Any, list[tuple[Any, ...]]] = {}
         self._copied = [key for key in fields if copy_objects and fields[key].dtype is None]
 
     def __contains__(self, name: Key) -> bool:
@@ -54,10 +55,25 @@ class Steps:
         except KeyError:
             raise MissingFieldError(name, self.names) from None
 
-    def agents(self, flag: str) -> tuple[int, ...]:
-        """The shape of the field `flag` if it has one for each of several agents, else `()`."""
-        field = self.fields.get(flag)
-        return field.shape if field and field.shape and math.prod(field.shape) > 1 else ()
+    def summed(self, name: str, flag: str) -> list[tuple[Any, ...]]:
+        """Each key under `name`, with `flag` if both have an axis of agents and else `None`.
+
+        Raises `ValueError` for a field that has no sum.
+        """
+        found = self._summed.get(name)
+        if found is None:
+            found, flags = [], self.fields.get(flag)
+            agents = flags.shape if flags and math.prod(flags.shape) > 1 else ()
+            for key in self.keys_of(name):
+                field = self.fields[key]
+                if field.dtype is None or key in self.frames:
+                    raise ValueError(f"field {label(key)} holds objects or frames, and has no sum")
+                found.append(
+                    (key, flag if agents and field.shape[: len(agents)] == agents else None)
+                )
+            if not is_dynamo_compiling():
+                self._summed[name] = found
+        return found
 
     def stacked(self, name: str, next_name: str | None) -> list[tuple[Any, ...]]:
         """Each key under `name`: itself, the key that stores it, the way back to that slot if it is
@@ -101,7 +117,7 @@ class Steps:
         With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
         """
         ids, frames = self.ids if with_ids else None, self.frames
-        if not frames or not [key for key in frames if key in keys]:
+        if not frames or frames.keys().isdisjoint(keys):
             values, ids = kernels.gather_rows(self.storage, keys, ids, slots, rows)
         else:
             assert self.links is not None

@@ -94,6 +94,7 @@ class Store:
         self.ledger.draws.fill_(digest(("draws", seed)))
         # So that a refused call can take its random numbers back. A device's cannot be read.
         self.draws: Any = self.ledger.draws.numpy() if self.on_host else None
+        self._size: Any = self.ledger.size.numpy() if self.on_host else self.ledger.size
         self.columns = {n: Column(n, a, capacity, self.device) for n, a in priorities.items()}
         self.faults = Faults(self.device)
         self.links: Links | None = None
@@ -331,7 +332,7 @@ class Store:
     def count_drawable(self) -> int:
         """Waits for the device."""
         if self.gate is None:
-            return self.ledger.size.item()  # type: ignore[return-value]
+            return self._size.item()
         assert self.drawable is not None
         return int(
             self.kernels.total(self.drawable.tree) if self.on_host else self.drawable.count()

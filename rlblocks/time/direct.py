@@ -43,6 +43,7 @@ class Direct:
 
     def __init__(self, store: Store, reading: Reading, time: TimeFields, streams: Streams) -> None:
         self.store, self.reading, self.time, self.streams = store, reading, time, streams
+        self.flags: list[str] = []  # those that end an episode, which it need not know
 
     def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
         """Checks the fields of the first steps. Returns the table's room for them."""

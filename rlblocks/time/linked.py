@@ -10,7 +10,7 @@ from rlblocks.checks import warn
 from rlblocks.kernels.structures import FILLER
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
-from rlblocks.storage.indexing import chosen_first, pick, take
+from rlblocks.storage.indexing import replaced
 from rlblocks.storage.nesting import Key, keys_under, renamed
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
@@ -46,63 +46,45 @@ class Linked:
 
     def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
         store, state = self.store, self.streams.arrays
-        kernels, ledger = store.kernels, store.ledger
+        kernels, ledger, count = store.kernels, store.ledger, rows.count
         newest, lengths = state["newest"], state["length"]
-        ends, roles, step_ids = episode_ends(ledger, self.flags, rows), None, None
+        ends = episode_ends(ledger, self.flags, rows)
         follows, positions = kernels.number_steps(
-            ledger, newest, lengths, streams, ends, None, True
+            ledger, newest, lengths, streams, ends, None, count
         )
-        if store.steps.frames:
-            count, sources, fillers = rows.count, None, None
-            if self._needs_fillers(rows, follows, positions):
-                rows, sources, fillers = self._with_fillers(rows, positions)
-                streams = streams if isinstance(streams, int) else take(streams, sources)
-                ends, roles = take(ends, sources) & ~fillers, fillers.to(torch.int8).mul_(FILLER)
-                follows, positions = kernels.number_steps(
-                    ledger, newest, lengths, streams, ends, fillers
-                )
-            step_ids = functools.partial(self._step_ids, sources, count)
+        steps, starts = store.steps, False
+        if not steps.frames:
+            return Offer(rows, newest, streams, (follows, positions, ends, None, lengths))
+        for key, next_key in steps.frames.items():
+            starts |= kernels.compare_frames(
+                ledger, steps.storage, rows, key, next_key, follows, positions
+            )
+        sources = roles = None
+        if starts:
+            self._report_breaks(positions, rows.mask)
+            sources, fillers, ends, streams, mask = kernels.insert_fillers(
+                ledger, positions, ends, streams, rows.mask
+            )
+            rows, roles = rows.select(sources, mask), fillers.view(torch.int8) * FILLER
+            for key, next_key in steps.frames.items():
+                rows.values[next_key] = replaced(rows.values[next_key], fillers, rows.values[key])
+            follows, positions = kernels.number_steps(
+                ledger, newest, lengths, streams, ends, fillers, rows.count
+            )
         marks = follows, positions, ends, roles, lengths
+        step_ids = functools.partial(kernels.step_ids, ledger, store.links, sources, count)
         return Offer(rows, newest, streams, marks, None, step_ids)
 
-    def _needs_fillers(self, rows: Incoming, follows: Tensor, positions: Tensor) -> bool:
-        """Also sets `positions` to -1 where a step's frame is not the previous step's next one."""
-        store, steps, values, needed = self.store, self.store.steps, rows.values, False
-        for key, next_key in steps.frames.items():
-            frames, next_frames = values[key], values[next_key]
-            if not (steps.fields[key].shape and store.on_host):
-                frames, next_frames = rows.tensor(key), rows.tensor(next_key)
-            given = next_key, frames, next_frames, follows, positions
-            needed |= store.kernels.compare_frames(store.ledger, steps.storage, *given)
-        return needed
-
-    def _with_fillers(self, rows: Incoming, positions: Tensor) -> tuple[Incoming, Tensor, Tensor]:
-        """The rows with a filler before each episode's first, their sources, and which are
-        fillers."""
+    def _report_breaks(self, positions: Tensor, mask: Tensor | None) -> None:
         store, time = self.store, self.time
         if not store.on_host:
-            store.faults.count("frame", positions < 0, rows.mask)
+            store.faults.count("frame", positions < 0, mask)
         elif store.kernels.first_outside(positions, 0, 2**63 - 1) >= 0:
             warn(
                 f"a step's {time.obs!r} is not the previous step's {time.next_obs!r}, so it begins "
                 "a new episode; after a reset call end_episode, and give each environment its own "
                 "stream"
             )
-        starts = positions < 1
-        real = torch.ones_like(starts) if rows.mask is None else rows.mask
-        order, mask = chosen_first(torch.stack([starts & real, real], 1).view(-1))
-        sources, fillers = order >> 1, (order & 1) == 0
-        rows = rows.select(sources, mask)
-        for key, next_key in store.steps.frames.items():
-            rows.values[next_key] = pick(fillers, rows.values[key], rows.values[next_key])
-        return rows, sources, fillers
-
-    def _step_ids(self, sources: Tensor | None, count: int, ids: Tensor) -> Tensor:
-        """A filler has none, nor a step whose frame has left with the slot before it."""
-        store = self.store
-        assert store.links is not None
-        ids = torch.where(take(store.links.steps, ids.remainder(store.ledger.spare)), ids, -1)
-        return ids if sources is None else store.kernels.spread_ids(ids, sources, 0, count)
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
         def remember(_: Tensor) -> Tensor | None:

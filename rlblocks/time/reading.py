@@ -132,11 +132,11 @@ class Reading:
             self._relabel(reader, window)
         returned: dict[Key, Any] = {}
         for reader, window.before, window.after in self._spans:
-            values, count = self._returned(reader, reader(window), window), len(returned)
-            if len(both := returned | values) < count + len(values):
-                key = next(key for key in values if key in returned)
+            values = self._returned(reader, reader(window), window)
+            if returned and (shared := returned.keys() & values.keys()):
+                key = next(key for key in values if key in shared)
                 raise ValueError(f"{reader} and another write the same field, {label(key)}")
-            returned = both
+            returned.update(values)
         steps = window._steps
         wanted = (*returned, window._covered, window._end, *(window._changed or ()))
         if self._left[0] != wanted or self._left[1] != steps.keys:
@@ -170,7 +170,7 @@ class Reading:
 
     def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
         """What a reader returned, by key, once checked."""
-        count, device = window._places.shape[1], window._places.device
+        count, device = window._count, window._device
         if type(result) is dict:
             for name, values in result.items():
                 if (

@@ -91,11 +91,11 @@ class Staged:
         streams = streams if mask is None else torch.where(mask, streams, self.streams.count)
         newest, lengths, counts = state["newest"], state["length"], state[self.counter]
         ends = breaks = episode_ends(ledger, self._flags, rows)
-        follows, positions = kernels.number_steps(ledger, newest, lengths, streams, ends, None)
-        numbers = positions
+        follows, numbers = kernels.number_steps(ledger, newest, lengths, streams, ends, None, count)
+        positions = numbers
         if self.reach.crosses:
-            breaks = torch.zeros_like(ends)
-            numbers = kernels.number_steps(ledger, newest, counts, streams, breaks, None)[1]
+            breaks, positions = torch.zeros_like(ends), positions.clone()
+            numbers = kernels.number_steps(ledger, newest, counts, streams, breaks, None, count)[1]
         self.carries |= bool(rows.carried)
         extras: dict[Key, Any] = {POSITION: positions, ENDED: ends}
         if store.columns:

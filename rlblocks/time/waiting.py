@@ -1,7 +1,6 @@
 """Room for each stream's last steps, and for the steps of one call."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,17 +67,13 @@ class Waiting:
         release_later(*storage.tensors.values())
         self.steps, self.base = steps, base
 
-    def receive(self, rows: Incoming, extras: dict[Key, Any]) -> None:
+    def receive(self, rows: Incoming, extras: dict[Key, Tensor]) -> None:
         """Copies a call's steps to `base`, which changes nothing that waits."""
         store, storage = self._store, self.steps.storage
+        values = rows.values | extras
         for key, extra in extras.items():
-            extra = extra.numpy() if store.on_host else extra  # which numpy assigns faster
-            extras[key] = extra[0] if rows.single else extra
-        given = Incoming(rows.values | extras, self.fields, rows.count, store.device, rows.single)
-        values = given.for_storage(storage)
-        span = self.base if rows.single else slice(self.base, self.base + rows.count)
-        for key, array in storage.targets:
-            if array is not None:
-                array[span] = values[key]
-            else:
-                storage[key][self.base : self.base + rows.count] = values[key]
+            extra = extra.numpy() if store.on_host else extra  # type: ignore[assignment]
+            values[key] = extra[0] if rows.single else extra
+        given = Incoming(values, self.fields, rows.count, store.device, rows.single, rows.plain)
+        ready = given.for_storage(storage)
+        store.kernels.write_rows(storage, None, ready, rows.count, rows.single, self.base)

@@ -12,7 +12,7 @@ from rlblocks.checks import one_of, real_number, whole_number
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import ANY, FINAL, FUTURE
 from rlblocks.storage.indexing import pick, take
-from rlblocks.storage.nesting import Key, label, nest
+from rlblocks.storage.nesting import Key, nest
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
 from rlblocks.time.fields import TimeFields
@@ -34,21 +34,14 @@ class Window:
         names: What the steps call `obs`, `reward` and the other usual fields.
     """
 
-    __slots__ = (
-        *("after", "before", "names"),
-        *(
-            "_centre",
-            "_changed",
-            "_covered",
-            "_end",
-            "_kernels",
-            "_lead",
-            "_made",
-            "_places",
-            "_read_rows",
-        ),
-        *("_slice_ids", "_stacked", "_steps", "_store"),
-    )
+    # Defaults live on the class, as most windows keep them and each assignment costs time.
+    before = after = _end = _lead = 0
+    _covered: tuple[str, ...] = ()
+    _stacked = False
+    _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
+    _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
+    _slice_ids: Tensor | None = None  # once they are read with the steps
+    _read_rows: "Callable[[Window], dict[Key, Any]] | None" = None
 
     def __init__(
         self,
@@ -65,18 +58,12 @@ class Window:
         """
         self._store, self._kernels, self._steps, self.names = store, kernels, steps, time
         self._places, self._centre = places, centre
-        self.before = self.after = self._end = self._lead = 0
-        self._covered: tuple[str, ...] = ()
-        self._stacked = False
-        self._made: Iterable[Key] = ()  # the fields that readers returned or relabelled
-        self._changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
-        self._slice_ids: Tensor | None = None  # once they are read with the steps
-        self._read_rows: Callable[[Window], dict[Key, Any]] | None = None
+        self._count, self._device = places.shape[1], places.device
 
     @property
     def count(self) -> int:
         """How many rows there are."""
-        return self._places.shape[1]
+        return self._count
 
     @property
     def fields(self) -> list[str]:
@@ -133,15 +120,8 @@ class Window:
         """
         if type(steps) is not int or not 0 <= steps - 1 <= self.after or type(gamma) is not float:
             steps, gamma = self._steps_ahead(steps), real_number("gamma", gamma)
-        source, sums = self._steps, {}
-        agents = source.agents(self.names.terminated)
-        for key in source.keys_of(name):
-            field = source.fields[key]
-            if field.dtype is None or key in source.frames:
-                raise ValueError(f"field {label(key)} holds objects or frames, and has no sum")
-            stop = (
-                self.names.terminated if agents and field.shape[: len(agents)] == agents else None
-            )
+        sums = {}
+        for key, stop in self._steps.summed(name, self.names.terminated):
             kernels, storage, places = self._source(key, stop)
             sums[key] = kernels.discounted_sum(
                 storage, key, places, self._centre, steps, gamma, stop

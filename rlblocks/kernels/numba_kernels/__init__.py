@@ -8,6 +8,7 @@ of its own is torch's.
 # mypy: disable-error-code="assignment"
 from rlblocks.kernels.torch_kernels import *  # isort: skip
 from rlblocks.kernels.numba_kernels.drawing import *
+from rlblocks.kernels.numba_kernels.fused import *
 from rlblocks.kernels.numba_kernels.placing import *
 from rlblocks.kernels.numba_kernels.rows import *
 from rlblocks.kernels.numba_kernels.steps import *

@@ -102,8 +102,9 @@ def mark_flagged(
 
 
 def random_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
-    out = empty(count)
-    _sets.random_members(ledger.address, members.address, out.data_ptr(), count)
+    out = from_numpy(np.empty(count, INT))
+    work = ledger.reused["misses", 3, count]
+    _sets.random_members(ledger.address, members.address, work[1], out.data_ptr(), count)
     return out
 
 
@@ -177,6 +178,7 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     slots = ledger.vouched["slots"] = from_numpy(np.empty(count, INT))
     weights = ledger.vouched["weights"] = from_numpy(np.empty(count, FLOAT))
+    work = ledger.reused["fractions", count]
     _sums.draw(
         ledger.address,
         tree.address,
@@ -184,6 +186,7 @@ def draw(
         bool(tree.minima),
         stratified,
         beta.data_ptr(),
+        work[1],
         slots.data_ptr(),
         weights.data_ptr(),
         count,
@@ -194,6 +197,12 @@ def draw(
 def repeat(value: Tensor, count: int) -> Tensor:
     out = np.empty(count, REAL if value.dtype is torch.float64 else FLOAT)
     out.fill(value.item())
+    return from_numpy(out)
+
+
+def ones(ledger: Ledger, count: int) -> Tensor:
+    out = np.empty(count, FLOAT)
+    out.fill(1.0)
     return from_numpy(out)
 
 

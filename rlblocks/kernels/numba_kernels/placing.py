@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.numba_kernels.outputs import INT, at, empty, reused
+from rlblocks.kernels.numba_kernels.outputs import INT, at, empty
 from rlblocks.kernels.numba_loops import groups as group_loops
 from rlblocks.kernels.numba_loops import placing as placing_loops
 from rlblocks.kernels.numba_loops import ranks as rank_loops
@@ -37,17 +37,17 @@ def reservoir_slots(ledger: Ledger, count: int, run: int, freed: Tensor | None) 
 def admit(
     ledger: Ledger,
     wanted: Tensor,
+    count: int,
     mask: Tensor | None,
     ring: bool,
     as_given: bool,
     holes: bool,
     briefly: bool,
 ) -> Admission | None:
-    count = wanted.numel()
-    slots, ids = ledger.reused.get(("admit", count)) or reused(ledger, "admit", count)
-    ids = ids if briefly else empty(count)
+    slots, slots_at = ledger.reused["slots", count]
+    ids = ledger.reused["ids", count][0] if briefly else from_numpy(np.empty(count, INT))
     notes = _placing.admit(
-        ledger.address, wanted.data_ptr(), as_given, slots.data_ptr(), ids.data_ptr(), count
+        ledger.address, wanted.data_ptr(), as_given, slots_at, ids.data_ptr(), count
     )
     return None if notes[2] < 0 else (slots, ids, notes)
 
@@ -55,28 +55,22 @@ def admit(
 def stamp(
     ledger: Ledger, admission: Admission, newest: Tensor | None, streams: Any, mask: Tensor | None
 ) -> None:
-    slots, ids, (_, _, size, first) = admission
-    newest_at = streams_at = 0
-    if newest is not None:
-        if type(streams) is int:
-            newest_at = newest.data_ptr() + 8 * streams
-        else:
-            newest_at, streams_at = newest.data_ptr(), streams.data_ptr()
+    slots, ids, (_, _, size, first, count) = admission
     _placing.stamp(
         ledger.address,
         slots.data_ptr(),
         ids.data_ptr(),
-        ids.numel(),
+        count,
         size,
         first,
-        newest_at,
-        streams_at,
+        0 if newest is None else newest.data_ptr(),
+        streams if type(streams) is int else -streams.data_ptr(),
     )
 
 
 def locate(ledger: Ledger, ids: Tensor, briefly: bool = False) -> tuple[Tensor, bool]:
     count = ids.numel()
-    out = reused(ledger, "locate", count)[0] if briefly else empty(count)
+    out = ledger.reused["located", count][0] if briefly else empty(count)
     return out, _placing.locate(ledger.address, ids.data_ptr(), out.data_ptr(), count)
 
 

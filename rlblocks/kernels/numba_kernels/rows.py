@@ -7,13 +7,29 @@ from torch import Tensor
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.compressed import span_of, take_compressed
+from rlblocks.kernels.numba_kernels.forms import Forms
 from rlblocks.kernels.numba_kernels.gather import Gather, row_loops
 from rlblocks.kernels.numba_kernels.outputs import REAL, empty
-from rlblocks.kernels.numba_kernels.scatter import Scatter
+from rlblocks.kernels.numba_loops import values as value_loops
+from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.kernels.structures import Ledger
 from rlblocks.storage.arrays import Storage
+from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.nesting import Key
+from rlblocks.storage.schema import Schema
+
+_values = Entries(value_loops)
+
+
+def parse_rows(schema: Schema, data: Any, single: bool, device: torch.device) -> Incoming:
+    if type(data) is dict:
+        forms = schema.plans.get(Forms) or schema.plans.setdefault(Forms, Forms(schema.fields, {}))
+        values = data.copy()
+        count = _values.count_rows(forms.address, id(values), single)
+        if count >= 0 and len(values) == len(schema.fields):
+            return Incoming(values, schema.fields, count, device, single, True)
+    return torch_kernels.parse_rows(schema, data, single, device)
 
 
 def gather_rows(
@@ -39,19 +55,24 @@ def gather_rows(
 
 
 def write_rows(
-    storage: Storage, slots: Tensor, values: dict[Key, Any], single: bool, start: int
+    storage: Storage,
+    slots: Tensor | None,
+    values: dict[Key, Any],
+    count: int,
+    single: bool,
+    start: int,
 ) -> None:
-    left = storage.targets
-    if start < 0 and storage.packed_keys:
-        if Scatter not in storage.plans:
-            storage.plans[Scatter] = Scatter(storage)
-        left = storage.plans[Scatter](slots, values)
-    elif single and storage.all_tensors and start >= 0:
-        for key, array in left:
-            array[start] = values[key]  # type: ignore[index]
-        return
-    if left:
-        torch_kernels.write_rows(storage, slots, values, single, start, left)
+    forms = storage.plans.get(Forms)
+    if forms is None:
+        fields = {key: storage.fields[key] for key in storage.spans}
+        forms = storage.plans[Forms] = Forms(fields, storage.spans)
+    slots_at, spare = (0, -1) if start >= 0 else (slots.data_ptr(), storage.count - 1)  # type: ignore[union-attr]
+    if _values.count_rows(forms.address, id(values), single) != count:
+        return torch_kernels.write_rows(storage, slots, values, count, single, start)
+    _values.copy_rows(forms.address, start, slots_at, count, spare)
+    if not storage.all_tensors:
+        others = [pair for pair in storage.targets if pair[1] is None]
+        torch_kernels.write_rows(storage, slots, values, count, single, start, others)
 
 
 def set_priorities(

@@ -1,5 +1,6 @@
 """Links between steps, windows around them, and steps that wait."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,15 @@ from torch import Tensor, from_numpy
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.compressed import codec_address, decoded, span_of
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, address, at, empty, recycled, reused
+from rlblocks.kernels.numba_kernels.gather import row_loops
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, at, empty, recycled
 from rlblocks.kernels.numba_loops import links as link_loops
 from rlblocks.kernels.numba_loops import waiting as waiting_loops
 from rlblocks.kernels.numba_loops import windows as window_loops
 from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.kernels.structures import Ledger, Links, Marks, Reach
 from rlblocks.storage.arrays import Storage
+from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.nesting import Key
 
 _links, _waiting, _windows = map(Entries, (link_loops, waiting_loops, window_loops))
@@ -28,22 +31,18 @@ def number_steps(
     streams: Any,
     ends: Tensor,
     starts: Tensor | None,
-    briefly: bool = False,
+    count: int,
 ) -> tuple[Tensor, Tensor]:
-    count = ends.numel()
-    follows, positions = (
-        reused(ledger, "number", count) if briefly else (empty(count), empty(count))
-    )
-    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
+    follows, follows_at = ledger.reused["follows", count]
+    positions, positions_at = ledger.reused["positions", count]
     _links.number_steps(
         newest.data_ptr(),
         lengths.data_ptr(),
-        streams_at,
-        stream,
+        streams if type(streams) is int else -streams.data_ptr(),
         ends.data_ptr(),
         0 if starts is None else starts.data_ptr(),
-        follows.data_ptr(),
-        positions.data_ptr(),
+        follows_at,
+        positions_at,
         count,
     )
     return follows, positions
@@ -58,47 +57,80 @@ def remember_steps(
     ends: Tensor,
     mask: Tensor | None,
 ) -> None:
-    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
+    streams = streams if type(streams) is int else -streams.data_ptr()
     rows = ids.data_ptr(), positions.data_ptr(), ends.data_ptr(), ids.numel()
-    _links.remember_steps(at(newest), lengths.data_ptr(), streams_at, stream, *rows)
+    _links.remember_steps(at(newest), lengths.data_ptr(), streams, *rows)
 
 
 def compare_frames(
     ledger: Ledger,
     storage: Storage,
+    rows: Incoming,
+    key: Key,
     next_key: Key,
-    frames: np.ndarray,
-    next_frames: np.ndarray,
     follows: Tensor,
     positions: Tensor,
 ) -> bool:
-    span, codec_at = storage.spans.get(next_key), 0
+    frames, next_frames = rows.values[key], rows.values[next_key]
+    span, codec_at, decoded = storage.spans.get(next_key), 0, None
     if span is None and (span := span_of(storage, next_key)) is not None:
         span, codec_at = (*span[:2], storage.fields[next_key].nbytes), codec_address()
+        decoded = ledger.reused["frame", span[2] // 8 + 1]
     if not (span and type(frames) is type(next_frames) is np.ndarray):
-        given = frames, next_frames, follows, positions
-        return torch_kernels.compare_frames(ledger, storage, next_key, *given)
-    count, frames, next_at = follows.numel(), np.ascontiguousarray(frames), 0
-    if count > 1:
-        next_frames = np.ascontiguousarray(next_frames)
-        next_at = address(next_frames)
-    rows = address(frames), next_at, follows.data_ptr(), positions.data_ptr(), count
-    return _links.compare_frames(ledger.address, codec_at, *span, *rows)
+        return torch_kernels.compare_frames(
+            ledger, storage, rows, key, next_key, follows, positions
+        )
+    frames, next_frames = np.ascontiguousarray(frames), np.ascontiguousarray(next_frames)
+    stored_at, stride, width = span
+    return _links.compare_frames(
+        ledger.address,
+        stored_at,
+        stride,
+        width,
+        frames.ctypes.data,
+        next_frames.ctypes.data,
+        follows.data_ptr(),
+        positions.data_ptr(),
+        rows.count,
+        codec_at,
+        decoded[1] if decoded else 0,
+    )
+
+
+def insert_fillers(
+    ledger: Ledger, positions: Tensor, ends: Tensor, streams: Any, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Any, None]:
+    starts = positions.numpy() < 1
+    sources = np.arange(len(starts)).repeat(starts + 1)
+    fillers = np.append(sources[1:] == sources[:-1], False)
+    streams = streams if type(streams) is int else from_numpy(streams.numpy()[sources])
+    ends = from_numpy(ends.numpy()[sources] & ~fillers)
+    return from_numpy(sources), from_numpy(fillers), ends, streams, None
+
+
+def step_ids(
+    ledger: Ledger, links: Links, sources: Tensor | None, count: int, ids: Tensor
+) -> Tensor:
+    out = empty(count)
+    _links.step_ids(links.address, ids.data_ptr(), at(sources), ids.numel(), out.data_ptr(), count)
+    return out
 
 
 def link(
     ledger: Ledger,
     links: Links,
     slots: Tensor,
+    count: int,
     marks: Marks,
     streams: Any,
     mask: Tensor | None,
     report: bool,
 ) -> Tensor | None:
-    count, (follows, positions, ends, roles, lengths) = slots.numel(), marks
-    streams_at, stream = (0, streams) if type(streams) is int else (streams.data_ptr(), 0)
-    # No flag changes twice, so at most every slot's does.
-    out = np.empty(3 * count + min(3 * count * links.width, ledger.capacity), INT)
+    follows, positions, ends, roles, lengths = marks
+    # Three slots a row are looked at, and no flag changes twice.
+    most, chain = 3 * count * links.width, 2 * links.width
+    work = ledger.reused["link", chain + 3 * count + min(most, ledger.capacity)]
+    out_at = work[1] + 8 * chain
     touched = _links.link(
         ledger.address,
         links.address,
@@ -108,24 +140,31 @@ def link(
         ends.data_ptr(),
         0 if roles is None else roles.data_ptr(),
         0 if lengths is None else lengths.data_ptr(),
-        streams_at,
-        stream,
+        streams if type(streams) is int else -streams.data_ptr(),
         count,
-        out,
+        work[1],
+        out_at,
     )
-    return from_numpy(out[:touched]) if report else None
+    if not report:
+        return None
+    changed, changed_at = ledger.reused["changed", touched]
+    row_loops.copy_bytes(changed_at, out_at, 8 * touched)
+    return changed
 
 
 def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
-    count = slots.numel()
-    out = np.empty(count + min(count * links.width, ledger.capacity), INT)
-    return from_numpy(out[: _links.review(links.address, slots.data_ptr(), count, out)])
+    count, chain = slots.numel(), empty(2 * links.width)
+    out = empty(count + min(count * links.width, ledger.capacity))
+    return out[: _links.review(links.address, at(slots), count, at(chain), at(out))]
 
 
 def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     count = slots.numel()
-    out = empty((before + 1 + after, count))
-    _windows.window(links.address, slots.data_ptr(), count, before, after, out.data_ptr())
+    key = "window", before + 1 + after, count
+    if sys.getrefcount(links.reused[key][0]) > 2:  # a reader has kept the last window
+        links.reused.pop(key, None)
+    out, out_at = links.reused[key]
+    _windows.window(links.address, slots.data_ptr(), count, before, after, out_at)
     return out
 
 
@@ -149,7 +188,8 @@ def discounted_sum(
     if stop is not None or field.dtype is not torch.float32 or key not in storage.spans:
         return torch_kernels.discounted_sum(storage, key, places, start, steps, gamma, stop)
     (field_at, stride, width), count = storage.spans[key], places.shape[1]
-    out, first_at = empty((count, *field.shape), FLOAT), places.data_ptr() + 8 * start * count
+    out = from_numpy(np.empty((count, *field.shape), FLOAT))
+    first_at = places.data_ptr() + 8 * start * count
     _windows.discounted_sum(
         field_at, stride, width // 4, first_at, count, steps, gamma, out.data_ptr()
     )
@@ -159,11 +199,10 @@ def discounted_sum(
 def discount(
     storage: Storage, key: Key, places: Tensor, start: int, steps: int, gamma: float
 ) -> Tensor:
-    flags_at, stride, width = storage.spans.get(key, (0, 0, 0))
-    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or not places.shape[1]:
+    (flags_at, stride, width), count = storage.spans.get(key, (0, 0, 0)), places.shape[1]
+    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or not count:
         return torch_kernels.discount(storage, key, places, start, steps, gamma)
-    count = places.shape[1]
-    out, first_at = empty(count, FLOAT), places.data_ptr() + 8 * start * count
+    out, first_at = from_numpy(np.empty(count, FLOAT)), places.data_ptr() + 8 * start * count
     _windows.discount(flags_at, stride, first_at, count, steps, gamma, out.data_ptr())
     return out
 
@@ -189,7 +228,7 @@ def stack(
     given = *spans[key], at(previous), *newest, places.data_ptr(), rows, start, end, count
     if key in storage.compressed:
         blocks = np.empty((rows, count), INT)
-        _windows.stack(*given, address(blocks))
+        _windows.stack(*given, blocks.ctypes.data)
         return decoded(storage, key, next_key, blocks)
     kept = storage.plans.setdefault(("stacks", key, next_key), [])
     out = recycled(kept, (rows, count, *field.shape), storage.arrays[key].dtype)

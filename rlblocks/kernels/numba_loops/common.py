@@ -1,18 +1,24 @@
 """What all loops share."""
 
-from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i64
+from rlblocks.kernels.numba_loops.pointers import f32, f64, i64, inner
 
 WIDTH = 16  # children of a node: two cache lines of float64
-AHEAD = 12  # rows to prefetch
+AHEAD, FAR_AHEAD = 12, 32  # rows to prefetch; the second where a row is little work
 SIZE, ARRIVED, ORIGIN, ID_FLOOR, KEY, DRAWS, IDS, ARRIVALS, SCRATCH, CAPACITY = range(10)
 """What `ledger_at` points to: nine addresses and the capacity."""
 
 
-@compiled
+@inner
 def counter(ledger_at: int, which: int) -> int:
     return i64(i64(ledger_at)[which])[0]
 
 
-@compiled
+@inner
 def real_at(values_at: int, double: bool, position: int) -> float:
     return f64(values_at)[position] if double else f32(values_at)[position]
+
+
+@inner
+def stream_of(streams: int, row: int) -> int:
+    """`streams` is the one stream of all rows, or minus the address of one for each."""
+    return streams if streams >= 0 else i64(-streams)[row]

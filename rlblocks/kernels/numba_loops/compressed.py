@@ -1,12 +1,12 @@
 """Reading compressed rows, by calls into the codec's own library."""
 
-from rlblocks.kernels.numba_loops.pointers import call, call_decoder, compiled, copy, i8, i64
+from rlblocks.kernels.numba_loops.pointers import call, call_decoder, compiled, copy, i8, i64, inner
 
 SIZE_OF, BYTES_OF, DECODER, NONE = range(4)
 """What `codec_at` points to: the addresses of three C functions, and of `None`."""
 
 
-@compiled
+@inner
 def decode_row(codec_at: int, block: int, width: int, out_at: int) -> None:
     """`block` is the address of a bytes object, or of `None`."""
     codec = i64(codec_at)

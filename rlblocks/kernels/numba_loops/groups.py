@@ -1,7 +1,7 @@
 """The newest rows, and the rows of each group."""
 
 from rlblocks.kernels.numba_loops.common import ARRIVALS, ARRIVED, CAPACITY, counter
-from rlblocks.kernels.numba_loops.pointers import compiled, i8, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, i8, i64, inner
 
 
 @compiled
@@ -22,7 +22,7 @@ def advance(
         i8(flags_at)[out[i]] = arrivals[out[i]] >= oldest
 
 
-@compiled
+@inner
 def _group_of(counts_at: int, values_at: int, limit: int, value: int) -> int:
     """The group that has `value`, or else an empty one, which takes it; or else `limit`."""
     found = limit

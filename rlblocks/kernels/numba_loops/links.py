@@ -1,10 +1,8 @@
 """The links between steps, and which rows they make drawable."""
 
-import numpy as np
-
-from rlblocks.kernels.numba_loops.common import CAPACITY, IDS
+from rlblocks.kernels.numba_loops.common import CAPACITY, IDS, stream_of
 from rlblocks.kernels.numba_loops.compressed import decode_row
-from rlblocks.kernels.numba_loops.pointers import compare, compiled, i8, i64
+from rlblocks.kernels.numba_loops.pointers import compare, compiled, i8, i64, inner
 from rlblocks.kernels.numba_loops.sets import set_member
 from rlblocks.kernels.structures import FILLER, REMOVED, STEP
 
@@ -19,8 +17,7 @@ _LOW_BITS = ~REMOVED
 def number_steps(
     newest_at: int,
     lengths_at: int,
-    streams_at: int,
-    stream: int,
+    streams: int,
     ends_at: int,
     starts_at: int,
     follows_at: int,
@@ -29,7 +26,7 @@ def number_steps(
 ) -> None:
     newest, follows, positions = i64(newest_at), i64(follows_at), i64(positions_at)
     for i in range(count):
-        k = i64(streams_at)[i] if streams_at else stream
+        k = stream_of(streams, i)
         follows[i], newest[k], earlier = newest[k], -2 - i, -2 - newest[k]
         if starts_at and i8(starts_at)[i]:
             positions[i] = 0
@@ -38,28 +35,27 @@ def number_steps(
         else:
             positions[i] = 0 if i8(ends_at)[earlier] else positions[earlier] + 1
     for i in range(count - 1, -1, -1):  # puts `newest` back as it was
-        newest[i64(streams_at)[i] if streams_at else stream] = follows[i]
+        newest[stream_of(streams, i)] = follows[i]
 
 
 @compiled
 def remember_steps(
     newest_at: int,
     lengths_at: int,
-    streams_at: int,
-    stream: int,
+    streams: int,
     ids_at: int,
     positions_at: int,
     ends_at: int,
     count: int,
 ) -> None:
-    for i in range(0 if streams_at else count - 1, count):
-        k = i64(streams_at)[i] if streams_at else stream
+    for i in range(count):
+        k = stream_of(streams, i)
         if newest_at:
             i64(newest_at)[k] = i64(ids_at)[i]
         i64(lengths_at)[k] = 0 if i8(ends_at)[i] else i64(positions_at)[i] + 1
 
 
-@compiled
+@inner
 def _held_slot(ledger_at: int, row_id: int, or_removed: bool) -> int:
     """The slot of an id, or the spare."""
     spare = i64(ledger_at)[CAPACITY]
@@ -70,7 +66,6 @@ def _held_slot(ledger_at: int, row_id: int, or_removed: bool) -> int:
 @compiled
 def compare_frames(
     ledger_at: int,
-    codec_at: int,
     stored_at: int,
     stride: int,
     width: int,
@@ -79,27 +74,42 @@ def compare_frames(
     follows_at: int,
     positions_at: int,
     count: int,
+    codec_at: int,
+    decoded_at: int,
 ) -> bool:
     follows, positions, starts = i64(follows_at), i64(positions_at), False
-    decoded = np.empty(width if codec_at else 0, np.uint8)
     for i in range(count):
         previous_at = next_frames_at + (-2 - follows[i]) * width
         if follows[i] >= -1:
             slot = _held_slot(ledger_at, follows[i], True)
             previous_at = stored_at + slot * stride if slot < i64(ledger_at)[CAPACITY] else 0
             if codec_at and previous_at:
-                decode_row(codec_at, i64(previous_at)[0], width, np.int64(decoded.ctypes.data))
-                previous_at = np.int64(decoded.ctypes.data)
-        if positions[i] > 0 and previous_at and compare(frames_at + i * width, previous_at, width):
+                decode_row(codec_at, i64(previous_at)[0], width, decoded_at)
+                previous_at = decoded_at
+        frame_at = frames_at + i * width
+        if positions[i] > 0 and previous_at and compare(frame_at, previous_at, width):
             positions[i] = -1
         starts |= positions[i] < 1
-    return starts or len(decoded) < 0  # which keeps the array alive up to here
+    return starts
 
 
 @compiled
-def _review(links_at: int, slot: int, chain: np.ndarray, out: np.ndarray, touched: int) -> int:
-    """Adds the slots whose drawable flag changes to the first `touched` of `out`."""
-    links = i64(links_at)
+def step_ids(
+    links_at: int, ids_at: int, sources_at: int, id_count: int, out_at: int, count: int
+) -> None:
+    links, out = i64(links_at), i64(out_at)
+    for i in range(count):
+        out[i] = -1
+    for i in range(id_count):
+        row_id = i64(ids_at)[i]
+        if row_id >= 0 and i8(links[STEPS])[row_id % links[SPARE]]:
+            out[i64(sources_at)[i] if sources_at else i] = row_id
+
+
+@inner
+def _review(links_at: int, slot: int, chain_at: int, out_at: int, touched: int) -> int:
+    """Adds the slots whose drawable flag changes to the first `touched` at `out_at`."""
+    links, chain, out = i64(links_at), i64(chain_at), i64(out_at)
     previous, following, ended = i64(links[PREVIOUS]), i64(links[NEXT]), i8(links[ENDED])
     before, after, origin = links[BEFORE], links[AFTER], links[SHARES_FRAMES]
     first = last = middle = before + after
@@ -129,14 +139,13 @@ def _review(links_at: int, slot: int, chain: np.ndarray, out: np.ndarray, touche
 
 
 @compiled
-def review(links_at: int, slots_at: int, count: int, out: np.ndarray) -> int:
-    """Returns how many slots it wrote to `out`."""
-    chain = np.empty(2 * (i64(links_at)[BEFORE] + i64(links_at)[AFTER]) + 1, np.int64)
+def review(links_at: int, slots_at: int, count: int, chain_at: int, out_at: int) -> int:
+    """Returns how many slots it wrote. `chain_at` is room for twice a window's width."""
     touched = count
     for i in range(count):
-        out[i] = i64(slots_at)[i]
+        i64(out_at)[i] = i64(slots_at)[i]
     for i in range(count):
-        touched = _review(links_at, out[i], chain, out, touched)
+        touched = _review(links_at, i64(out_at)[i], chain_at, out_at, touched)
     return touched
 
 
@@ -150,14 +159,13 @@ def link(
     ends_at: int,
     roles_at: int,
     lengths_at: int,
-    streams_at: int,
-    stream: int,
+    streams: int,
     count: int,
-    out: np.ndarray,
+    chain_at: int,
+    out_at: int,
 ) -> int:
-    if lengths_at:
-        remember_steps(0, lengths_at, streams_at, stream, 0, positions_at, ends_at, count)
-    links, slots, loose = i64(links_at), i64(slots_at), count
+    """Returns as `review` does."""
+    links, slots, out, loose = i64(links_at), i64(slots_at), i64(out_at), count
     previous, following, spare = i64(links[PREVIOUS]), i64(links[NEXT]), links[SPARE]
     for i in range(count):
         slot = out[i] = slots[i]
@@ -170,6 +178,8 @@ def link(
             out[loose], loose = later, loose + 1
     for i in range(count):
         slot, follows, position = slots[i], i64(follows_at)[i], i64(positions_at)[i]
+        if lengths_at:
+            i64(lengths_at)[stream_of(streams, i)] = 0 if i8(ends_at)[i] else position + 1
         if slot == spare:
             continue
         i64(links[POSITIONS])[slot], i8(links[ENDED])[slot] = position, i8(ends_at)[i]
@@ -180,4 +190,7 @@ def link(
             earlier = _held_slot(ledger_at, follows, links[SHARES_FRAMES] != 0)
         if earlier != spare and (position > 0 or links[CROSSES]):
             previous[slot], following[earlier] = earlier, slot
-    return review(links_at, np.int64(out.ctypes.data), loose, out)
+    touched = loose
+    for i in range(loose):
+        touched = _review(links_at, out[i], chain_at, out_at, touched)
+    return touched

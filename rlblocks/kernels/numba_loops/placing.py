@@ -11,6 +11,7 @@ from rlblocks.kernels.numba_loops.common import (
     SCRATCH,
     SIZE,
     counter,
+    stream_of,
 )
 from rlblocks.kernels.numba_loops.pointers import compiled, i32, i64, prefetch
 from rlblocks.kernels.numba_loops.randomness import unit, wrapped
@@ -49,9 +50,9 @@ def reservoir_slots(ledger_at: int, run: int, freed_at: int, out_at: int, count:
 @compiled
 def admit(
     ledger_at: int, wanted_at: int, as_given: bool, slots_at: int, ids_at: int, count: int
-) -> tuple[int, bool, int, int]:
+) -> tuple[int, bool, int, int, int]:
     """Returns the first slot if all follow it (else -1), whether they are the ring's next, the new
-    size (-1 for a number that is no slot) and the first arrival."""
+    size (-1 for a number that is no slot), the first arrival, and the count."""
     ledger, slots, ids = i64(ledger_at), i64(slots_at), i64(ids_at)
     capacity, size, writer = ledger[CAPACITY], counter(ledger_at, SIZE), i32(ledger[SCRATCH])
     head = (counter(ledger_at, ARRIVED) - counter(ledger_at, ORIGIN)) % capacity
@@ -59,7 +60,7 @@ def admit(
     for i in range(count):
         slot = i64(wanted_at)[i]
         if not -1 <= slot < capacity:
-            return -1, False, -1, -1
+            return -1, False, -1, -1, count
         if slot < 0:
             slot = capacity
         elif size < capacity and (slot >= counter(ledger_at, SIZE) or not as_given):
@@ -78,7 +79,7 @@ def admit(
             earlier = i64(ledger[IDS])[slot]
             earlier = earlier ^ REMOVED if earlier < NO_ID else earlier
             ids[i] = max(earlier + capacity, slot + counter(ledger_at, ID_FLOOR))
-    return slots[0] if in_a_row else -1, in_ring, size, counter(ledger_at, ARRIVED)
+    return slots[0] if in_a_row else -1, in_ring, size, counter(ledger_at, ARRIVED), count
 
 
 @compiled
@@ -90,15 +91,14 @@ def stamp(
     size: int,
     first: int,
     newest_at: int,
-    streams_at: int,
+    streams: int,
 ) -> None:
-    """Without `streams_at`, `newest_at` is the entry of the one stream."""
     ledger = i64(ledger_at)
     for i in range(count):
         i64(ledger[IDS])[i64(slots_at)[i]] = i64(ids_at)[i]
         i64(ledger[ARRIVALS])[i64(slots_at)[i]] = first + i
         if newest_at:
-            i64(newest_at)[i64(streams_at)[i] if streams_at else 0] = i64(ids_at)[i]
+            i64(newest_at)[stream_of(streams, i)] = i64(ids_at)[i]
     i64(ledger[SIZE])[0], i64(ledger[ARRIVED])[0] = size, first + count
 
 

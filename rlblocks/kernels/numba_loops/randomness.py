@@ -5,28 +5,28 @@ from typing import Any
 import numpy as np
 
 from rlblocks.kernels.numba_loops.common import ARRIVED, DRAWS, KEY, SIZE, counter
-from rlblocks.kernels.numba_loops.pointers import compiled, f64, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i64, inner
 from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2
 
 
-@compiled
+@inner
 def wrapped(start: int, count: int, step: int) -> Any:
     """`start + count * step` modulo 2**64. The compiler assumes that signed numbers never wrap."""
     return np.int64(np.uint64(start) + np.uint64(count) * np.uint64(step))
 
 
-@compiled
+@inner
 def mix(bits: int) -> int:
     bits = wrapped(0, bits ^ (bits >> 30), MIX_1)
     return wrapped(0, bits ^ (bits >> 27), MIX_2)
 
 
-@compiled
+@inner
 def unit(bits: int) -> float:
     return 0.5 + (mix(bits) >> 11) * 2.0**-53
 
 
-@compiled
+@inner
 def claim(ledger_at: int, count: int) -> int:
     """Claims `count` random numbers: the i-th is `unit(result + i * GOLDEN)`."""
     draws = i64(i64(ledger_at)[DRAWS])
@@ -56,7 +56,7 @@ def random_slots(ledger_at: int, out_at: int, count: int) -> None:
         i64(out_at)[i] = int(unit(wrapped(state, i, GOLDEN)) * size)
 
 
-@compiled
+@inner
 def shuffle(key: int, epoch: int, size: int, rounds: int, slots_at: int, count: int) -> None:
     slots, key = i64(slots_at), mix(wrapped(key, epoch, GOLDEN))
     for _ in range(rounds):

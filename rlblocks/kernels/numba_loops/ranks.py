@@ -11,7 +11,7 @@ from rlblocks.kernels.numba_loops.common import (
     counter,
     real_at,
 )
-from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64, inner
 from rlblocks.kernels.numba_loops.randomness import mix, wrapped
 from rlblocks.kernels.structures import GOLDEN
 
@@ -19,12 +19,12 @@ from rlblocks.kernels.structures import GOLDEN
 # leaves' groups, then of the levels' widths.
 
 
-@compiled
+@inner
 def _below(key: float, arrival: int, other_key: float, other_arrival: int) -> bool:
     return (key < other_key) | ((key == other_key) & (arrival < other_arrival))
 
 
-@compiled
+@inner
 def _level(tree_at: int, depth: int, level: int, group: int) -> tuple[int, int]:
     """The addresses of a group's keys and arrivals at one level. All groups share the leaves."""
     tree = i64(tree_at)
@@ -32,7 +32,7 @@ def _level(tree_at: int, depth: int, level: int, group: int) -> tuple[int, int]:
     return tree[level] + offset, tree[depth + level] + offset
 
 
-@compiled
+@inner
 def _rerank(tree_at: int, depth: int, owners_at: int, level: int, group: int, node: int) -> bool:
     """Recomputes a node from its children, and says whether it changed."""
     keys_at, arrivals_at = _level(tree_at, depth, level - 1, group)
@@ -87,7 +87,7 @@ def rank(
                     nodes[changed], groups[changed], changed = node, group, changed + 1
 
 
-@compiled
+@inner
 def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: int, k: int) -> None:
     """Quickselect: moves the k lowest of the first `count` to the front, the k-th lowest last."""
     low, high = 0, count - 1
@@ -112,7 +112,7 @@ def _select(keys: np.ndarray, arrivals: np.ndarray, items: np.ndarray, count: in
             return
 
 
-@compiled
+@inner
 def _sort(slots: np.ndarray, count: int, capacity: int, scratch: np.ndarray) -> None:
     """Radix sort, as numba's own takes seconds to compile."""
     bits = 4 if count < 64 else 9
@@ -132,7 +132,7 @@ def _sort(slots: np.ndarray, count: int, capacity: int, scratch: np.ndarray) -> 
         shift += bits
 
 
-@compiled
+@inner
 def _search(
     tree_at: int,
     depth: int,

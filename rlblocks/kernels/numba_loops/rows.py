@@ -1,36 +1,41 @@
 """Reading and writing rows and columns."""
 
 from rlblocks.kernels.numba_loops.common import AHEAD, CAPACITY, SCRATCH, real_at
-from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i32, i64, prefetch, threaded
+from rlblocks.kernels.numba_loops.pointers import (
+    compiled,
+    copy,
+    f64,
+    i32,
+    i64,
+    inner,
+    prefetch,
+    prefetch_far,
+    threaded,
+)
 
-_STREAMS, _PIECE, _LEAD = 4, 256, 1024
+_PIECE, _LONG = 256, 4096  # bytes
 
 
-@compiled
+@inner
 def _prefetch_row(row_at: int, width: int) -> None:
     for line_at in range(row_at & -64, row_at + width, 64):
         prefetch(line_at)
 
 
-@compiled
-def _gather_long(
-    source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
-) -> None:
-    """Several rows at once, piece by piece: memory serves one stream at well under its speed."""
-    for first in range(start, stop, _STREAMS):
-        for offset in range(0, width, _PIECE):
-            offset = min(offset, width - _PIECE)
-            for i in range(first, min(first + _STREAMS, stop)):
-                piece_at = source_at + i64(slots_at)[i] * stride + offset
-                ahead_at = piece_at + _LEAD
-                if offset + _LEAD >= width and i + _STREAMS < stop:
-                    ahead_at += (i64(slots_at)[i + _STREAMS] - i64(slots_at)[i]) * stride - width
-                for line in range(0, _PIECE, 64):
-                    prefetch(ahead_at + line)
-                copy(target_at + i * width + offset, piece_at, _PIECE)
+@inner
+def copy_row(target_at: int, source_at: int, width: int, next_at: int) -> None:
+    """Piece by piece, while it fetches the row at `next_at`. Where both rows begin at nearly the
+    same place in a page, memcpy takes four times as long on some processors."""
+    if width < _PIECE:
+        return copy(target_at, source_at, width)
+    for start in range(0, width, _PIECE):
+        offset = min(start, width - _PIECE)
+        for line in range(0, _PIECE, 64):
+            prefetch_far(next_at + offset + line)
+        copy(target_at + offset, source_at + offset, _PIECE)
 
 
-@compiled
+@inner
 def _gather_runs(
     source_at: int, width: int, target_at: int, slots_at: int, start: int, stop: int
 ) -> None:
@@ -42,9 +47,16 @@ def _gather_runs(
             first = i
 
 
-@compiled
+@inner
 def _gather_field(
-    source_at: int, stride: int, width: int, target_at: int, slots_at: int, start: int, stop: int
+    source_at: int,
+    stride: int,
+    width: int,
+    target_at: int,
+    slots_at: int,
+    start: int,
+    stop: int,
+    end: int,
 ) -> None:
     """A loop for each usual width, as a call to memcpy costs more than moving a few numbers."""
     slots = i64(slots_at)
@@ -66,16 +78,18 @@ def _gather_field(
     elif 64 < width <= 128:
         for i in range(start, stop):
             _copy_ends(target_at + i * width, source_at + slots[i] * stride, width, 64)
-    elif stride == width >= 4 * _LEAD and slots[min(start + 1, stop - 1)] == slots[start] + 1:
+    elif stride == width >= _LONG and slots[min(start + 1, stop - 1)] == slots[start] + 1:
         _gather_runs(source_at, width, target_at, slots_at, start, stop)
-    elif width >= 4 * _LEAD:
-        _gather_long(source_at, stride, width, target_at, slots_at, start, stop)
+    elif width >= _LONG:
+        for i in range(start, stop):
+            next_at = source_at + slots[min(i + 1, end - 1)] * stride
+            copy_row(target_at + i * width, source_at + slots[i] * stride, width, next_at)
     else:
         for i in range(start, stop):
             copy(target_at + i * width, source_at + slots[i] * stride, width)
 
 
-@compiled
+@inner
 def _copy_ends(target_at: int, source_at: int, width: int, part: int) -> None:
     copy(target_at, source_at, part)
     copy(target_at + width - part, source_at + width - part, part)
@@ -97,18 +111,8 @@ def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
             for k in range(2, ranges, 5):
                 own_at = slots_at + plan[k]
                 _gather_field(
-                    plan[k + 1], plan[k + 2], plan[k + 3], plan[k + 4], own_at, block, end
+                    plan[k + 1], plan[k + 2], plan[k + 3], plan[k + 4], own_at, block, end, stop
                 )
-
-
-@compiled
-def scatter_rows(target_at: int, slots_at: int, source_at: int, width: int, count: int) -> None:
-    slots = i64(slots_at)
-    for i in range(-AHEAD, count):
-        if i + AHEAD < count:
-            _prefetch_row(target_at + slots[i + AHEAD] * width, width)
-        if i >= 0:
-            copy(target_at + slots[i] * width, source_at + i * width, width)
 
 
 @compiled
@@ -149,3 +153,8 @@ def combine(
         out[at] = out[at] + value if add else max(out[at], value)
     for i in range(count):
         out[i] = out[last[slots[i]]] if slots[i] < i64(ledger_at)[CAPACITY] else 0.0
+
+
+@compiled
+def copy_bytes(target_at: int, source_at: int, count: int) -> None:
+    copy(target_at, source_at, count)

@@ -11,7 +11,7 @@ from rlblocks.kernels.numba_loops.common import (
     SIZE,
     counter,
 )
-from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64, inner
 from rlblocks.kernels.numba_loops.randomness import claim, mix, shuffle, unit, wrapped
 from rlblocks.kernels.numba_loops.sums import find, total
 from rlblocks.kernels.structures import GOLDEN
@@ -20,7 +20,7 @@ FLAGS, LEVELS, DEPTH = range(3)
 """What `set_at` points to: two addresses and a number."""
 
 
-@compiled
+@inner
 def set_member(set_at: int, slot: int, member: bool) -> bool:
     """Returns whether that is a change. Counts are whole numbers, so adding to them cannot
     drift."""
@@ -58,23 +58,21 @@ def mark_flagged(
 
 
 @compiled
-def random_members(ledger_at: int, set_at: int, out_at: int, count: int) -> None:
+def random_members(ledger_at: int, set_at: int, work_at: int, out_at: int, count: int) -> None:
+    """`work_at` is room for `3 * count` words."""
     parts, out, size = i64(set_at), i64(out_at), counter(ledger_at, SIZE)
-    state, misses = claim(ledger_at, count), 0
-    fractions, work = np.empty(count), np.empty(2 * count, np.int64)
+    state, misses, found_at = claim(ledger_at, count), 0, work_at + 8 * count
+    missed = i64(work_at + 16 * count)
     for i in range(count):
         out[i] = int(unit(wrapped(state, i, GOLDEN)) * size)
     for i in range(count):
         if not i8(parts[FLAGS])[out[i]]:
             first = int(unit(wrapped(state, i, GOLDEN)) * 2.0**53)
-            fractions[misses] = 1 - unit(wrapped(counter(ledger_at, KEY), first, GOLDEN))
-            work[count + misses] = i
-            misses += 1
-    fractions_at, found_at = np.int64(fractions.ctypes.data), np.int64(work.ctypes.data)
-    find(parts[LEVELS], parts[DEPTH], fractions_at, found_at, misses)
+            f64(work_at)[misses] = 1 - unit(wrapped(counter(ledger_at, KEY), first, GOLDEN))
+            missed[misses], misses = i, misses + 1
+    find(parts[LEVELS], parts[DEPTH], work_at, found_at, misses)
     for i in range(misses):
-        fractions[i] = 0  # keeps the array alive up to here
-        out[work[count + i]] = work[i]
+        out[missed[i]] = i64(found_at)[i]
 
 
 @compiled
@@ -131,7 +129,7 @@ def shuffled_members(
 # An entry is the next one, and the one before it or else `-1 - bucket`; 0 stands for none.
 
 
-@compiled
+@inner
 def _bucket(chains_at: int, key: float) -> int:
     bits = np.float64(key + 0.0).view(np.int64)
     return (mix(mix(bits)) >> 20) & i64(chains_at)[2]

@@ -3,18 +3,18 @@
 import numpy as np
 
 from rlblocks.kernels.numba_loops.common import AHEAD, WIDTH
-from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i8, i64, prefetch
+from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i8, i64, inner, prefetch
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
 from rlblocks.kernels.structures import GOLDEN, LEAST_MASS, MOST_MASS
 
 
-@compiled
+@inner
 def _prefetch_node(level_at: int, node: int) -> None:
     prefetch(level_at + node * WIDTH * 8)
     prefetch(level_at + node * WIDTH * 8 + 64)
 
 
-@compiled
+@inner
 def _sum_node(level_at: int, node: int) -> float:
     child = f64(level_at + node * WIDTH * 8)
     a, b, c, d = 0.0, 0.0, 0.0, 0.0
@@ -38,7 +38,7 @@ def probabilities(
         f64(out_at)[i] = f64(i64(levels_at)[0])[slot] / whole if 0 <= slot < spare else 0.0
 
 
-@compiled
+@inner
 def _least_in_node(level_at: int, node: int) -> float:
     least = np.inf
     for k in range(node * WIDTH, (node + 1) * WIDTH):
@@ -82,7 +82,7 @@ def weigh(
             previous = node
 
 
-@compiled
+@inner
 def _pick(first: float, second: float, third: float, target: float) -> tuple[int, float]:
     """Which of four masses `target` falls in, and how far; without branches to mispredict."""
     two = first + second
@@ -91,7 +91,7 @@ def _pick(first: float, second: float, third: float, target: float) -> tuple[int
     return int(first < target) + int(two < target) + int(three < target), target - start
 
 
-@compiled
+@inner
 def _pick_carefully(node_at: int, target: float) -> tuple[int, float]:
     """For a target that rounding has left past a child's end: never a child that adds nothing."""
     child, start, end = 0, 0.0, 0.0
@@ -146,13 +146,14 @@ def draw(
     minima: bool,
     stratified: bool,
     beta_at: int,
+    work_at: int,
     slots_at: int,
     weights_at: int,
     count: int,
 ) -> None:
-    levels, scratch = i64(levels_at), np.empty(count)
-    spread(ledger_at, stratified, np.int64(scratch.ctypes.data), count)
-    find(levels_at, depth, np.int64(scratch.ctypes.data), slots_at, count)
+    levels, scratch = i64(levels_at), f64(work_at)
+    spread(ledger_at, stratified, work_at, count)
+    find(levels_at, depth, work_at, slots_at, count)
     least = _least_in_node(levels[2 * depth - 2], 0) if minima else np.inf
     for i in range(count):
         scratch[i] = f64(levels[0])[i64(slots_at)[i]]

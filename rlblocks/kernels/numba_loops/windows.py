@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rlblocks.kernels.numba_loops.common import AHEAD, FAR_AHEAD
 from rlblocks.kernels.numba_loops.links import NEXT, PREVIOUS, SHARES_FRAMES, SPARE, STEPS
 from rlblocks.kernels.numba_loops.pointers import (
     compiled,
@@ -10,22 +11,30 @@ from rlblocks.kernels.numba_loops.pointers import (
     f64,
     i8,
     i64,
+    inner,
+    prefetch,
     threaded,
 )
+from rlblocks.kernels.numba_loops.rows import copy_row
 from rlblocks.kernels.structures import ANY, FINAL
+
+_PREFETCHED_STEPS = 8
 
 
 @compiled
 def window(links_at: int, slots_at: int, count: int, before: int, after: int, out_at: int) -> None:
     """A step at a time for all rows, so that their cache misses overlap."""
-    links, out = i64(links_at), i64(out_at)
+    links, out, lead = i64(links_at), i64(out_at), min(FAR_AHEAD, count)
+    previous_at, next_at, steps = links[PREVIOUS], links[NEXT], i8(links[STEPS])
     copy(out_at + 8 * before * count, slots_at, 8 * count)
     for at in range(before * count - 1, -1, -1):
-        earlier = i64(links[PREVIOUS])[out[at + count]]
-        is_step = not links[SHARES_FRAMES] or i8(links[STEPS])[earlier] != 0
+        prefetch(previous_at + 8 * out[at + count - lead + 1])
+        earlier = i64(previous_at)[out[at + count]]
+        is_step = not links[SHARES_FRAMES] or steps[earlier] != 0
         out[at] = earlier if is_step else out[at + count]
     for at in range(before * count, (before + after) * count):
-        out[at + count] = i64(links[NEXT])[out[at]]
+        prefetch(next_at + 8 * out[at + lead - 1])
+        out[at + count] = i64(next_at)[out[at]]
 
 
 @compiled
@@ -46,22 +55,18 @@ def discounted_sum(
     gamma: float,
     out_at: int,
 ) -> None:
-    """For a field of `width` float32 numbers. A step at a time for all rows, as in `window`."""
-    places, totals = i64(places_at), np.empty(count)
-    for k in range(width):
-        for i in range(count):
-            totals[i] = f32(field_at + places[i] * stride)[k]
-        for step in range(1, steps):
-            factor, going_on = gamma ** float(step), False
-            for i in range(count):
-                slot = places[step * count + i]
-                real = slot != places[(step - 1) * count + i]
-                value = f32(field_at + slot * stride)[k]
-                totals[i], going_on = totals[i] + (factor * value if real else 0.0), going_on | real
-            if not going_on:
-                break
-        for i in range(count):
-            f32(out_at)[i * width + k] = totals[i]
+    """For a field of `width` float32 numbers."""
+    places = i64(places_at)
+    for i in range(count):
+        if i + AHEAD < count:
+            for at in range(i + AHEAD, min(steps, _PREFETCHED_STEPS) * count, count):
+                prefetch(field_at + places[at] * stride)
+        for k in range(width):
+            total, factor, at = np.float64(f32(field_at + places[i] * stride)[k]), gamma, i + count
+            while at < steps * count and places[at] != places[at - count]:
+                total += factor * f32(field_at + places[at] * stride)[k]
+                factor, at = factor * gamma, at + count
+            f32(out_at)[i * width + k] = total
 
 
 @compiled
@@ -69,16 +74,16 @@ def discount(
     flags_at: int, stride: int, places_at: int, count: int, steps: int, gamma: float, out_at: int
 ) -> None:
     """For a flag of one byte."""
-    places, factors = i64(places_at), np.empty(count)
+    places = i64(places_at)
     for i in range(count):
-        factors[i] = gamma * (i8(flags_at + places[i] * stride)[0] == 0)
-    for at in range(count, steps * count, count):
-        for i in range(count):
-            slot = places[at + i]
-            factor = gamma if slot != places[at - count + i] else 1.0
-            factors[i] *= factor * (i8(flags_at + slot * stride)[0] == 0)
-    for i in range(count):
-        f32(out_at)[i] = factors[i]
+        if i + AHEAD < count:
+            for at in range(i + AHEAD, min(steps, _PREFETCHED_STEPS) * count, count):
+                prefetch(flags_at + places[at] * stride)
+        factor, ended, at = gamma, i8(flags_at + places[i] * stride)[0], i + count
+        while at < steps * count and places[at] != places[at - count]:
+            factor, ended = factor * gamma, ended | i8(flags_at + places[at] * stride)[0]
+            at += count
+        f32(out_at)[i] = 0.0 if ended else factor
 
 
 @threaded
@@ -96,21 +101,25 @@ def stack(
     depth: int,
     out_at: int,
 ) -> None:
-    places, own = i64(places_at), depth - (newest_at != 0)
+    places, own, source_at = i64(places_at), depth - (newest_at != 0), 0
     for i in range(count):
         last = end
         while last > start and places[last * count + i] == places[(last - 1) * count + i]:
             last -= 1
-        for k in range(own):
-            slot = places[(last + 1 - own + k) * count + i]
-            slot = i64(previous_at)[slot] if previous_at else slot
-            copy(out_at + (i * depth + k) * width, field_at + slot * stride, width)
-        if newest_at:
-            newest = newest_at + places[last * count + i] * newest_stride
-            copy(out_at + (i * depth + own) * width, newest, width)
+        for k in range(depth):
+            if k < own:
+                slot = places[(last + 1 - own + k) * count + i]
+                next_at = field_at + (i64(previous_at)[slot] if previous_at else slot) * stride
+            else:
+                next_at = newest_at + places[last * count + i] * newest_stride
+            if source_at:  # each frame is copied while the next is fetched
+                copy_row(out_at + (i * depth + k - 1) * width, source_at, width, next_at)
+            source_at = next_at
+    if source_at:
+        copy_row(out_at + (count * depth - 1) * width, source_at, width, source_at)
 
 
-@compiled
+@inner
 def _walk(links_at: int, way: int, among_at: int, at: np.ndarray, left: np.ndarray) -> None:
     """Moves each of `at` along its links, taking 1 from `left` at each slot flagged in `among`.
 

@@ -12,10 +12,12 @@ from rlblocks.kernels.torch_kernels.checks import (
 from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
 from rlblocks.kernels.torch_kernels.links import (
     compare_frames,
+    insert_fillers,
     link,
     number_steps,
     remember_steps,
     review,
+    step_ids,
 )
 from rlblocks.kernels.torch_kernels.placing import (
     admit,
@@ -33,7 +35,13 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
-from rlblocks.kernels.torch_kernels.rows import combine, gather_rows, set_priorities, write_rows
+from rlblocks.kernels.torch_kernels.rows import (
+    combine,
+    gather_rows,
+    parse_rows,
+    set_priorities,
+    write_rows,
+)
 from rlblocks.kernels.torch_kernels.sets import (
     look_up,
     mark_flagged,
@@ -52,6 +60,7 @@ from rlblocks.kernels.torch_kernels.sums import (
     fan_out,
     find,
     importance,
+    ones,
     probabilities,
     repeat,
     repeat_highest,

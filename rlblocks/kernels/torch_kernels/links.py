@@ -13,9 +13,10 @@ from torch.nn.functional import pad
 from rlblocks.kernels.structures import FILLER, REMOVED, STEP, Ledger, Links, Marks
 from rlblocks.kernels.torch_kernels.placing import last_writers, remember
 from rlblocks.kernels.torch_kernels.sets import set_members
+from rlblocks.kernels.torch_kernels.waiting import spread_ids
 from rlblocks.storage.arrays import Storage
-from rlblocks.storage.indexing import pick, put, take
-from rlblocks.storage.inputs import as_tensor
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import chosen_first, pick, put, take
 from rlblocks.storage.nesting import Key
 
 _WALKED_AT_ONCE = 2**19
@@ -28,17 +29,17 @@ def number_steps(
     streams: Tensor | int,
     ends: Tensor,
     starts: Tensor | None,
-    briefly: bool = False,
+    count: int,
 ) -> tuple[Tensor, Tensor]:
     """What each row follows, and its position in its episode.
 
     `newest` and `lengths` hold each stream's last id, and the rows of its open episode. An episode
-    begins after a row that `ends` one, and at a row that `starts` one. `briefly` promises that
-    the results are not kept beyond the next such call.
+    begins after a row that `ends` one, and at a row that `starts` one. The results, each
+    `[count]`, last only until the next such call.
     """
-    order = ledger.ramp(ends.shape[0])
+    order = ledger.ramp(count)
     if isinstance(streams, int):
-        if ends.shape[0] == 1 and starts is None:
+        if count == 1 and starts is None:
             return newest[streams, None].clone(), lengths[streams, None].clone()
         follows = torch.cat([newest[streams, None], -2 - order[:-1]])
         begins = pad(ends[:-1], (1, 0)) if starts is None else pad(ends[:-1], (1, 0)) | starts
@@ -78,9 +79,9 @@ def _held_slots(ledger: Ledger, follows: Tensor, or_removed: bool) -> tuple[Tens
 def compare_frames(
     ledger: Ledger,
     storage: Storage,
+    rows: Incoming,
+    key: Key,
     next_key: Key,
-    frames: Any,
-    next_frames: Any,
     follows: Tensor,
     positions: Tensor,
 ) -> bool:
@@ -88,14 +89,14 @@ def compare_frames(
 
     Returns false only if it is known that no position is below 1.
     """
-    count, device = follows.shape[0], follows.device
-    frames = as_tensor(frames, device).reshape(count, -1)
+    count = rows.count
+    frames = rows.tensor(key).reshape(count, -1)
     slots, known = _held_slots(ledger, follows, True)
     previous = take(storage[next_key], slots).reshape(count, -1)
     if count > 1:
-        rows = take(as_tensor(next_frames, device).reshape(count, -1), (-2 - follows).clamp(min=0))
+        new = take(rows.tensor(next_key).reshape(count, -1), (-2 - follows).clamp(min=0))
         in_call = follows < -1
-        previous, known = pick(in_call, rows, previous), known | in_call
+        previous, known = pick(in_call, new, previous), known | in_call
     differs = (_bytes(frames) != _bytes(previous)).any(1)
     positions.masked_fill_(differs & known & (positions > 0), -1)
     return not positions.is_cpu or bool(positions.numpy().min() < 1)
@@ -107,10 +108,37 @@ def _bytes(frames: Tensor) -> Tensor:
     return dense.view(torch.uint8)
 
 
+def insert_fillers(
+    ledger: Ledger, positions: Tensor, ends: Tensor, streams: Tensor | int, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | int, Tensor | None]:
+    """Puts a filler before each row whose position is below 1.
+
+    For each entry: its row, whether it is that row's filler, and its `ends`, `streams` and `mask`.
+    """
+    starts = positions < 1
+    real = torch.ones_like(starts) if mask is None else mask
+    order, mask = chosen_first(torch.stack([starts & real, real], 1).view(-1))
+    sources, fillers = order >> 1, (order & 1) == 0
+    streams = streams if isinstance(streams, int) else take(streams, sources)
+    return sources, fillers, take(ends, sources) & ~fillers, streams, mask
+
+
+def step_ids(
+    ledger: Ledger, links: Links, sources: Tensor | None, count: int, ids: Tensor
+) -> Tensor:
+    """The ids of `count` steps, given those of their entries from any `insert_fillers`.
+
+    A filler has none, nor a step whose frame has left with the slot before it.
+    """
+    ids = torch.where(take(links.steps, ids.remainder(ledger.spare)), ids, -1)
+    return ids if sources is None else spread_ids(ids, sources, 0, count)
+
+
 def link(
     ledger: Ledger,
     links: Links,
     slots: Tensor,
+    count: int,
     marks: Marks,
     streams: Any,
     mask: Tensor | None,
@@ -118,7 +146,7 @@ def link(
 ) -> Tensor | None:
     """Unlinks the rows that `slots` held, and links in the new ones, which have their ids by now.
 
-    Returns as `review` does, if asked to `report`. Doing so twice
+    Returns as `review` does, if asked to `report`, for use before the next write. Doing so twice
     does no harm.
     """
     spare, (follows, positions, ends, roles, lengths) = ledger.spare, marks
@@ -129,7 +157,7 @@ def link(
     put(links.next, earlier, earlier)
     previous, held = _held_slots(ledger, follows, links.shares_frames)
     previous = torch.where(held, previous, spare)
-    if slots.shape[0] > 1:
+    if count > 1:
         previous = torch.where(follows < -1, take(slots, (-2 - follows).clamp(min=0)), previous)
     joined = torch.maximum(previous, slots) < spare
     if not links.reach.crosses:

@@ -53,13 +53,14 @@ def last_writers(ledger: Ledger, slots: Tensor) -> Tensor:
 def admit(
     ledger: Ledger,
     slots: Tensor,
+    count: int,
     mask: Tensor | None,
     ring: bool,
     as_given: bool,
     holes: bool,
     briefly: bool,
 ) -> Admission | None:
-    """Plans a write to `slots`. On the CPU, gives `None` if one is neither a slot nor -1.
+    """Plans a write to `count` `slots`. On the CPU, gives `None` if one is neither a slot nor -1.
 
     Accepted rows go to unwritten room first; with `as_given`, only those that name some. A row
     that is rejected, masked or overwritten by a later one gets the spare slot and the id -1.
@@ -69,7 +70,7 @@ def admit(
     if not ring and slots.is_cpu and not is_dynamo_compiling():  # noqa: SIM102
         if first_outside(slots, -1, ledger.capacity - 1) >= 0:
             return None
-    capacity, count, spare = ledger.capacity, slots.shape[0], ledger.spare
+    capacity, spare = ledger.capacity, ledger.spare
     arrived = ledger.arrived + (count if mask is None else mask.sum())
     distinct = ring and count <= capacity
     if distinct:

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import Ledger
 from rlblocks.kernels.torch_kernels.placing import last_writers
 from rlblocks.storage.arrays import Storage
+from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import pick, put, take
 from rlblocks.storage.nesting import Key
+from rlblocks.storage.schema import Schema
 
 
 def gather_rows(
@@ -24,24 +27,33 @@ def gather_rows(
     return values, None if ids is None else take(ids, places[-1])
 
 
+def parse_rows(schema: Schema, data: Any, single: bool, device: torch.device) -> Incoming:
+    """Checks rows against the fields. Any priorities that they carry are left as they came."""
+    values, carried, count = schema.parse(data, single)
+    rows = Incoming(values, schema.fields, count, device, single)
+    rows.carried = carried
+    return rows
+
+
 def write_rows(
     storage: Storage,
-    slots: Tensor,
+    slots: Any,
     values: dict[Key, Any],
+    count: int,
     single: bool,
     start: int,
     targets: list[Any] | None = None,
 ) -> None:
     """Writes the `storage.targets` given, all by default, from what `Incoming.for_storage` gives.
 
-    `start` is the first slot if the others are known to follow it, else -1.
+    The `count` rows go to `start` and onward or, if that is -1, to `slots`.
     """
     where: Any = None
     if start >= 0:
-        where = start if single else slice(start, start + slots.shape[0])
+        where = start if single else slice(start, start + count)
     for key, array in storage.targets if targets is None else targets:
-        if array is None and start >= 0:  # objects or compressed rows
-            storage[key][start : start + slots.numel()] = values[key]
+        if array is None and start >= 0:  # objects, compressed rows, or a device's
+            storage[key][start : start + count] = values[key]
         elif array is None:
             put(storage[key], slots, values[key])
         else:  # numpy assigns in a tenth of the time that it takes to make a tensor

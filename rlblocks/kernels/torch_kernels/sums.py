@@ -113,6 +113,11 @@ def repeat(value: Tensor, count: int) -> Tensor:
     return value.expand(count).clone()
 
 
+def ones(ledger: Ledger, count: int) -> Tensor:
+    """float32 weights."""
+    return repeat(ledger.shared.one, count)
+
+
 def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
     """As `repeat`, for a column's highest priority, which needs no new check."""
     return vouch(ledger, "priorities", repeat(highest, count))

@@ -1,0 +1,143 @@
+"""A whole write in two loops, which call those of its stages in the order that the engine does.
+
+`plan_at` points to the words named below, and then for each frame that steps share, to the forms
+of a step's own frame and of its next one.
+"""
+
+import numpy as np
+
+from rlblocks.kernels.numba_loops.common import CAPACITY
+from rlblocks.kernels.numba_loops.links import compare_frames, link, number_steps, step_ids
+from rlblocks.kernels.numba_loops.placing import admit, stamp
+from rlblocks.kernels.numba_loops.pointers import compiled, i8, i64, python_function
+from rlblocks.kernels.numba_loops.values import (
+    SOURCE,
+    STRIDE,
+    TARGET,
+    WIDTH,
+    array_rows,
+    copy_rows,
+    count_rows,
+    form_of,
+    is_number,
+)
+
+LEDGER, LINKS, FORMS, STREAM_FORMS, NEWEST, LENGTHS, STREAM_COUNT = range(7)
+"""The table: addresses, of which `LINKS` and `NEWEST` may be 0, and a count."""
+TERMINATED, TRUNCATED, FRAME_COUNT = range(7, 10)
+"""The forms of the flags, or 0; and how many pairs of frames follow."""
+ROOM, STREAMS, ENDS, FOLLOWS, POSITIONS, CHAIN, CHANGED = range(10, 17)
+"""How many rows there is room for, and the addresses of that room."""
+TICKET, RESULT, FRAMES = range(17, 20)
+"""Those of the last commit."""
+
+_length = python_function("PyDict_Size", 1)
+
+
+@compiled
+def check(plan_at: int, values: int, single: bool, streams: int) -> int:
+    """The count of rows in the dict `values`, if `commit` can write them. Changes no table.
+
+    It is 0 if they need a closer look or a filler, and negated if they need more room.
+    """
+    plan = i64(plan_at)
+    count = count_rows(plan[FORMS], values, single)
+    if count < 1 or _length((values,)) != i64(plan[FORMS])[0]:
+        return 0
+    if count > plan[ROOM]:
+        return -count
+    form_at = form_of(plan[STREAM_FORMS], 0)
+    one_stream = is_number(streams, plan[STREAM_FORMS], form_at)
+    if not one_stream and array_rows(streams, plan[STREAM_FORMS], form_at, False) != count:
+        return 0
+    for i in range(count):
+        stream = i64(plan[STREAMS])[i] = i64(i64(form_at)[SOURCE])[0 if one_stream else i]
+        if not 0 <= stream < plan[STREAM_COUNT]:
+            return 0
+    if not plan[LINKS]:
+        return count
+    for i in range(count):
+        ended = False
+        for flag in range(TERMINATED, TRUNCATED + 1):
+            ended |= plan[flag] != 0 and i8(i64(plan[flag])[SOURCE])[i] != 0
+        i8(plan[ENDS])[i] = ended
+    follows_at, positions_at, nothing = plan[FOLLOWS], plan[POSITIONS], np.int64(0)
+    number_steps(
+        plan[NEWEST],
+        plan[LENGTHS],
+        -plan[STREAMS],
+        plan[ENDS],
+        nothing,
+        follows_at,
+        positions_at,
+        count,
+    )
+    for at in range(FRAMES, FRAMES + 2 * plan[FRAME_COUNT], 2):
+        own, stored = i64(plan[at]), i64(plan[at + 1])
+        if compare_frames(
+            plan[LEDGER],
+            stored[TARGET],
+            stored[STRIDE],
+            stored[WIDTH],
+            own[SOURCE],
+            stored[SOURCE],
+            follows_at,
+            positions_at,
+            count,
+            nothing,
+            nothing,
+        ):
+            return 0
+    return count
+
+
+@compiled
+def commit(
+    plan_at: int,
+    ticket: int,
+    values: int,
+    single: bool,
+    streams: int,
+    wanted_at: int,
+    as_given: bool,
+    slots_at: int,
+    ids_at: int,
+    count: int,
+) -> int:
+    """Writes the rows, unless it has for this `ticket`. Returns -1 if it refuses them.
+
+    Otherwise it is twice the count of slots at `CHANGED`, plus 1 if the rows took the ring's next.
+    """
+    plan = i64(plan_at)
+    if plan[TICKET] == ticket:
+        return plan[RESULT]
+    if check(plan_at, values, single, streams) != count:  # again, as blocks have run since
+        return -1
+    ledger_at, links_at, nothing = plan[LEDGER], plan[LINKS], np.int64(0)
+    start, in_ring, size, first, _ = admit(ledger_at, wanted_at, as_given, slots_at, ids_at, count)
+    if size < 0:
+        return -1
+    copy_rows(plan[FORMS], start, slots_at, count, i64(ledger_at)[CAPACITY])
+    stamp(ledger_at, slots_at, ids_at, count, size, first, plan[NEWEST], -plan[STREAMS])
+    changed = 0
+    if links_at:
+        changed = link(
+            ledger_at,
+            links_at,
+            slots_at,
+            plan[FOLLOWS],
+            plan[POSITIONS],
+            plan[ENDS],
+            nothing,
+            plan[LENGTHS],
+            -plan[STREAMS],
+            count,
+            plan[CHAIN],
+            plan[CHANGED],
+        )
+    if plan[FRAME_COUNT]:
+        step_ids(links_at, ids_at, nothing, count, plan[FOLLOWS], count)
+        for i in range(count):
+            i64(ids_at)[i] = i64(plan[FOLLOWS])[i]
+    plan[TICKET], plan[RESULT] = ticket, 2 * changed + in_ring
+    return plan[RESULT]
