@@ -129,7 +129,7 @@ def _bytes_in(part: Any, seen: set[int]) -> int:
         part = {
             n: v
             for n, v in vars(part).items()
-            if n not in ("shared", "vouched", "reused", "_kept_views")
+            if n not in ("shared", "vouched", "reused", "lent", "_kept_views")
         }
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(_bytes_in(each, seen) for each in parts)

@@ -156,7 +156,9 @@ class TableView:
         highest = (store.columns.get(name) or store.column(name)).highest
         if count is None:
             return highest.clone()
-        return store.kernels.repeat_highest(store.ledger, highest, whole_number("count", count, 0))
+        if type(count) is not int or count < 0:
+            count = whole_number("count", count, 0)
+        return store.kernels.repeat_highest(store.ledger, highest, count)
 
     # For samplers
 
@@ -166,13 +168,12 @@ class TableView:
 
     def random_slots(self, count: int) -> Tensor:
         """int64 `[count]`: drawable slots, uniformly and with replacement."""
-        store, kernels = self._store, self._store.kernels
+        store = self._store
+        if type(count) is not int or count < 0:
+            count = whole_number("count", count, 0)
         if store.gate is None:
-            return kernels.random_slots(store.ledger, whole_number("count", count, 0))
-        slots = kernels.random_members(
-            store.ledger, store.drawable, whole_number("count", count, 0)
-        )
-        return kernels.vouch(store.ledger, "slots", slots)
+            return store.kernels.random_slots(store.ledger, count)
+        return store.kernels.random_drawable(store.ledger, store.drawable, count)
 
     def episode_slots(self, count: int) -> Tensor:
         """int64 `[count]`: drawable slots, with every episode equally likely, then each of its

@@ -41,11 +41,11 @@ class NStep:
         names, row = window.names, {}
         if self.n > 1:
             row[names.reward] = window.discounted_sum(names.reward, self.gamma, self.n)
-            last: Any = self.from_last
-            if last is None:
-                last = [name for name in window.fields if name[:5] == "next_"]
-            flags = names.terminated, names.truncated or names.terminated
-            window.cover(self.n, (names.next_obs, *flags, *last))
+            last = names.next_obs, names.terminated, names.truncated or names.terminated
+            if self.from_last is None:
+                window.cover(self.n, last, prefix="next_")
+            else:
+                window.cover(self.n, last + self.from_last)
         for name in self.sums:
             row[name] = window.discounted_sum(name, self.gamma, self.n)
         row["discount"] = window.discount(self.gamma, self.n)
@@ -81,7 +81,8 @@ class FrameStack:
 
     def __call__(self, window: Window) -> dict[str, Any]:
         obs, next_obs = window.names.obs, window.names.next_obs
-        return {obs: window.stack(obs, self.k), next_obs: window.next_stack(obs, next_obs, self.k)}
+        stack, next_stack = window.stacks(obs, next_obs, self.k)
+        return {obs: stack, next_obs: next_stack}
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlblocks.batch import Episode
 from rlblocks.engine import forks, updates, writing
-from rlblocks.engine.fused import Fused
+from rlblocks.engine.fused import DECLINED, Fused
 from rlblocks.engine.layout import Layout
 from rlblocks.engine.listeners import Listeners
 from rlblocks.engine.replay import Replay
@@ -84,7 +84,7 @@ class Engine:
         fused = self._fused if store.on_host and mask is None else None
         if fused and type(data) is dict:
             ids = self._write_fused(fused, data, single, streams, eviction)
-            if ids is not None:
+            if ids is not DECLINED:
                 return ids
         schema = store.schema or Schema.infer(
             data, single, store.declared, store.columns, store.reward
@@ -92,7 +92,7 @@ class Engine:
         rows = writing.parse(store, schema, data, single)
         if fused and not (rows.plain or rows.carried):  # but they may be plain now
             ids = self._write_fused(fused, rows.values, single, streams, eviction)
-            if ids is not None:
+            if ids is not DECLINED:
                 return ids
         count, order = rows.count, None
         if type(streams) is not int or not 0 <= streams < self.streams.count:
@@ -108,7 +108,7 @@ class Engine:
 
     def _write_fused(
         self, fused: Fused, data: dict[Any, Any], single: bool, streams: Any, eviction: Any
-    ) -> Tensor | None:
+    ) -> Any:
         store = self.store
         if store.changes is not None:
             self.listeners.tell(store, self.view)

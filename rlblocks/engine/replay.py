@@ -102,8 +102,8 @@ class Replay:
             else:
                 places = store.kernels.window(links, slots, reading.centre, after)
             window = Window(store, store.kernels, steps, self.time, places, reading.centre)
-            values, ids = reading(window, links is not None and links.reach.crosses)
-            fields = named(values)
+            values, ids = reading.read(window, links is not None and links.reach.crosses)
+            fields = values if window._is_flat else named(values)
         if void is not None:
             ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
         return Batch(fields, ids, weights)  # type: ignore[arg-type]

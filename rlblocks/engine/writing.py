@@ -104,14 +104,6 @@ def refusal(store: Store, slots: Tensor) -> ValueError:
     )
 
 
-def set_first_priorities(store: Store, slots: Tensor, priorities: dict[str, Tensor]) -> None:
-    for name, given in priorities.items():
-        column = store.columns[name]
-        store.kernels.set_priorities(
-            store.ledger, column.values, column.highest, slots, given, True
-        )
-
-
 def assign(store: Store, view: TableView, column: Column, rows: Rows) -> tuple[Tensor, bool]:
     """What the column's assigner gives `rows`, and whether that is known to need no screening."""
     rows.column = column.name
@@ -177,14 +169,16 @@ def _carry_out(
         if values:  # the caller's own arrays, which a second run must not read
             kernels.write_rows(store.steps.storage, targets, values, count, single, start)
             values.clear()
-        set_first_priorities(store, slots, priorities)
+        for name, given in priorities.items():
+            column = store.columns[name]
+            kernels.set_priorities(ledger, column.values, column.highest, slots, given, True)
         kernels.stamp(ledger, admission, offer.newest, offer.streams, rows.mask)
-        report = bool(store.indexes or store.freed or store.changes is not None)
+        report = store.derives_from_slots()
         if links is not None:
             moved = kernels.link(
                 ledger, links, slots, rows.count, offer.marks, offer.streams, rows.mask, report
             )
-        elif report or store.drawable:
+        elif report:
             moved = slots
     others = None if offer.remember is None else offer.remember(ids)
     return moved if others is None else others if moved is None else torch.cat([moved, others])

@@ -127,6 +127,7 @@ class Ledger:
         self.shared = _constants(device)
         self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`
         self.reused = Reused()
+        self.lent: dict[str, Any] = {}  # see `numba_kernels.outputs`
         parts = [*counters, self.ids, self.arrivals, self.scratch]
         self._addresses, self.address = _addresses(parts, capacity)
 

@@ -87,7 +87,7 @@ class Reading:
         require_room(64 * self.reach.width, torch.device("cpu"))
         self._left: tuple[Any, ...] = None, None, None  # the last call's, which the next repeats
 
-    def __call__(self, window: Window, crosses: bool) -> tuple[dict[Key, Any], Any]:
+    def read(self, window: Window, crosses: bool) -> tuple[dict[Key, Any], Any]:
         """The rows' values, and their ids if the steps have any.
 
         `crosses` says that the window's places run on past the ends of episodes.
@@ -138,14 +138,14 @@ class Reading:
                 raise ValueError(f"{reader} and another write the same field, {label(key)}")
             returned.update(values)
         steps = window._steps
-        wanted = (*returned, window._covered, window._end, *(window._changed or ()))
+        wanted = (*returned, window._covered, window._prefix, window._end, *(window._changed or ()))
         if self._left[0] != wanted or self._left[1] != steps.keys:
             left = wanted, steps.keys, self._left_to_read(steps, returned, window)
             if not torch.compiler.is_dynamo_compiling():
                 self._left = left
         else:
             left = self._left
-        keys, rows, changed, order = left[2]
+        keys, rows, changed, order, window._is_flat = left[2]
         values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
         window._made = returned
         if window._changed:
@@ -155,9 +155,11 @@ class Reading:
 
     def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:
         """The keys that no reader gave, and the window's step for each; the same in pairs for those
-        that were relabelled; and all of a row's keys in order."""
+        that were relabelled; all of a row's keys in order; and whether none is nested."""
         replaced, own, changed = set(map(root, returned)), self._before, window._changed or ()
         last = [key for name in window._covered for key in steps.keys_of(name)]
+        if window._prefix is not None:
+            last += [key for key in steps.keys if root(key).startswith(window._prefix)]
         rows = {
             k: own + window._end if k in last else own
             for k in steps.keys
@@ -166,7 +168,8 @@ class Reading:
         keys = tuple(key for key in rows if key not in changed)
         order = dict.fromkeys(key for key in steps.keys if key in rows or key in returned)
         relabelled = [(key, row) for key, row in rows.items() if key in changed]
-        return keys, (*(rows[key] for key in keys), own), relabelled, order
+        is_flat = all(type(key) is str for key in (*order, *returned))
+        return keys, (*(rows[key] for key in keys), own), relabelled, order, is_flat
 
     def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
         """What a reader returned, by key, once checked."""
@@ -260,7 +263,7 @@ class Reading:
         steps = Steps(step, fields, positions=places[0])
         window = Window(None, torch_kernels, steps, time, places, self.centre)
         try:
-            values = self(window, False)[0]
+            values = self.read(window, False)[0]
         except MissingFieldError as error:
             readers = self.readers[0] if len(self.readers) == 1 else f"one of {list(self.readers)}"
             raise missing_field(readers, error.name, time, fields) from None

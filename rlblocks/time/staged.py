@@ -254,7 +254,7 @@ class Staged:
         store, fields, centre = self.store, self.store.steps.fields, self.reading.centre
         assert self.waiting is not None
         window = Window(store, store.kernels, self.waiting.steps, self.time, places, centre)
-        values = self.reading(window, self.reach.crosses)[0]
+        values = self.reading.read(window, self.reach.crosses)[0]
         same_keys = values.keys() == fields.keys()
         for key in window._made if same_keys else values.keys() ^ fields.keys():
             value, field = values.get(key), fields.get(key)

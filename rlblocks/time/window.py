@@ -37,7 +37,8 @@ class Window:
     # Defaults live on the class, as most windows keep them and each assignment costs time.
     before = after = _end = _lead = 0
     _covered: tuple[str, ...] = ()
-    _stacked = False
+    _prefix: str | None = None
+    _stacked = _is_flat = False  # the second: whether the rows are known to have no nested field
     _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
     _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
     _slice_ids: Tensor | None = None  # once they are read with the steps
@@ -143,31 +144,32 @@ class Window:
         kernels, storage, places = self._source(flag)
         return kernels.discount(storage, flag, places, self._centre, steps, gamma)
 
-    def cover(self, steps: int, fields: Iterable[str]) -> None:
+    def cover(self, steps: int, fields: Iterable[str], prefix: str | None = None) -> None:
         """Makes the row end at the last real one of `steps` steps, and take `fields` from there.
 
-        A field that a reader returns takes precedence. Only one reader may do this.
+        Fields whose names begin with any `prefix` come from there too. A field that a reader
+        returns takes precedence. Only one reader may do this.
         """
         if type(steps) is not int or not 0 <= steps - 1 <= self.after:
             steps = self._steps_ahead(steps)
         if self._end or self._stacked:
             raise ValueError(
                 "only one reader may cover several steps, and it must be listed before any that "
-                "looks ahead and calls next_stack"
+                "looks ahead and calls stacks"
             )
-        self._end, self._covered = steps - 1, tuple(fields)
+        self._end, self._covered, self._prefix = steps - 1, tuple(fields), prefix
 
     def stack(self, name: str, steps: int) -> Any:
         """`[count, steps, ...]`: the field at the steps up to the row's own, oldest first."""
-        return self._stack(name, steps, None, 0)
+        return self._stacks(name, None, steps, 0)[0]
 
-    def next_stack(self, name: str, next_name: str, steps: int) -> Any:
-        """As `stack`, one step after the row's end: its newest entry is that step's `next_name`.
+    def stacks(self, name: str, next_name: str, steps: int) -> tuple[Any, Any]:
+        """The `stack`, and the one a step after the row's end, with that step's `next_name` last.
 
         A row ends at its own step, unless a reader made it `cover` several.
         """
         self._stacked = True
-        return self._stack(name, steps, next_name, self._end)
+        return self._stacks(name, next_name, steps, self._end)
 
     def random(self) -> Tensor:
         """float64 `[count]` in [0, 1), from the table's own stream."""
@@ -251,17 +253,19 @@ class Window:
         storage = {key: values[key].flatten(0, 1) for key in keys if key}
         return torch_kernels, storage, numbers - numbers[self._centre] + own
 
-    def _stack(self, name: str, steps: int, next_name: str | None, end: int) -> Any:
-        if type(steps) is not int or not 0 <= steps - 1 <= self.before:
-            self._require(whole_number("steps", steps) - 1, 0)
-        source, centre, stacks = self._steps, self._centre, {}
+    def _stacks(self, name: str, next_name: str | None, steps: int, end: int) -> tuple[Any, Any]:
+        if type(steps) is not int or not 0 < steps <= self.before + 1:
+            steps = whole_number("steps", steps)
+            self._require(steps - 1, 0)
+        source, centre, own, later = self._steps, self._centre, {}, {}
         for key, stored, previous, next_key in source.stacked(name, next_name):
             kernels, storage, places = self._source(key, next_key)
             if storage is not source.storage:
                 stored, previous = key, None
-            given = places, centre, centre + end, int(steps), next_key
-            stacks[key] = kernels.stack(storage, stored, previous, *given)
-        return stacks[name] if name in stacks else nest(stacks)[name]
+            own[key], later[key] = kernels.stacks(
+                storage, stored, previous, places, centre, centre + end, steps, next_key
+            )
+        return (own[name], later[name]) if name in own else (nest(own)[name], nest(later)[name])
 
 
 def named(values: dict[Key, Any]) -> dict[str, Any]:

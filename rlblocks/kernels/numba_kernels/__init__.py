@@ -11,6 +11,7 @@ from rlblocks.kernels.numba_kernels.drawing import *
 from rlblocks.kernels.numba_kernels.fused import *
 from rlblocks.kernels.numba_kernels.placing import *
 from rlblocks.kernels.numba_kernels.rows import *
+from rlblocks.kernels.numba_kernels.stacks import *
 from rlblocks.kernels.numba_kernels.steps import *
 
 NAME = "numba"

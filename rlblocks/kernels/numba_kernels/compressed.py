@@ -3,10 +3,8 @@
 import ctypes
 import functools
 import importlib
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlblocks.kernels.numba_kernels.outputs import recycled
@@ -15,8 +13,7 @@ from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.nesting import Key
 
-_loops = Entries(compressed)
-_BYTES = np.dtype(np.uint8)
+decoding = Entries(compressed)
 
 
 @functools.cache
@@ -47,16 +44,9 @@ def span_of(storage: Storage, key: Key) -> tuple[int, int, int] | None:
     return storage.compressed[key].blocks.ctypes.data, 8, 8
 
 
-def decoded(storage: Storage, key: Key, purpose: Any, blocks: np.ndarray) -> Tensor:
-    """The rows of the field `key` whose blocks lie at the addresses `blocks`."""
-    field = storage.fields[key]
-    kept = storage.plans.setdefault(("decoded", key, purpose), [])
-    out = recycled(kept, (blocks.size, field.nbytes), _BYTES)
-    _loops.decode(codec_address(), blocks.ctypes.data, blocks.size, field.nbytes, out.data_ptr())
-    rows = out if field.dtype is torch.uint8 else out.view(field.dtype)  # type: ignore[arg-type]
-    return rows.view(*blocks.shape, *field.shape)
-
-
 def take_compressed(storage: Storage, key: Key, slots: Tensor) -> Tensor:
-    blocks = storage.compressed[key].blocks[slots.numpy()]
-    return decoded(storage, key, None, np.asarray(blocks, object))
+    field, blocks = storage.fields[key], storage.compressed[key].blocks[slots.numpy().ravel()]
+    kept = storage.plans.setdefault(("decoded", key), [])
+    out = recycled(kept, (*slots.shape, *field.shape), field)
+    decoding.decode(codec_address(), blocks.ctypes.data, blocks.size, field.nbytes, out.data_ptr())
+    return out

@@ -1,18 +1,19 @@
 """Random numbers, sum trees and sets of slots."""
 
-import sys
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, REAL, at, empty
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, REAL, at, empty, lent
 from rlblocks.kernels.numba_loops import checks, common, randomness, sets, sums
 from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.kernels.structures import UNKNOWN, WELL_FORMED, HashChains, Ledger, SlotSet, SumTree
 
-_MOST_REFILLED = 16
+_MOST_ONES = 2**16
+_ones = functools.lru_cache(8)(functools.partial(np.ones, dtype=FLOAT))
 _checks, _random, _sets, _sums = map(Entries, (checks, randomness, sets, sums))
 
 
@@ -65,9 +66,15 @@ def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:
-    out = ledger.vouched["slots"] = from_numpy(np.empty(count, INT))
-    _random.random_slots(ledger.address, out.data_ptr(), count)
-    return out
+    out = lent(ledger, "slots", count, INT)
+    _random.random_slots(ledger.address, out[1], count)
+    return out[0]
+
+
+def random_drawable(ledger: Ledger, drawable: SlotSet, count: int) -> Tensor:
+    out, work = lent(ledger, "slots", count, INT), ledger.reused["misses", 3, count]
+    _sets.random_members(ledger.address, drawable.address, work[1], out[1], count)
+    return out[0]
 
 
 def shuffled_slots(ledger: Ledger, progress: Tensor, count: int) -> Tensor:
@@ -176,7 +183,7 @@ def probabilities(tree: SumTree, slots: Tensor) -> Tensor:
 def draw(
     ledger: Ledger, tree: SumTree, count: int, stratified: bool, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    slots = ledger.vouched["slots"] = from_numpy(np.empty(count, INT))
+    slots = lent(ledger, "slots", count, INT)
     weights = ledger.vouched["weights"] = from_numpy(np.empty(count, FLOAT))
     work = ledger.reused["fractions", count]
     _sums.draw(
@@ -187,11 +194,11 @@ def draw(
         stratified,
         beta.data_ptr(),
         work[1],
-        slots.data_ptr(),
+        slots[1],
         weights.data_ptr(),
         count,
     )
-    return slots, weights
+    return slots[0], weights
 
 
 def repeat(value: Tensor, count: int) -> Tensor:
@@ -201,20 +208,10 @@ def repeat(value: Tensor, count: int) -> Tensor:
 
 
 def ones(ledger: Ledger, count: int) -> Tensor:
-    out = np.empty(count, FLOAT)
-    out.fill(1.0)
-    return from_numpy(out)
+    return from_numpy(_ones(count).copy() if count <= _MOST_ONES else np.ones(count, FLOAT))
 
 
 def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
-    """Fills one tensor again and again, unless a block has kept it or written to it."""
-    kept = ledger.reused.get(("highest", count))
-    if kept is None or kept[0]._version or sys.getrefcount(kept[0]) > 2:
-        if count > _MOST_REFILLED:
-            return vouch(ledger, "priorities", repeat(highest, count))
-        with torch.inference_mode(False):
-            array = np.empty(count, REAL)
-            kept = ledger.reused["highest", count] = from_numpy(array), array
-    kept[1].fill(highest.item())
-    ledger.vouched["priorities"] = kept[0]
-    return kept[0]
+    out = lent(ledger, "priorities", count, REAL)
+    _sums.repeat(highest.data_ptr(), out[1], count)
+    return out[0]

@@ -1,13 +1,13 @@
 """The addresses and the room that `numba_loops.fused` works with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlblocks.kernels.numba_kernels.forms import Forms
-from rlblocks.kernels.numba_kernels.gather import row_loops
+from rlblocks.kernels.numba_kernels.outputs import at
 from rlblocks.kernels.numba_loops import fused
 from rlblocks.kernels.numba_loops.pointers import entry_of
 from rlblocks.kernels.structures import Ledger, Links
@@ -17,11 +17,14 @@ from rlblocks.storage.nesting import Key
 
 __all__ = ["WritePlan"]
 
+_MOST_VIEWS = 64
+
 
 class WritePlan:
-    """For writes of up to `room` rows of `fields`.
+    """For writes of up to `room` rows of `fields`, and of priorities to `columns`.
 
-    `check` and `commit` are the loops themselves, whose `plan_at` is `address`.
+    Each column is its values and its highest. `check` and `commit` are the loops themselves, and
+    their `plan_at` is `address`.
     """
 
     def __init__(
@@ -32,39 +35,42 @@ class WritePlan:
         fields: Mapping[Key, Field],
         flags: list[str],
         frames: Mapping[Key, Key],
+        columns: list[tuple[Tensor, Tensor]],
         newest: Tensor | None,
         lengths: Tensor,
         room: int,
     ) -> None:
-        self.check, self.commit, self._ledger = (
-            entry_of(fused.check),
-            entry_of(fused.commit),
-            ledger,
-        )
-        forms = Forms(fields, storage.spans)
-        stream_forms = Forms({"": Field((), torch.int64)}, {})
+        self.check, self.commit = entry_of(fused.check), entry_of(fused.commit)
+        forms, stream_forms = Forms(fields, storage.spans), Forms({"": Field((), torch.int64)}, {})
         width = links.width if links else 0
-        changed = 3 * room + min(3 * room * width, ledger.capacity)
-        sizes = np.array([room] * 4 + [2 * width, changed])
+        sizes = np.array(
+            [room] * 6 + [2 * width, 3 * room + min(3 * room * width, ledger.capacity)]
+        )
         work = np.empty(sizes.sum(), np.int64)
         words = [ledger.address, links.address if links else 0, forms.address, stream_forms.address]
-        words += [0 if newest is None else newest.data_ptr(), lengths.data_ptr(), len(lengths) - 1]
-        words += [*map(forms.address_of, flags), *[0] * (2 - len(flags)), len(frames)]
+        words += [at(newest), at(lengths), len(lengths) - 1]
+        words += [*map(forms.address_of, flags), *[0] * (2 - len(flags)), len(columns), len(frames)]
         words += [room, *(work.ctypes.data + 8 * (sizes.cumsum() - sizes)).tolist(), 0, 0]
+        words += [word for values, highest in columns for word in (at(values), at(highest), 0, 0)]
         words += [forms.address_of(key) for pair in frames.items() for key in pair]
-        self._memory = (
-            np.array(words, np.int64),
-            forms,
-            stream_forms,
-            work,
-            storage,
-            newest,
-            lengths,
-        )
-        self.address, self._changed_at = self._memory[0].ctypes.data, words[fused.CHANGED]
+        array = np.array(words, np.int64)
+        self.address, self._words = array.ctypes.data, array.data
+        self._pointed_to = forms, stream_forms, storage, newest, lengths
+        self._changed, self._views = work[-sizes[-1] :], dict[int, Tensor]()
+
+    def give(self, priorities: Iterable[Tensor]) -> None:
+        """Names the newcomers' priorities, column by column, for the next `commit`."""
+        word = fused.COLUMNS + 2
+        for values in priorities:
+            self._words[word] = values.data_ptr()
+            self._words[word + 1] = values.dtype is torch.float64
+            word += 4
 
     def changed(self, count: int) -> Tensor:
         """The `count` slots that the last commit changed, for use before the next."""
-        slots, slots_at = self._ledger.reused["changed", count]
-        row_loops.copy_bytes(slots_at, self._changed_at, 8 * count)
-        return slots
+        view = self._views.get(count)
+        if view is None:
+            view = torch.from_numpy(self._changed[:count])
+            if len(self._views) < _MOST_VIEWS:
+                self._views[count] = view
+        return view

@@ -67,7 +67,7 @@ class Gather:
         }
         self._kept: list[_Outputs] = []
 
-    def __call__(self, slots: Tensor) -> tuple[dict[Any, Tensor], Tensor | None]:
+    def read(self, slots: Tensor) -> tuple[dict[Any, Tensor], Tensor | None]:
         given = slots.shape
         for outputs in self._kept:
             if outputs.given == given and sum(map(sys.getrefcount, outputs.arrays)) == outputs.idle:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.numba_kernels.outputs import INT, at, empty
+from rlblocks.kernels.numba_kernels.outputs import INT, at, empty, lent
 from rlblocks.kernels.numba_loops import groups as group_loops
 from rlblocks.kernels.numba_loops import placing as placing_loops
 from rlblocks.kernels.numba_loops import ranks as rank_loops
@@ -23,9 +23,9 @@ def number_rows(ledger: Ledger, count: int) -> Tensor:
 
 
 def ring_slots(ledger: Ledger, count: int) -> Tensor:
-    out = ledger.vouched["placed"] = from_numpy(np.empty(count, INT))
-    _placing.ring_slots(ledger.address, out.data_ptr(), count)
-    return out
+    out = lent(ledger, "placed", count, INT)
+    _placing.ring_slots(ledger.address, out[1], count)
+    return out[0]
 
 
 def reservoir_slots(ledger: Ledger, count: int, run: int, freed: Tensor | None) -> Tensor:

@@ -43,8 +43,8 @@ def gather_rows(
     if gather is None:
         gather = storage.plans[keys, rows, ids is None] = Gather(storage, keys, ids, rows)
     if storage.all_tensors:
-        return gather(slots)
-    values, found = gather(slots)
+        return gather.read(slots)
+    values, found = gather.read(slots)
     for at, key in enumerate(keys):
         if key in values:
             values[key] = values.pop(key)

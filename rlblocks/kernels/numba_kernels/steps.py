@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor, float32, from_numpy
 
 from rlblocks.kernels import torch_kernels
-from rlblocks.kernels.numba_kernels.compressed import codec_address, decoded, span_of
-from rlblocks.kernels.numba_kernels.gather import row_loops
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, at, empty, recycled
+from rlblocks.kernels.numba_kernels.compressed import codec_address, span_of
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, at, empty
 from rlblocks.kernels.numba_loops import links as link_loops
 from rlblocks.kernels.numba_loops import waiting as waiting_loops
 from rlblocks.kernels.numba_loops import windows as window_loops
@@ -145,11 +144,7 @@ def link(
         work[1],
         out_at,
     )
-    if not report:
-        return None
-    changed, changed_at = ledger.reused["changed", touched]
-    row_loops.copy_bytes(changed_at, out_at, 8 * touched)
-    return changed
+    return work[0][chain : chain + touched] if report else None
 
 
 def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
@@ -185,10 +180,10 @@ def discounted_sum(
     stop: Key | None,
 ) -> Tensor:
     field = storage.fields[key]
-    if stop is not None or field.dtype is not torch.float32 or key not in storage.spans:
+    if stop is not None or field.dtype is not float32 or key not in storage.spans:
         return torch_kernels.discounted_sum(storage, key, places, start, steps, gamma, stop)
     (field_at, stride, width), count = storage.spans[key], places.shape[1]
-    out = from_numpy(np.empty((count, *field.shape), FLOAT))
+    out = empty((count, *field.shape) if field.shape else count, FLOAT)
     first_at = places.data_ptr() + 8 * start * count
     _windows.discounted_sum(
         field_at, stride, width // 4, first_at, count, steps, gamma, out.data_ptr()
@@ -202,38 +197,9 @@ def discount(
     (flags_at, stride, width), count = storage.spans.get(key, (0, 0, 0)), places.shape[1]
     if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or not count:
         return torch_kernels.discount(storage, key, places, start, steps, gamma)
-    out, first_at = from_numpy(np.empty(count, FLOAT)), places.data_ptr() + 8 * start * count
+    out, first_at = empty(count, FLOAT), places.data_ptr() + 8 * start * count
     _windows.discount(flags_at, stride, first_at, count, steps, gamma, out.data_ptr())
     return out
-
-
-def stack(
-    storage: Storage,
-    key: Key,
-    previous: Tensor | None,
-    places: Tensor,
-    start: int,
-    end: int,
-    count: int,
-    next_key: Key | None,
-) -> Tensor:
-    field, rows, spans = storage.fields[key], places.shape[1], storage.spans
-    if key not in spans:
-        spans = {
-            each: span for each in (key, next_key) if each and (span := span_of(storage, each))
-        }
-    if key not in spans or (next_key is not None and next_key not in spans):
-        return torch_kernels.stack(storage, key, previous, places, start, end, count, next_key)
-    newest = (0, 0) if next_key is None else spans[next_key][:2]
-    given = *spans[key], at(previous), *newest, places.data_ptr(), rows, start, end, count
-    if key in storage.compressed:
-        blocks = np.empty((rows, count), INT)
-        _windows.stack(*given, blocks.ctypes.data)
-        return decoded(storage, key, next_key, blocks)
-    kept = storage.plans.setdefault(("stacks", key, next_key), [])
-    out = recycled(kept, (rows, count, *field.shape), storage.arrays[key].dtype)
-    _windows.stack(*given, out.data_ptr())
-    return out if out.dtype is field.dtype else out.view(field.dtype)  # type: ignore[arg-type]
 
 
 def pick_steps(

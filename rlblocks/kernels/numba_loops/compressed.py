@@ -1,6 +1,15 @@
 """Reading compressed rows, by calls into the codec's own library."""
 
-from rlblocks.kernels.numba_loops.pointers import call, call_decoder, compiled, copy, i8, i64, inner
+from rlblocks.kernels.numba_loops.pointers import (
+    call,
+    call_decoder,
+    compiled,
+    copy,
+    i8,
+    i64,
+    inner,
+    prefetch,
+)
 
 SIZE_OF, BYTES_OF, DECODER, NONE = range(4)
 """What `codec_at` points to: the addresses of three C functions, and of `None`."""
@@ -23,9 +32,22 @@ def decode_row(codec_at: int, block: int, width: int, out_at: int) -> None:
 
 @compiled
 def decode(codec_at: int, blocks_at: int, count: int, width: int, out_at: int) -> None:
-    blocks = i64(blocks_at)
     for i in range(count):
-        if i and blocks[i] == blocks[i - 1]:  # a stack repeats an episode's first frame
-            copy(out_at + i * width, out_at + (i - 1) * width, width)
+        decode_row(codec_at, i64(blocks_at)[i], width, out_at + i * width)
+
+
+@compiled
+def decode_frames(codec_at: int, moves_at: int, count: int, width: int) -> None:
+    """As `copy_frames`, where a source holds the address of a block."""
+    moves = i64(moves_at)
+    for at in range(0, 3 * count, 3):
+        if at + 6 < 3 * count:
+            prefetch(moves[at + 6])
+            for line in range(0, 1024, 64):
+                prefetch(i64(moves[at + 3])[0] + line)
+        if at and moves[at] == moves[at - 3]:  # a stack repeats an episode's first frame
+            copy(moves[at + 1], moves[at - 2], width)
         else:
-            decode_row(codec_at, blocks[i], width, out_at + i * width)
+            decode_row(codec_at, i64(moves[at])[0], width, moves[at + 1])
+        if moves[at + 2]:
+            copy(moves[at + 2], moves[at + 1], width)

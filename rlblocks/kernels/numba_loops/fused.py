@@ -1,7 +1,8 @@
 """A whole write in two loops, which call those of its stages in the order that the engine does.
 
-`plan_at` points to the words named below, and then for each frame that steps share, to the forms
-of a step's own frame and of its next one.
+`plan_at` points to the words named below. Then come four for each column: the addresses of its
+values, its highest and the newcomers' priorities, and whether those are float64. Last come two for
+each frame that steps share: the forms of a step's own frame and of its next one.
 """
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from rlblocks.kernels.numba_loops.common import CAPACITY
 from rlblocks.kernels.numba_loops.links import compare_frames, link, number_steps, step_ids
 from rlblocks.kernels.numba_loops.placing import admit, stamp
-from rlblocks.kernels.numba_loops.pointers import compiled, i8, i64, python_function
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, i8, i64, python_function
+from rlblocks.kernels.numba_loops.rows import set_priorities
 from rlblocks.kernels.numba_loops.values import (
     SOURCE,
     STRIDE,
@@ -24,11 +26,11 @@ from rlblocks.kernels.numba_loops.values import (
 
 LEDGER, LINKS, FORMS, STREAM_FORMS, NEWEST, LENGTHS, STREAM_COUNT = range(7)
 """The table: addresses, of which `LINKS` and `NEWEST` may be 0, and a count."""
-TERMINATED, TRUNCATED, FRAME_COUNT = range(7, 10)
-"""The forms of the flags, or 0; and how many pairs of frames follow."""
-ROOM, STREAMS, ENDS, FOLLOWS, POSITIONS, CHAIN, CHANGED = range(10, 17)
+TERMINATED, TRUNCATED, COLUMN_COUNT, FRAME_COUNT = range(7, 11)
+"""The forms of the flags, or 0; and two counts."""
+ROOM, STREAMS, ENDS, FOLLOWS, POSITIONS, SLOTS, IDS, CHAIN, CHANGED = range(11, 20)
 """How many rows there is room for, and the addresses of that room."""
-TICKET, RESULT, FRAMES = range(17, 20)
+TICKET, RESULT, COLUMNS = range(20, 23)
 """Those of the last commit."""
 
 _length = python_function("PyDict_Size", 1)
@@ -72,7 +74,8 @@ def check(plan_at: int, values: int, single: bool, streams: int) -> int:
         positions_at,
         count,
     )
-    for at in range(FRAMES, FRAMES + 2 * plan[FRAME_COUNT], 2):
+    frames = COLUMNS + 4 * plan[COLUMN_COUNT]
+    for at in range(frames, frames + 2 * plan[FRAME_COUNT], 2):
         own, stored = i64(plan[at]), i64(plan[at + 1])
         if compare_frames(
             plan[LEDGER],
@@ -100,13 +103,13 @@ def commit(
     streams: int,
     wanted_at: int,
     as_given: bool,
-    slots_at: int,
-    ids_at: int,
+    out_at: int,
     count: int,
 ) -> int:
-    """Writes the rows, unless it has for this `ticket`. Returns -1 if it refuses them.
+    """Writes the rows, and their ids to any `out_at`, unless it has done so for this `ticket`.
 
-    Otherwise it is twice the count of slots at `CHANGED`, plus 1 if the rows took the ring's next.
+    Returns -1 if it refuses them, and else twice the count of slots at `CHANGED`, plus 1 if
+    the rows took the ring's next slots.
     """
     plan = i64(plan_at)
     if plan[TICKET] == ticket:
@@ -114,12 +117,16 @@ def commit(
     if check(plan_at, values, single, streams) != count:  # again, as blocks have run since
         return -1
     ledger_at, links_at, nothing = plan[LEDGER], plan[LINKS], np.int64(0)
+    slots_at, ids_at = plan[SLOTS] if links_at else plan[CHANGED], plan[IDS]
     start, in_ring, size, first, _ = admit(ledger_at, wanted_at, as_given, slots_at, ids_at, count)
     if size < 0:
         return -1
     copy_rows(plan[FORMS], start, slots_at, count, i64(ledger_at)[CAPACITY])
     stamp(ledger_at, slots_at, ids_at, count, size, first, plan[NEWEST], -plan[STREAMS])
-    changed = 0
+    for at in range(COLUMNS, COLUMNS + 4 * plan[COLUMN_COUNT], 4):
+        double = plan[at + 3] != 0
+        set_priorities(plan[at], plan[at + 1], slots_at, plan[at + 2], double, count, nothing - 1)
+    changed = count
     if links_at:
         changed = link(
             ledger_at,
@@ -135,9 +142,9 @@ def commit(
             plan[CHAIN],
             plan[CHANGED],
         )
-    if plan[FRAME_COUNT]:
-        step_ids(links_at, ids_at, nothing, count, plan[FOLLOWS], count)
-        for i in range(count):
-            i64(ids_at)[i] = i64(plan[FOLLOWS])[i]
+    if out_at and plan[FRAME_COUNT]:
+        step_ids(links_at, ids_at, nothing, count, out_at, count)
+    elif out_at:
+        copy(out_at, ids_at, 8 * count)
     plan[TICKET], plan[RESULT] = ticket, 2 * changed + in_ring
     return plan[RESULT]

@@ -23,16 +23,24 @@ def _prefetch_row(row_at: int, width: int) -> None:
 
 
 @inner
-def copy_row(target_at: int, source_at: int, width: int, next_at: int) -> None:
-    """Piece by piece, while it fetches the row at `next_at`. Where both rows begin at nearly the
-    same place in a page, memcpy takes four times as long on some processors."""
+def copy_row(target_at: int, second_at: int, source_at: int, width: int, next_at: int) -> None:
+    """To a target and any second one, piece by piece, while it fetches the row at `next_at`.
+
+    Where rows begin at nearly the same place in a page, memcpy can take four times as long.
+    """
     if width < _PIECE:
-        return copy(target_at, source_at, width)
+        prefetch(next_at)
+        copy(target_at, source_at, width)
+        if second_at:
+            copy(second_at, source_at, width)
+        return
     for start in range(0, width, _PIECE):
         offset = min(start, width - _PIECE)
         for line in range(0, _PIECE, 64):
             prefetch_far(next_at + offset + line)
         copy(target_at + offset, source_at + offset, _PIECE)
+        if second_at:
+            copy(second_at + offset, source_at + offset, _PIECE)
 
 
 @inner
@@ -83,7 +91,7 @@ def _gather_field(
     elif width >= _LONG:
         for i in range(start, stop):
             next_at = source_at + slots[min(i + 1, end - 1)] * stride
-            copy_row(target_at + i * width, source_at + slots[i] * stride, width, next_at)
+            copy_row(target_at + i * width, 0, source_at + slots[i] * stride, width, next_at)
     else:
         for i in range(start, stop):
             copy(target_at + i * width, source_at + slots[i] * stride, width)
@@ -153,8 +161,3 @@ def combine(
         out[at] = out[at] + value if add else max(out[at], value)
     for i in range(count):
         out[i] = out[last[slots[i]]] if slots[i] < i64(ledger_at)[CAPACITY] else 0.0
-
-
-@compiled
-def copy_bytes(target_at: int, source_at: int, count: int) -> None:
-    copy(target_at, source_at, count)

@@ -7,6 +7,9 @@ from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i8, i64, i
 from rlblocks.kernels.numba_loops.randomness import claim, unit, wrapped
 from rlblocks.kernels.structures import GOLDEN, LEAST_MASS, MOST_MASS
 
+_WALKED_TOGETHER = 64
+_STEP = np.array([0.0, 0.0, 0.0, 1.0, 1.0, 1.0])
+
 
 @inner
 def _prefetch_node(level_at: int, node: int) -> None:
@@ -63,6 +66,7 @@ def weigh(
     for i in range(count):
         if i + AHEAD < count:
             _prefetch_node(levels[0], slots[i + AHEAD] >> 4)
+            _prefetch_node(levels[1], slots[i + AHEAD] >> 8)
         slot, mass = slots[i], 1.0
         if slot == spare or (gate_at and not i8(gate_at)[slot]):
             mass = 0.0
@@ -84,11 +88,14 @@ def weigh(
 
 @inner
 def _pick(first: float, second: float, third: float, target: float) -> tuple[int, float]:
-    """Which of four masses `target` falls in, and how far; without branches to mispredict."""
+    """Which of four masses `target` falls in, and how far.
+
+    The factors come from a table, as the compiler would turn a choice into a mispredicted branch.
+    """
     two = first + second
-    three = two + third
-    start = max(first * (first < target), two * (two < target), three * (three < target))
-    return int(first < target) + int(two < target) + int(three < target), target - start
+    passed = int(first < target) + int(two < target) + int(two + third < target)
+    start = first * _STEP[passed + 2] + second * _STEP[passed + 1] + third * _STEP[passed]
+    return passed, target - start
 
 
 @inner
@@ -109,25 +116,25 @@ def find(levels_at: int, depth: int, fractions_at: int, out_at: int, count: int)
     whole = total(levels_at, depth)
     for i in range(count):
         targets[i], nodes[i] = targets[i] * whole, 0
-    for level in range(depth - 1, -1, -1):
-        for i in range(min(AHEAD, count)):
-            _prefetch_node(levels[level], nodes[i])
-        for i in range(count):
-            if i + AHEAD < count:
-                _prefetch_node(levels[level], nodes[i + AHEAD])
-            node_at = levels[level] + nodes[i] * WIDTH * 8
-            m = f64(node_at)
-            quarter, rest = _pick(
-                (m[0] + m[1]) + (m[2] + m[3]),
-                (m[4] + m[5]) + (m[6] + m[7]),
-                (m[8] + m[9]) + (m[10] + m[11]),
-                targets[i],
-            )
-            child, rest = _pick(m[4 * quarter], m[4 * quarter + 1], m[4 * quarter + 2], rest)
-            child += 4 * quarter
-            if rest > m[child]:
-                child, rest = _pick_carefully(node_at, targets[i])
-            targets[i], nodes[i] = rest, nodes[i] * WIDTH + child
+    for block in range(0, count, _WALKED_TOGETHER):
+        for level in range(depth - 1, -1, -1):
+            level_at, below_at = levels[level], levels[max(level - 1, 0)]
+            for i in range(block, min(block + _WALKED_TOGETHER, count)):
+                node_at = level_at + nodes[i] * WIDTH * 8
+                m = f64(node_at)
+                quarter, rest = _pick(
+                    (m[0] + m[1]) + (m[2] + m[3]),
+                    (m[4] + m[5]) + (m[6] + m[7]),
+                    (m[8] + m[9]) + (m[10] + m[11]),
+                    targets[i],
+                )
+                child, rest = _pick(m[4 * quarter], m[4 * quarter + 1], m[4 * quarter + 2], rest)
+                child += 4 * quarter
+                if rest > m[child]:
+                    child, rest = _pick_carefully(node_at, targets[i])
+                targets[i], nodes[i] = rest, nodes[i] * WIDTH + child
+                if level:
+                    _prefetch_node(below_at, nodes[i])
 
 
 @compiled
@@ -160,3 +167,9 @@ def draw(
         least = min(least, scratch[i])
     for i in range(count):
         f32(weights_at)[i] = (least / scratch[i]) ** f64(beta_at)[0]
+
+
+@compiled
+def repeat(value_at: int, out_at: int, count: int) -> None:
+    for i in range(count):
+        f64(out_at)[i] = f64(value_at)[0]

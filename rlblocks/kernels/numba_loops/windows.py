@@ -86,11 +86,10 @@ def discount(
         f32(out_at)[i] = 0.0 if ended else factor
 
 
-@threaded
-def stack(
+@compiled
+def plan_stacks(
     field_at: int,
     stride: int,
-    width: int,
     previous_at: int,
     newest_at: int,
     newest_stride: int,
@@ -99,24 +98,43 @@ def stack(
     start: int,
     end: int,
     depth: int,
+    width: int,
     out_at: int,
-) -> None:
-    places, own, source_at = i64(places_at), depth - (newest_at != 0), 0
+    next_out_at: int,
+    moves_at: int,
+) -> int:
+    """Lists the frames as `copy_frames` takes them, and returns how many there are.
+
+    A frame that a row has in both of its stacks is listed once.
+    """
+    places, moves, listed = i64(places_at), i64(moves_at), 0
     for i in range(count):
         last = end
         while last > start and places[last * count + i] == places[(last - 1) * count + i]:
             last -= 1
-        for k in range(depth):
-            if k < own:
-                slot = places[(last + 1 - own + k) * count + i]
-                next_at = field_at + (i64(previous_at)[slot] if previous_at else slot) * stride
+        shift = min(last + 1 - start, depth) if next_out_at else 0
+        for k in range(depth + shift):
+            step = (start + 1 if k < depth else last + 2 - shift) - depth + k
+            if step > last:
+                moves[listed] = newest_at + places[last * count + i] * newest_stride
             else:
-                next_at = newest_at + places[last * count + i] * newest_stride
-            if source_at:  # each frame is copied while the next is fetched
-                copy_row(out_at + (i * depth + k - 1) * width, source_at, width, next_at)
-            source_at = next_at
-    if source_at:
-        copy_row(out_at + (count * depth - 1) * width, source_at, width, source_at)
+                slot = places[step * count + i]
+                moves[listed] = (
+                    field_at + (i64(previous_at)[slot] if previous_at else slot) * stride
+                )
+            second = next_out_at + (i * depth + k - shift) * width if k >= shift > 0 else 0
+            moves[listed + 1] = out_at + (i * depth + k) * width if k < depth else second
+            moves[listed + 2], listed = second if k < depth else 0, listed + 3
+    return listed // 3
+
+
+@threaded
+def copy_frames(moves_at: int, count: int, width: int) -> None:
+    """Each of the `count` moves is three addresses: a source, a target, and another or 0."""
+    moves = i64(moves_at)
+    for at in range(0, 3 * count, 3):
+        next_at = moves[min(at + 3, 3 * count - 3)]
+        copy_row(moves[at + 1], moves[at + 2], moves[at], width, next_at)
 
 
 @inner

@@ -48,6 +48,7 @@ from rlblocks.kernels.torch_kernels.sets import (
     mark_held,
     new_chains,
     newest_in_ring,
+    random_drawable,
     random_members,
     rehash,
     select,
@@ -79,7 +80,7 @@ from rlblocks.kernels.torch_kernels.windows import (
     discounted_sum,
     pick_steps,
     rank_runs,
-    stack,
+    stacks,
     window,
 )
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.kernels.structures import HashChains, Ledger, SlotSet, SumTree
+from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.kernels.torch_kernels.randomness import hashed, random, shuffle
 from rlblocks.kernels.torch_kernels.sums import find, weigh
 from rlblocks.storage.indexing import lexical_order, put, take
@@ -57,6 +58,11 @@ def random_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
     first = random(ledger, count)
     tried, second = (first * ledger.size).long(), hashed(ledger, 0, (first * 2.0**53).long())
     return torch.where(take(members.flags, tried), tried, find(members.tree, 1 - second))
+
+
+def random_drawable(ledger: Ledger, drawable: SlotSet, count: int) -> Tensor:
+    """As `random_members`, for the set of drawable slots, so that they need no new check."""
+    return vouch(ledger, "slots", random_members(ledger, drawable, count))
 
 
 def newest_in_ring(ledger: Ledger, members: SlotSet | None, ranks: Tensor) -> Tensor:

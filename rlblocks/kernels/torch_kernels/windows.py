@@ -64,34 +64,36 @@ def discount(
     return widened(factors.float(), going_on) * going_on
 
 
-def stack(
+def stacks(
     storage: Any,
     key: Key,
     previous: Tensor | None,
     places: Tensor,
     start: int,
     end: int,
-    count: int,
+    depth: int,
     next_key: Key | None,
-) -> Tensor:
-    """`[n, count, ...]`: field `key` of the steps up to the last real one from `start` to `end`.
+) -> tuple[Tensor, Tensor | None]:
+    """`[n, depth, ...]`: field `key` of the steps up to `start`; and with `next_key`, a second.
 
-    With `next_key`, the newest entry is that field of that step, and the others move back by one.
+    That ends with `next_key` of the last real step up to `end`, after `key` of the steps up to it.
     With `previous`, a step's value of `key` lies in the slot before it.
     """
-    own = count - (next_key is not None)
-    if end == start:
-        slots = places[end + 1 - own : end + 1]
-    else:
-        rows = torch.arange(end + 1 - own, end + 1, device=places.device)
-        slots = places.gather(0, rows[:, None] - _beyond(places[start : end + 1]).sum(0))
-    slots = slots if previous is None else take(previous, slots)
+    first = start + 1 - depth
+    earlier = places[first : end + 1]
+    earlier = earlier if previous is None else take(previous, earlier)
+    own = take(storage[key], earlier[:depth].T)
     if next_key is None:
-        return take(storage[key], slots.T)
+        return own, None
+    if end == start:
+        slots = earlier[1:]
+    else:
+        rows = torch.arange(end + 2 - depth - first, end + 1 - first, device=places.device)
+        slots = earlier.gather(0, rows[:, None] - _beyond(places[start : end + 1]).sum(0))
     if next_key == key:
-        return take(storage[key], torch.cat([slots, places[end, None]]).T)
+        return own, take(storage[key], torch.cat([slots.T, places[end, :, None]], 1))
     parts = [take(storage[key], slots.T), take(storage[next_key], places[end, :, None])]
-    return concatenate(parts, 1)
+    return own, concatenate(parts, 1)
 
 
 def rank_runs(following: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
