@@ -12,7 +12,7 @@ from rlblocks.indexes.keyed import Keyed
 from rlblocks.indexes.ranked import Ranked
 from rlblocks.indexes.recent import SplitByAge, Subset, newest
 from rlblocks.indexes.weighted import Weighted
-from rlblocks.storage.inputs import as_integers
+from rlblocks.storage.inputs import as_integers, as_rows
 from rlblocks.storage.nesting import MissingFieldError, keys_under, names, nest
 from rlblocks.table.store import Store
 
@@ -260,6 +260,14 @@ class TableView:
     def keyed(self, name: str) -> Keyed:
         """The held rows by their exact value in the column `name`."""
         return Keyed(self._store, name)
+
+    def hashes(self, *values: Tensor) -> Tensor:
+        """float64 `[n]`: for tensors `[n, ...]`, a whole number below 2**53 for each row's bytes.
+
+        It is the same on every device. Raises `ValueError` unless their first axes are alike.
+        """
+        store = self._store
+        return store.kernels.hash_rows(store.ledger, *as_rows("a key", values, store.device))
 
     def ring_slots(self, count: int) -> Tensor:
         """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""

@@ -69,10 +69,10 @@ def hindsight(run: Run) -> Iterator[Row]:
 
 def operations(run: Run) -> Iterator[Row]:
     """Torch operations, views aside, in a step on a device. Each is at least one launch."""
-    for name in "Rainbow", "FastTD3", "prioritized sac":
+    for name in "Rainbow", "Rainbow, in one call", "FastTD3", "prioritized sac":
         if run.wants(cell := f"operations of {name}"):
-            if name in AGENTS:
-                counts = operations_an_agents_step(AGENTS[name], "meta")
+            if agent := AGENTS.get(name.partition(",")[0]):
+                counts = operations_an_agents_step(agent, "meta", together="one call" in name)
             else:
                 counts = operations_a_step(WORKLOADS["sac"], "meta")
             yield {"Step": cell, **counts, "In all": sum(counts.values())}

@@ -11,7 +11,7 @@ from benchmarks.agents import LIFELONG
 from benchmarks.contenders import ours
 from benchmarks.run import Row, Run, ratio
 
-_LIFELONG = "fifo reservoir surprise reward coverage dual_memory task_balanced"
+_LIFELONG = "fifo reservoir surprise reward coverage dual_memory task_balanced lifelong"
 
 
 def presets(run: Run) -> Iterator[Row]:

@@ -2,12 +2,10 @@
 
 `HashPriority` fills a column with what makes rows alike. `MergedPriority` carries a count or a rank
 over from a row's twin, `MergeAlike` puts the row in its twin's place, and `CountSampler` replays by
-the counts. On the CPU they work on plain numbers, which is faster for the few rows of a step.
+the counts.
 """
 
-import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -22,7 +20,7 @@ from rlblocks.table.rows import Rows
 from rlblocks.time.fields import TimeFields
 from rlblocks.view import TableView
 
-_BYTES_AT_ONCE = 2**20
+_TENSORS = {Tensor}
 
 
 def _key(key: Any) -> Any:
@@ -59,14 +57,14 @@ class HashPriority:
 
     def __call__(self, rows: Mapping[str, Any], table: TableView) -> Tensor:
         values = self._values(rows)
-        if not all(type(value) is Tensor for value in values):  # in one order, however given
+        if not _TENSORS.issuperset(map(type, values)):  # in one order, however given
             found = sorted(tree_flatten_with_path(values)[0], key=lambda pair: str(pair[0]))
             values = [_tensor(leaf, table.device) for _, leaf in found]
-        counts = {value.shape[0] if value.ndim else -1 for value in values}
-        if len(counts) != 1 or -1 in counts or getattr(rows, "count", *counts) not in counts:
+        hashes = table.hashes(*values)
+        if getattr(rows, "count", None) not in (None, hashes.shape[0]):
             shapes = [list(value.shape) for value in values]
             raise ValueError(f"a key must have one value for each row, got shapes {shapes}")
-        return _hash_on_host(values) if _on_host(values[0]) else _hash_on_device(values)
+        return hashes
 
     def _values(self, rows: Mapping[str, Any]) -> list[Any]:
         key = self.key
@@ -87,49 +85,6 @@ def _tensor(leaf: Any, device: torch.device) -> Tensor:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
         return torch.from_numpy(leaf.copy()).to(device)
     raise TypeError("rows are compared by tensors of numbers: give a key that makes them")
-
-
-# The hash is the top of a sum of the bytes, each times a random number of 64 bits.
-
-
-def _factors(count: int, device: torch.device | str) -> Tensor:
-    """The first outputs of SplitMix64, whose constants are written here as signed numbers."""
-    values = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
-    for shift, factor in (30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1):
-        values = (values ^ (values >> shift) & (2 ** (64 - shift) - 1)) * factor
-    return values
-
-
-@functools.lru_cache(maxsize=8)
-def _host_factors(count: int) -> np.ndarray:
-    return _factors(count, "cpu").numpy().view(np.uint64)
-
-
-def _bytes(value: Tensor) -> Tensor:
-    flat = value.detach().resolve_conj().reshape(len(value), -1)
-    if flat.dtype == torch.bool:
-        return flat.to(torch.uint8)
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
-def _hash_on_host(values: list[Tensor]) -> Tensor:
-    count = values[0].shape[0]
-    try:
-        arrays = [np.frombuffer(value.numpy().tobytes(), np.uint8) for value in values]
-    except (TypeError, RuntimeError):  # bfloat16, or a tensor with a gradient
-        arrays = [_bytes(value).numpy() for value in values]
-    data = np.concatenate([each.reshape(count, -1) for each in arrays], axis=1)
-    factors = _host_factors(data.shape[1])
-    # einsum widens the bytes a few at a time, but is slow to start.
-    sums = data.dot(factors) if data.size < _BYTES_AT_ONCE else np.einsum("ij,j", data, factors)
-    return torch.from_numpy((sums >> 11).astype(np.float64))
-
-
-def _hash_on_device(values: list[Tensor]) -> Tensor:
-    data = torch.cat([_bytes(value) for value in values], 1)
-    factors, rows = _factors(data.shape[1], data.device), 1 + _BYTES_AT_ONCE // (1 + data.shape[1])
-    sums = torch.cat([(part * factors).sum(1) for part in data.split(rows)])
-    return ((sums >> 11) & (2**53 - 1)).double()
 
 
 @attrs.frozen
@@ -157,36 +112,11 @@ class MergedPriority:
         table.keyed(self.by)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        hashes = rows[self.by]
-        twins = table.keyed(self.by).find(hashes)
+        keyed = table.keyed(self.by)
         if rows.refreshing:
-            return table[rows.column][twins]
+            return table[rows.column][keyed.find(rows[self.by])]
         own = None if self.own is None else self.own(rows, table)
-        if own is not None and not (type(own) is Tensor and own.ndim == 1):
-            own = torch.as_tensor(own).flatten()
-        if own is not None and own.shape != hashes.shape:
-            raise ValueError(f"own must return one priority a row, got shape {list(own.shape)}")
-        if _on_host(hashes):
-            keys, homes = hashes.tolist(), twins.tolist()
-            if max(homes) < 0 and len(set(keys)) == len(keys):
-                return torch.from_numpy(np.ones(len(keys))) if own is None else own
-            values = [1.0] * len(keys) if own is None else own.tolist()
-            return self._in_turn(keys, homes, values, table[rows.column].numpy())
-        column = table[rows.column]
-        own = torch.ones_like(column[twins]) if own is None else own.to(column)
-        groups, kind = _groups(hashes, rows.mask), "sum" if self.combine == "sum" else "amax"
-        own = own.scatter_reduce(0, groups, own, kind, include_self=False)[groups]
-        merged = own + column[twins] if self.combine == "sum" else own.maximum(column[twins])
-        return torch.where(twins >= 0, merged, own)
-
-    def _in_turn(self, hashes: list[Any], twins: list[int], own: list[Any], held: Any) -> Tensor:
-        combine: Callable[..., Any] = sum if self.combine == "sum" else max
-        so_far = {
-            key: held.item(twin) for key, twin in zip(hashes, twins, strict=True) if twin >= 0
-        }
-        for key, value in zip(hashes, own, strict=True):
-            so_far[key] = combine((value, so_far[key])) if key in so_far else value
-        return torch.from_numpy(np.array([so_far[key] for key in hashes], np.float64))
+        return keyed.merge(rows, rows.column, own, self.combine)
 
 
 @attrs.frozen
@@ -221,7 +151,7 @@ class MergeAlike:
             is_last = is_last if rows.mask is None else is_last & rows.mask
             slots = ranked.place(rows, among=is_last & (twins < 0))
             return self._settle(rows, table, slots, twins.masked_fill(~is_last, -1))
-        keys, homes = hashes.tolist(), twins.tolist()
+        keys, homes = hashes.tolist(), twins.tolist()  # which is faster for the few rows of a step
         last = {key: position for position, key in enumerate(keys)}
         is_new = [last[key] == at and homes[at] < 0 for at, key in enumerate(keys)]
         if all(is_new):
@@ -282,24 +212,8 @@ class CountSampler:
         table.split_by_age(self.short_term)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        newest, counted = (
-            table.split_by_age(self.short_term)[0],
-            table.weighted(self.name, self.alpha),
-        )
-        wanted = self.share * batch_size
-        # Every row has a draw by count to fall back on, in case the newest have all been removed.
-        recent, slots = newest.draw(math.ceil(wanted)), counted.draw(batch_size)
-        # The share is rounded at random, and so exact on average.
-        rounding = table.random(1)
-        if _on_host(rounding):
-            kept = recent.numpy()[: math.ceil(wanted - rounding.item())]
-            kept = kept if len(kept) and kept[0] >= 0 else kept[:0]
-            return torch.from_numpy(np.concatenate([kept, slots.numpy()[len(kept) :]])), None
-        is_kept = (torch.arange(len(recent), device=table.device) < wanted - rounding) & (
-            recent >= 0
-        )
-        first, rest = slots.tensor_split([len(recent)])
-        return torch.cat([torch.where(is_kept, recent, first), rest]), None
+        by_count = table.weighted(self.name, self.alpha).draw(batch_size)
+        return table.split_by_age(self.short_term)[0].mixed_into(by_count, self.share), None
 
 
 def _among(slots: Tensor, others: Tensor) -> Tensor:

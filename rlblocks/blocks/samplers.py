@@ -162,12 +162,7 @@ class DualSampler:
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         newer, older = table.split_by_age(self.short_term)
-        # Rounded at random, so that the share is exact on average for any batch size.
-        order = torch.arange(batch_size, dtype=torch.float64, device=table.device)
-        recent = order.add_(table.random(1)) < self.share * batch_size
-        short, long = newer.draw(batch_size), older.draw(batch_size)
-        slots = torch.where(recent, short, long)
-        return torch.where(slots < 0, torch.maximum(short, long), slots), None
+        return newer.mixed_into(older.draw(batch_size), self.share), None
 
 
 @attrs.frozen

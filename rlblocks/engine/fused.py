@@ -43,7 +43,7 @@ class Fused:
             )
         self._plan, self._steps, self._arrays = plan, steps, arrays
 
-    def write(self, data: dict[str, Any], single: bool, streams: Any, eviction: Any) -> Any:
+    def write(self, data: dict[Any, Any], single: bool, streams: Any, eviction: Any) -> Any:
         """Returns as `Engine.write` does; or `DECLINED`, without having asked any block."""
         store = self._store
         if self._steps is not store.steps or self._arrays is not self._streams.arrays:

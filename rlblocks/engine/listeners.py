@@ -34,7 +34,11 @@ class Listeners:
         """A block that raises has been told; the others then hear at the next call."""
         while store.changes:
             slots, spare = store.changes[0], store.capacity
-            slots = slots[slots < spare] if store.on_host else slots.masked_fill(slots == spare, 0)
+            if store.on_host:
+                given = slots.numpy()  # which picks faster
+                slots = torch.from_numpy(given[given < spare])
+            else:
+                slots = slots.masked_fill(slots == spare, 0)
             for key in [key for key, ref in self._blocks.items() if ref() is None]:
                 del self._blocks[key]  # in place: dynamo would rebuild a new dict without weakrefs
             self._untold += [(ref(), slots) for ref in self._blocks.values()]

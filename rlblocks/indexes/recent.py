@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.checks import whole_number
+from rlblocks.checks import real_number, whole_number
 from rlblocks.indexes.ranked import Ranking
 from rlblocks.kernels.structures import Recent, SlotSet
 from rlblocks.storage.indexing import take
@@ -53,6 +53,20 @@ class Subset:
             return store.ledger.ids.new_full((count,), -1)
         slots = store.kernels.random_members(store.ledger, self._members, count)
         return slots if store.on_host else torch.where(self.count > 0, slots, -1)
+
+    def mixed_into(self, slots: Any, share: float) -> Tensor:
+        """int64 `[n]`: `slots` `[n]`, with uniform draws of these rows for the first `share`.
+
+        A negative slot gets one too. The share is rounded at random, and so is exact on average.
+        If there are no such rows, all slots stay.
+        """
+        store = self._store
+        if type(share) is not float or not 0 <= share <= 1:
+            share = real_number("share", share, 0, 1)
+        slots = as_integers("slots", slots, store.device)
+        if slots.ndim != 1:
+            raise ValueError(f"slots must have shape [n], got {list(slots.shape)}")
+        return store.kernels.mix_in(store.ledger, self._members, slots, share)
 
 
 def newest(store: Store, ranks: Any) -> Tensor:

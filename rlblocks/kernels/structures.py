@@ -65,6 +65,7 @@ class Constants:
             self.one = filled((), 1, torch.float32, device)
             self.shifts = [filled((), bits, torch.int64, device) for bits in (30, 27, 11)]
             self.nan = filled((), math.nan, torch.float64, device)
+            self.none = filled((), -1, torch.int64, device)
             self.golden = filled((), GOLDEN, torch.int64, device)
             self.flags = [filled((1,), flag, torch.bool, device) for flag in (False, True)]
             self.factors = [filled((), factor, torch.int64, device) for factor in (MIX_1, MIX_2)]

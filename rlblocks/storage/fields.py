@@ -35,6 +35,11 @@ class Field:
         """The field that holds a tensor, or an array of objects, with `leading` axes of rows."""
         return cls(tuple(values.shape[leading:]), values.dtype if torch.is_tensor(values) else None)
 
+    def holds(self, values: Any) -> bool:
+        """Whether it is `Field.of(values)`."""
+        dtype = values.dtype if isinstance(values, Tensor) else None
+        return dtype is self.dtype and tuple(values.shape)[1:] == self.shape
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 8)

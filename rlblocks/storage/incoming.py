@@ -76,7 +76,9 @@ class Incoming:
             return values
         ready: dict[Key, Any] = {}
         for key in storage.keys:
-            if type(values[key]) is Tensor and key in arrays and values[key].is_cpu:
+            if type(values[key]) in _HOST_TYPES and key in arrays:
+                ready[key] = values[key]
+            elif type(values[key]) is Tensor and key in arrays and values[key].is_cpu:
                 ready[key] = host_array(key, values[key], arrays[key].dtype)
             elif key in storage.compressed:
                 rows = values[key]
@@ -88,7 +90,7 @@ class Incoming:
                 ready[key] = storage.compressed[key].encode(rows, wanted)
             elif key not in arrays:
                 ready[key] = self.tensor(key)
-            elif type(values[key]) not in _HOST_TYPES and isinstance(values[key], Tensor):
+            elif isinstance(values[key], Tensor):
                 tensor = values[key] if values[key].is_cpu else as_tensor(values[key], self.device)
                 ready[key] = host_array(key, tensor, arrays[key].dtype)
             else:

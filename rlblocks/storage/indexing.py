@@ -101,5 +101,5 @@ def chosen_first(mask: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor
     """
     if mask.device.type == "cpu":
         return mask.nonzero()[:, 0], None
-    order = (~mask).to(torch.int8).argsort(stable=True)[:limit]
-    return order, mask[order]
+    real, order = mask.to(torch.int8).sort(descending=True, stable=True)
+    return order[:limit], real[:limit].bool()

@@ -1,6 +1,7 @@
 """Values from outside, made safe for kernels that read raw memory."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,21 @@ def as_reals(name: str, values: Any, device: torch.device) -> Tensor:
     if values.dtype.is_complex:
         raise TypeError(f"priority {name!r} must be real numbers, got {values.dtype}")
     return (values if values.dtype in _REALS else values.double()).contiguous()
+
+
+def as_rows(name: str, values: Sequence[Any], device: torch.device) -> tuple[list[Tensor], int]:
+    """Contiguous tensors on `device`, and the length of the first axis, which they must share."""
+    tensors, counts = list(values), set()
+    for at, value in enumerate(tensors):
+        if not _is_ready(value, device) or value.requires_grad or value.is_conj():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be made of tensors, got a {type(value).__name__}")
+            value = tensors[at] = as_tensor(plain(name, value), device).resolve_conj().contiguous()
+        counts.add(value.shape[0] if value.ndim else -1)
+    if len(counts) != 1 or -1 in counts:
+        shapes = [list(value.shape) for value in tensors]
+        raise ValueError(f"{name} must have one value for each row, got shapes {shapes}")
+    return tensors, counts.pop()
 
 
 def as_flags(name: str, values: Any, count: int, device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ Key = str | tuple[str | int, ...]
 """A str names an entry of a mapping, an int a position in a tuple."""
 
 _LEAVES = {np.ndarray, Tensor, float, int, bool, np.float32, np.bool_}  # faster than asking Mapping
+_FLAT = {str}
 
 
 class MissingFieldError(KeyError, ValueError):
@@ -43,7 +44,8 @@ def renamed(key: Key, name: str) -> Key:
 
 
 def names(keys: Iterable[Key]) -> list[str]:
-    return list(dict.fromkeys(map(root, keys)))
+    found: list[Any] = list(keys)
+    return found if _FLAT.issuperset(map(type, found)) else list(dict.fromkeys(map(root, found)))
 
 
 def keys_under(name: str, keys: Iterable[Key]) -> tuple[Key, ...]:

@@ -111,14 +111,16 @@ class Steps:
         keys: tuple[Key, ...],
         rows: tuple[int, ...] = (),
         with_ids: bool = False,
+        as_arrays: bool = False,
     ) -> tuple[dict[Key, Any], Any]:
         """Copies of the fields `keys` at contiguous `slots`, and the ids.
 
         With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
+        `as_arrays` lets values be numpy arrays, for rows that are only stored.
         """
         ids, frames = self.ids if with_ids else None, self.frames
         if not frames or frames.keys().isdisjoint(keys):
-            values, ids = kernels.gather_rows(self.storage, keys, ids, slots, rows)
+            values, ids = kernels.gather_rows(self.storage, keys, ids, slots, rows, as_arrays)
         else:
             assert self.links is not None
             stored = tuple(key for key in keys if key not in frames)

@@ -146,7 +146,9 @@ class Reading:
         else:
             left = self._left
         keys, rows, changed, order, window._is_flat = left[2]
-        values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
+        values, ids = steps.read(
+            window._kernels, window._places, keys, rows, with_ids, window._as_arrays
+        )
         window._made = returned
         if window._changed:
             window._made = [*returned, *(key for key, _ in changed)]

@@ -34,8 +34,8 @@ class _Closed:
     """The rows of windows that closed."""
 
     rows: Incoming
-    places: Tensor  # of the step that each row stands for, or -1
-    closers: Tensor  # of the step that ends each row's window
+    places: Tensor  # [steps, rows], -1 for none. The last are those that end the rows' windows
+    centre: int  # and these, the steps that the rows stand for
     marks: tuple[Any, ...] = ()
 
 
@@ -99,7 +99,7 @@ class Staged:
         self.carries |= bool(rows.carried)
         extras: dict[Key, Any] = {POSITION: positions, ENDED: ends}
         if store.columns:
-            absent = kernels.repeat(ledger.shared.nan, count)
+            absent = np.full(count, np.nan) if store.on_host else ledger.shared.nan.expand(count)
             extras |= {name: rows.carried.get(name, absent) for name in store.columns}
         self.reserve(count)
         waiting.receive(rows, extras)
@@ -107,7 +107,7 @@ class Staged:
 
         def remember(ids: Tensor) -> None:
             kernels.keep_waiting(waiting.steps.storage, streams, numbers, base, waiting.depth)
-            ending = kernels.spread_ids(ids, closed.closers, base, count)
+            ending = kernels.spread_ids(ids, closed.places, -1, base, count)
             kept = newest if self._last_flags else None
             kernels.remember_steps(kept, lengths, streams, ending, positions, ends, None)
             if self.reach.crosses:
@@ -116,7 +116,7 @@ class Staged:
         def step_ids(ids: Tensor) -> Tensor:
             if count * waiting.row_bytes > MOST_IDLE_BYTES:  # gives the call's room back
                 self.reserve(1)
-            return kernels.spread_ids(ids, closed.places, base, count)
+            return kernels.spread_ids(ids, closed.places, closed.centre, base, count)
 
         return Offer(closed.rows, marks=closed.marks, remember=remember, step_ids=step_ids)
 
@@ -191,7 +191,9 @@ class Staged:
         rewards = rows.values.get(self.time.reward, 0)
         if isinstance(rewards, Tensor):
             rewards = moved(rewards, self.store.device).float().numpy()
-        if getattr(rewards, "dtype", None) != np.object_ and not np.isfinite(rewards).all():
+        if getattr(rewards, "dtype", None) != np.object_ and np.count_nonzero(
+            ~np.isfinite(rewards)
+        ):
             raise ValueError(f"field {self.time.reward!r} must be finite, as rows are ranked")
 
     def _close(
@@ -212,7 +214,7 @@ class Staged:
         steps, room = (streams, follows, numbers), (waiting.base, waiting.depth)
 
         def windows(closers: Tensor, backs: Tensor) -> Tensor:
-            return store.kernels.waiting_window(reach, *steps, closers, backs, *room)
+            return store.kernels.waiting_window(store.ledger, reach, *steps, closers, backs, *room)
 
         if self._closing is not reach and reach.stride > 1:
             positions = take(
@@ -225,12 +227,12 @@ class Staged:
         count, fields = closers.shape[0], store.steps.fields
         at_once = max(4, _BYTES_AT_ONCE // max(reach.width * waiting.row_bytes, self._row_bytes))
         if not count:
-            closed = _Closed(Incoming({}, fields, 0, store.device), closers, closers)
+            closed = _Closed(Incoming({}, fields, 0, store.device), closers[None], 0)
         elif self._segment is not None:
             closed = self._segments(windows(closers, backs))
             real = real if real is None else real[:, None].expand(-1, self._segment).reshape(-1)
         elif count <= at_once:
-            closed = self._rows(windows(closers, backs))
+            closed = self._rows(windows(closers, backs), as_arrays=True)
         else:
             parts = (
                 windows(*part)
@@ -242,30 +244,30 @@ class Staged:
                 return self._rows(windows(take(closers, index), take(backs, index))).rows.values
 
             closed = _Closed(
-                ManyRows(fields, count, store.device, read, at_once), *torch.cat(edges, 1)
+                ManyRows(fields, count, store.device, read, at_once), torch.cat(edges, 1), 0
             )
         closed.rows.mask = real
         if self.carries and count:
-            places, storage = closed.places.clamp(min=0), waiting.steps.storage
+            places, storage = closed.places[closed.centre].clamp(min=0), waiting.steps.storage
             closed.rows.carried = {name: take(storage[name], places) for name in store.columns}
         return closed
 
-    def _rows(self, places: Tensor) -> _Closed:
+    def _rows(self, places: Tensor, as_arrays: bool = False) -> _Closed:
         store, fields, centre = self.store, self.store.steps.fields, self.reading.centre
         assert self.waiting is not None
         window = Window(store, store.kernels, self.waiting.steps, self.time, places, centre)
+        window._as_arrays = as_arrays
         values = self.reading.read(window, self.reach.crosses)[0]
         same_keys = values.keys() == fields.keys()
         for key in window._made if same_keys else values.keys() ^ fields.keys():
             value, field = values.get(key), fields.get(key)
-            got = None if value is None else Field.of(value)
-            if got != field:
+            if value is None or field is None or not field.holds(value):
+                got = None if value is None else Field.of(value)
                 raise ValueError(
                     f"a reader must always return the same fields, shapes and dtypes; {label(key)} "
                     f"was {field or 'absent'} and is now {got or 'absent'}"
                 )
-        rows = Incoming(values, fields, places.shape[1], store.device)
-        return _Closed(rows, places[centre], places[-1])
+        return _Closed(Incoming(values, fields, window.count, store.device), places, centre)
 
     def _segments(self, places: Tensor) -> _Closed:
         store, centre = self.store, self.reading.centre
@@ -287,4 +289,4 @@ class Staged:
         own, closers = places.masked_fill(~real, -1), torch.full_like(places, -1)
         closers[:, -1] = own[:, -1]
         rows = Incoming(values, steps.fields, len(flat), store.device)
-        return _Closed(rows, own.view(-1), closers.view(-1), marks)
+        return _Closed(rows, torch.stack([own, closers]).flatten(1), 0, marks)

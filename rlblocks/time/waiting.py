@@ -1,6 +1,7 @@
 """Room for each stream's last steps, and for the steps of one call."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,12 +68,12 @@ class Waiting:
         release_later(*storage.tensors.values())
         self.steps, self.base = steps, base
 
-    def receive(self, rows: Incoming, extras: dict[Key, Tensor]) -> None:
+    def receive(self, rows: Incoming, extras: dict[Key, Any]) -> None:
         """Copies a call's steps to `base`, which changes nothing that waits."""
         store, storage = self._store, self.steps.storage
         values = rows.values | extras
         for key, extra in extras.items():
-            extra = extra.numpy() if store.on_host else extra  # type: ignore[assignment]
+            extra = extra.numpy() if store.on_host and type(extra) is Tensor else extra
             values[key] = extra[0] if rows.single else extra
         given = Incoming(values, self.fields, rows.count, store.device, rows.single, rows.plain)
         ready = given.for_storage(storage)

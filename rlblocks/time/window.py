@@ -39,6 +39,7 @@ class Window:
     _covered: tuple[str, ...] = ()
     _prefix: str | None = None
     _stacked = _is_flat = False  # the second: whether the rows are known to have no nested field
+    _as_arrays = False  # whether the fields that no reader made may come as numpy arrays
     _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
     _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
     _slice_ids: Tensor | None = None  # once they are read with the steps

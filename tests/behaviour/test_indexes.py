@@ -308,3 +308,40 @@ def test_an_epoch_skips_rows_that_are_removed_before_or_during_it(kit, join):
     rest = [k for batch in batches for k in batch.k.tolist()]
     assert sorted(rest) == sorted(left - seen - set(range(10, 20)))
     buffer.check()
+
+
+@pytest.mark.parametrize(
+    ("share", "empty"), [(0.0, False), (0.3, False), (1.0, False), (0.3, True)]
+)
+def test_a_subset_is_mixed_into_other_slots_by_its_share(kit, share, empty):
+    def sampler(count, table):
+        given = torch.tensor([0] * 6 + [0 if empty else -1], device=table.device)
+        return table.split_by_age(2)[0].mixed_into(given, share), None
+
+    buffer = kit.buffer(9, sampler=sampler)
+    ids = buffer.extend({"x": np.arange(6)})
+    if empty:
+        buffer.remove(ids[4:])
+    drawn = np.array([np.asarray(buffer.sample(7)["x"]) for _ in range(300)])
+    newest = drawn >= 4
+    assert (drawn[~newest] == 0).all() and (newest[:, -1] != empty).all()
+    expected = 0 if empty else np.clip(7 * share - np.arange(6), 0, 1)
+    np.testing.assert_allclose(newest[:, :-1].mean(0), expected, atol=0.06)
+    assert empty or abs(drawn[newest].mean() - 4.5) < 0.1
+
+
+@pytest.mark.parametrize("call", [5, 300])
+@pytest.mark.parametrize("combine", ["sum", "max"])
+def test_newcomers_merge_with_all_rows_of_their_key(kit, combine, call):
+    def merged(rows, table):
+        return table.keyed("key").merge(rows, "merged", rows["own"], combine)
+
+    buffer = kit.buffer(600, priorities={"key": lambda rows, _: rows["k"], "merged": merged})
+    random = np.random.default_rng(0)
+    keys, own = random.integers(call, size=2 * call), random.integers(-9, 9, size=2 * call)
+    for part in slice(call), slice(call, None):
+        buffer.extend({"k": keys[part], "own": own[part]})
+    reduce = {"sum": np.sum, "max": np.max}[combine]
+    ends = np.repeat([call, 2 * call], call)
+    expected = [reduce(own[:end][keys[:end] == key]) for key, end in zip(keys, ends, strict=True)]
+    assert list(buffer.held("merged")) == expected

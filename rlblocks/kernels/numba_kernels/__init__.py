@@ -13,6 +13,7 @@ from rlblocks.kernels.numba_kernels.placing import *
 from rlblocks.kernels.numba_kernels.rows import *
 from rlblocks.kernels.numba_kernels.stacks import *
 from rlblocks.kernels.numba_kernels.steps import *
+from rlblocks.kernels.numba_kernels.waiting import *
 
 NAME = "numba"
 PACKS_ROWS = True

@@ -67,7 +67,7 @@ class Gather:
         }
         self._kept: list[_Outputs] = []
 
-    def read(self, slots: Tensor) -> tuple[dict[Any, Tensor], Tensor | None]:
+    def read(self, slots: Tensor, as_arrays: bool) -> tuple[dict[Any, Any], Any]:
         given = slots.shape
         for outputs in self._kept:
             if outputs.given == given and sum(map(sys.getrefcount, outputs.arrays)) == outputs.idle:
@@ -78,7 +78,9 @@ class Gather:
             outputs = _Outputs(self, given)
             if outputs.nbytes <= MOST_KEPT_BYTES:
                 self._kept = [outputs, *self._kept[: KEPT - 1]]
-        tensors = list(map(from_numpy, outputs.arrays))
+        tensors: list[Any] = list(
+            outputs.arrays if as_arrays and not self._foreign else map(from_numpy, outputs.arrays)
+        )
         if outputs.nbytes < _SHARED_BYTES or torch.get_num_threads() == 1:
             row_loops.gather_rows(outputs.plan_at, slots.data_ptr(), 0, outputs.count)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels.structures import Ledger
+from rlblocks.kernels.structures import Ledger, Reused
 from rlblocks.storage.fields import NUMPY_DTYPES, Field
 
 INT, REAL, FLOAT = map(np.dtype, (np.int64, np.float64, np.float32))
@@ -65,3 +65,11 @@ def lent(ledger: Ledger, kind: str, count: int, dtype: np.dtype) -> tuple[Any, .
         kept = ledger.lent[kind] = tensor, tensor.data_ptr(), count, storage, _users(storage)
     ledger.vouched[kind] = kept[0]
     return kept
+
+
+def room_for_window(reused: Reused, steps: int, count: int) -> tuple[Tensor, int]:
+    """Places `[steps, count]` and their address: the last window's, unless a reader has kept it."""
+    key = "window", steps, count
+    if key in reused and sys.getrefcount(reused[key][0]) > 2:
+        del reused[key]
+    return reused[key]

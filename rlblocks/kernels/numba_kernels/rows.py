@@ -1,5 +1,7 @@
 """Reading and writing rows and columns."""
 
+import array
+import functools
 from typing import Any
 
 import torch
@@ -23,13 +25,16 @@ _values = Entries(value_loops)
 
 
 def parse_rows(schema: Schema, data: Any, single: bool, device: torch.device) -> Incoming:
-    if type(data) is dict:
-        forms = schema.plans.get(Forms) or schema.plans.setdefault(Forms, Forms(schema.fields, {}))
+    forms = schema.plans.get(Forms)
+    if forms and type(data) is dict:
         values = data.copy()
         count = _values.count_rows(forms.address, id(values), single)
         if count >= 0 and len(values) == len(schema.fields):
             return Incoming(values, schema.fields, count, device, single, True)
-    return torch_kernels.parse_rows(schema, data, single, device)
+    rows = torch_kernels.parse_rows(schema, data, single, device)
+    if not forms and rows.count:  # which shows that such fields can exist
+        schema.plans[Forms] = Forms(schema.fields, {})
+    return rows
 
 
 def gather_rows(
@@ -38,13 +43,14 @@ def gather_rows(
     ids: Tensor | None,
     slots: Tensor,
     rows: tuple[int, ...],
+    as_arrays: bool = False,
 ) -> tuple[dict[Key, Any], Any]:
     gather = storage.plans.get((keys, rows, ids is None))
     if gather is None:
         gather = storage.plans[keys, rows, ids is None] = Gather(storage, keys, ids, rows)
     if storage.all_tensors:
-        return gather.read(slots)
-    values, found = gather.read(slots)
+        return gather.read(slots, as_arrays)
+    values, found = gather.read(slots, as_arrays)
     for at, key in enumerate(keys):
         if key in values:
             values[key] = values.pop(key)
@@ -96,4 +102,16 @@ def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: boo
     out, double = empty(slots.numel(), REAL), values.dtype is torch.float64
     given = target.data_ptr(), slots.data_ptr(), values.data_ptr(), double, add
     row_loops.combine(ledger.address, *given, out.data_ptr(), slots.numel())
+    return out
+
+
+_hash_factors = functools.lru_cache(8)(torch_kernels.hash_factors)
+
+
+def hash_rows(ledger: Ledger, values: list[Tensor], count: int) -> Tensor:
+    widths = [value.nbytes // (count or 1) for value in values]
+    factors, out = _hash_factors(sum(widths), "cpu"), empty(count, REAL)
+    spans = array.array("q", [*map(Tensor.data_ptr, values), *widths])
+    given = spans.buffer_info()[0], len(values), factors.data_ptr()
+    row_loops.hash_rows(*given, out.data_ptr(), count)
     return out

@@ -1,6 +1,5 @@
-"""Links between steps, windows around them, and steps that wait."""
+"""Links between steps, and windows around them."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,16 @@ from torch import Tensor, float32, from_numpy
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.compressed import codec_address, span_of
-from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, at, empty
+from rlblocks.kernels.numba_kernels.outputs import FLOAT, at, empty, room_for_window
 from rlblocks.kernels.numba_loops import links as link_loops
-from rlblocks.kernels.numba_loops import waiting as waiting_loops
 from rlblocks.kernels.numba_loops import windows as window_loops
 from rlblocks.kernels.numba_loops.pointers import Entries
-from rlblocks.kernels.structures import Ledger, Links, Marks, Reach
+from rlblocks.kernels.structures import Ledger, Links, Marks
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.nesting import Key
 
-_links, _waiting, _windows = map(Entries, (link_loops, waiting_loops, window_loops))
+_links, _windows = map(Entries, (link_loops, window_loops))
 _ONE_BYTE = (torch.bool, torch.uint8, torch.int8)
 
 
@@ -155,10 +153,7 @@ def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
 
 def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     count = slots.numel()
-    key = "window", before + 1 + after, count
-    if sys.getrefcount(links.reused[key][0]) > 2:  # a reader has kept the last window
-        links.reused.pop(key, None)
-    out, out_at = links.reused[key]
+    out, out_at = room_for_window(links.reused, before + 1 + after, count)
     _windows.window(links.address, slots.data_ptr(), count, before, after, out_at)
     return out
 
@@ -207,52 +202,4 @@ def pick_steps(
 ) -> Tensor:
     out, given = empty(slots.numel()), (at(among), at(slots), which, at(fractions))
     _windows.pick_steps(links.address, *given, out.data_ptr(), slots.numel())
-    return out
-
-
-def closing_windows(
-    ledger: Ledger,
-    reach: Reach,
-    positions: Tensor,
-    ends: Tensor,
-    mask: Tensor | None,
-    stream_count: int,
-    cut: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    count = positions.numel()
-    closers, backs = np.empty((2, count + reach.after * min(count, stream_count)), INT)
-    rules = reach.after, reach.shortest, reach.short_episodes, reach.stride
-    found = _waiting.closing_windows(*rules, at(positions), at(ends), count, cut, closers, backs)
-    return from_numpy(closers[:found]), from_numpy(backs[:found]), None
-
-
-def waiting_window(
-    reach: Reach,
-    streams: Tensor,
-    follows: Tensor,
-    positions: Tensor,
-    closers: Tensor,
-    backs: Tensor,
-    base: int,
-    depth: int,
-) -> Tensor:
-    count, width = closers.numel(), reach.width
-    out, rows = empty((width, count)), map(at, (streams, follows, positions, closers, backs))
-    _waiting.waiting_window(reach.burn_in + reach.before, width, *rows, count, base, depth, at(out))
-    return out
-
-
-def keep_waiting(
-    storage: Storage, streams: Tensor, positions: Tensor, base: int, depth: int
-) -> None:
-    if not storage.all_tensors:
-        return torch_kernels.keep_waiting(storage, streams, positions, base, depth)
-    rows = streams.data_ptr(), positions.data_ptr(), positions.numel(), base, depth
-    for rows_at, width in storage.blocks:
-        _waiting.keep_waiting(rows_at, width, *rows)
-
-
-def spread_ids(ids: Tensor, places: Tensor, base: int, count: int) -> Tensor:
-    out = empty(count)
-    _waiting.spread_ids(ids.data_ptr(), places.data_ptr(), ids.numel(), base, out.data_ptr(), count)
     return out

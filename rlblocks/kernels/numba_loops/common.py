@@ -3,7 +3,8 @@
 from rlblocks.kernels.numba_loops.pointers import f32, f64, i64, inner
 
 WIDTH = 16  # children of a node: two cache lines of float64
-AHEAD, FAR_AHEAD = 12, 32  # rows to prefetch; the second where a row is little work
+AHEAD = 12  # rows to prefetch
+BURST = 64  # scattered rows to prefetch in one go, which overlaps more misses than one at a time
 SIZE, ARRIVED, ORIGIN, ID_FLOOR, KEY, DRAWS, IDS, ARRIVALS, SCRATCH, CAPACITY = range(10)
 """What `ledger_at` points to: nine addresses and the capacity."""
 

@@ -12,14 +12,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, register_jitable
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-_TYPES = {int: types.int64, float: types.float64, bool: types.boolean, np.ndarray: types.int64[::1]}
+_TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
 def compiled(function: Callable[..., Any], **options: bool) -> Any:

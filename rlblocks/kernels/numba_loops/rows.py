@@ -1,10 +1,13 @@
 """Reading and writing rows and columns."""
 
-from rlblocks.kernels.numba_loops.common import AHEAD, CAPACITY, SCRATCH, real_at
+import numpy as np
+
+from rlblocks.kernels.numba_loops.common import BURST, CAPACITY, SCRATCH, real_at
 from rlblocks.kernels.numba_loops.pointers import (
     compiled,
     copy,
     f64,
+    i8,
     i32,
     i64,
     inner,
@@ -19,7 +22,7 @@ _PIECE, _LONG = 256, 4096  # bytes
 @inner
 def _prefetch_row(row_at: int, width: int) -> None:
     for line_at in range(row_at & -64, row_at + width, 64):
-        prefetch(line_at)
+        prefetch_far(line_at)
 
 
 @inner
@@ -109,13 +112,13 @@ def gather_rows(plan_at: int, slots_at: int, start: int, stop: int) -> None:
     of its slots and its address, stride and bytes; and for an array, its target."""
     plan = i64(plan_at)
     ranges = 2 + 5 * plan[0]
-    for block in range(start - AHEAD, stop, AHEAD):
+    for block in range(start - BURST, stop, BURST):
         for k in range(ranges, ranges + 4 * plan[1], 4):
             slots = i64(slots_at + plan[k])
-            for i in range(block + AHEAD, min(block + 2 * AHEAD, stop)):
+            for i in range(block + BURST, min(block + 2 * BURST, stop)):
                 _prefetch_row(plan[k + 1] + plan[k + 2] * slots[i], plan[k + 3])
         if block >= start:
-            end = min(block + AHEAD, stop)
+            end = min(block + BURST, stop)
             for k in range(2, ranges, 5):
                 own_at = slots_at + plan[k]
                 _gather_field(
@@ -161,3 +164,18 @@ def combine(
         out[at] = out[at] + value if add else max(out[at], value)
     for i in range(count):
         out[i] = out[last[slots[i]]] if slots[i] < i64(ledger_at)[CAPACITY] else 0.0
+
+
+@compiled
+def hash_rows(spans_at: int, parts: int, factors_at: int, out_at: int, count: int) -> None:
+    """`spans_at` points to each part's address, and then to each one's bytes a row."""
+    spans = i64(spans_at)
+    for i in range(count):
+        total, own_at = np.uint64(0), factors_at
+        for part in range(parts):
+            width = spans[parts + part]
+            row, factors = i8(spans[part] + i * width), i64(own_at)
+            for k in range(width):
+                total += np.uint64(row[k] & 255) * np.uint64(factors[k])
+            own_at += 8 * width
+        f64(out_at)[i] = total >> np.uint64(11)

@@ -1,5 +1,7 @@
 """Sets of slots: keeping them, drawing from them, and looking slots up."""
 
+import math
+
 import numpy as np
 
 from rlblocks.kernels.numba_loops.common import (
@@ -10,8 +12,9 @@ from rlblocks.kernels.numba_loops.common import (
     ORIGIN,
     SIZE,
     counter,
+    real_at,
 )
-from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64, inner
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i8, i64, inner, prefetch
 from rlblocks.kernels.numba_loops.randomness import claim, mix, shuffle, unit, wrapped
 from rlblocks.kernels.numba_loops.sums import find, total
 from rlblocks.kernels.structures import GOLDEN
@@ -60,19 +63,40 @@ def mark_flagged(
 @compiled
 def random_members(ledger_at: int, set_at: int, work_at: int, out_at: int, count: int) -> None:
     """`work_at` is room for `3 * count` words."""
+    _draw_members(ledger_at, set_at, work_at, out_at, count, claim(ledger_at, count), count)
+
+
+@compiled
+def mix_in(
+    ledger_at: int, set_at: int, work_at: int, slots_at: int, share: float, out_at: int, count: int
+) -> None:
+    rounding, state = unit(claim(ledger_at, 1)), claim(ledger_at, count)
+    copy(out_at, slots_at, 8 * count)
+    if total(i64(set_at)[LEVELS], i64(set_at)[DEPTH]):
+        first = math.ceil(share * count - rounding)
+        _draw_members(ledger_at, set_at, work_at, out_at, count, state, first)
+
+
+@inner
+def _draw_members(
+    ledger_at: int, set_at: int, work_at: int, out_at: int, count: int, state: int, first: int
+) -> None:
+    """For the `first` entries, and for any that is negative."""
     parts, out, size = i64(set_at), i64(out_at), counter(ledger_at, SIZE)
-    state, misses, found_at = claim(ledger_at, count), 0, work_at + 8 * count
-    missed = i64(work_at + 16 * count)
+    found_at, drawn, draws, misses = work_at + 8 * count, i64(work_at + 16 * count), 0, 0
     for i in range(count):
-        out[i] = int(unit(wrapped(state, i, GOLDEN)) * size)
-    for i in range(count):
+        if i < first or out[i] < 0:
+            out[i], drawn[draws], draws = int(unit(wrapped(state, i, GOLDEN)) * size), i, draws + 1
+            prefetch(parts[FLAGS] + out[i])
+    for k in range(draws):
+        i = drawn[k]
         if not i8(parts[FLAGS])[out[i]]:
-            first = int(unit(wrapped(state, i, GOLDEN)) * 2.0**53)
-            f64(work_at)[misses] = 1 - unit(wrapped(counter(ledger_at, KEY), first, GOLDEN))
-            missed[misses], misses = i, misses + 1
+            bits = int(unit(wrapped(state, i, GOLDEN)) * 2.0**53)
+            f64(work_at)[misses] = 1 - unit(wrapped(counter(ledger_at, KEY), bits, GOLDEN))
+            drawn[misses], misses = i, misses + 1
     find(parts[LEVELS], parts[DEPTH], work_at, found_at, misses)
-    for i in range(misses):
-        out[missed[i]] = i64(found_at)[i]
+    for k in range(misses):
+        out[drawn[k]] = i64(found_at)[k]
 
 
 @compiled
@@ -168,3 +192,33 @@ def look_up(
                 found, newest = entry - 1, arrivals[entry - 1]
             entry = entries[2 * entry]
         i64(out_at)[i] = found
+
+
+@compiled
+def merge_alike(
+    column_at: int,
+    twins_at: int,
+    keys_at: int,
+    own_at: int,
+    double: bool,
+    add: bool,
+    out_at: int,
+    count: int,
+) -> None:
+    keys = f64(keys_at)
+    for i in range(count):
+        merged = 0.0 if add else -math.inf
+        for k in range(count):
+            if keys[k] == keys[i]:
+                value = real_at(own_at, double, k) if own_at else 1.0
+                merged = merged + value if add else _higher(merged, value)
+        if i64(twins_at)[i] >= 0:
+            held = f64(column_at)[i64(twins_at)[i]]
+            merged = merged + held if add else _higher(merged, held)
+        f64(out_at)[i] = merged
+
+
+@inner
+def _higher(one: float, other: float) -> float:
+    """Keeps a NaN, so that it is refused."""
+    return other if other > one or other != other else one

@@ -1,7 +1,5 @@
 """Steps that wait for their windows to close."""
 
-import numpy as np
-
 from rlblocks.kernels.numba_loops.pointers import compiled, copy, i8, i64
 
 
@@ -15,9 +13,10 @@ def closing_windows(
     ends_at: int,
     count: int,
     cut: bool,
-    closers: np.ndarray,
-    backs: np.ndarray,
+    closers_at: int,
+    backs_at: int,
 ) -> int:
+    """Returns how many there are, and without `closers_at` only counts them."""
     found = 0
     for i in range(count):
         position, nearest = i64(positions_at)[i], after
@@ -26,7 +25,9 @@ def closing_windows(
         back = min(position, after - cut)
         back -= (back - position) % stride
         while back >= nearest:
-            closers[found], backs[found], found, back = i, back, found + 1, back - stride
+            if closers_at:
+                i64(closers_at)[found], i64(backs_at)[found] = i, back
+            found, back = found + 1, back - stride
     return found
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.common import AHEAD, FAR_AHEAD
+from rlblocks.kernels.numba_loops.common import BURST
 from rlblocks.kernels.numba_loops.links import NEXT, PREVIOUS, SHARES_FRAMES, SPARE, STEPS
 from rlblocks.kernels.numba_loops.pointers import (
     compiled,
@@ -24,7 +24,7 @@ _PREFETCHED_STEPS = 8
 @compiled
 def window(links_at: int, slots_at: int, count: int, before: int, after: int, out_at: int) -> None:
     """A step at a time for all rows, so that their cache misses overlap."""
-    links, out, lead = i64(links_at), i64(out_at), min(FAR_AHEAD, count)
+    links, out, lead = i64(links_at), i64(out_at), min(BURST, count)
     previous_at, next_at, steps = links[PREVIOUS], links[NEXT], i8(links[STEPS])
     copy(out_at + 8 * before * count, slots_at, 8 * count)
     for at in range(before * count - 1, -1, -1):
@@ -44,6 +44,15 @@ def by_row(places_at: int, count: int, steps: int, out_at: int) -> None:
             i64(out_at)[i * steps + step] = i64(places_at)[step * count + i]
 
 
+@inner
+def _prefetch_steps(
+    field_at: int, stride: int, places_at: int, count: int, steps: int, first: int
+) -> None:
+    for step in range(min(steps, _PREFETCHED_STEPS)):
+        for i in range(first, min(first + BURST, count)):
+            prefetch(field_at + i64(places_at)[step * count + i] * stride)
+
+
 @compiled
 def discounted_sum(
     field_at: int,
@@ -58,9 +67,8 @@ def discounted_sum(
     """For a field of `width` float32 numbers."""
     places = i64(places_at)
     for i in range(count):
-        if i + AHEAD < count:
-            for at in range(i + AHEAD, min(steps, _PREFETCHED_STEPS) * count, count):
-                prefetch(field_at + places[at] * stride)
+        if i % BURST == 0:
+            _prefetch_steps(field_at, stride, places_at, count, steps, i)
         for k in range(width):
             total, factor, at = np.float64(f32(field_at + places[i] * stride)[k]), gamma, i + count
             while at < steps * count and places[at] != places[at - count]:
@@ -76,9 +84,8 @@ def discount(
     """For a flag of one byte."""
     places = i64(places_at)
     for i in range(count):
-        if i + AHEAD < count:
-            for at in range(i + AHEAD, min(steps, _PREFETCHED_STEPS) * count, count):
-                prefetch(flags_at + places[at] * stride)
+        if i % BURST == 0:
+            _prefetch_steps(flags_at, stride, places_at, count, steps, i)
         factor, ended, at = gamma, i8(flags_at + places[i] * stride)[0], i + count
         while at < steps * count and places[at] != places[at - count]:
             factor, ended = factor * gamma, ended | i8(flags_at + places[at] * stride)[0]

@@ -10,6 +10,7 @@ from rlblocks.kernels.torch_kernels.checks import (
     vouch,
 )
 from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
+from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows
 from rlblocks.kernels.torch_kernels.links import (
     compare_frames,
     insert_fillers,
@@ -46,6 +47,8 @@ from rlblocks.kernels.torch_kernels.sets import (
     look_up,
     mark_flagged,
     mark_held,
+    merge_alike,
+    mix_in,
     new_chains,
     newest_in_ring,
     random_drawable,

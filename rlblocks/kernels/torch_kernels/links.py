@@ -116,8 +116,8 @@ def insert_fillers(
     For each entry: its row, whether it is that row's filler, and its `ends`, `streams` and `mask`.
     """
     starts = positions < 1
-    real = torch.ones_like(starts) if mask is None else mask
-    order, mask = chosen_first(torch.stack([starts & real, real], 1).view(-1))
+    wanted = (starts, torch.ones_like(starts)) if mask is None else (starts & mask, mask)
+    order, mask = chosen_first(torch.stack(wanted, 1).view(-1))
     sources, fillers = order >> 1, (order & 1) == 0
     streams = streams if isinstance(streams, int) else take(streams, sources)
     return sources, fillers, take(ends, sources) & ~fillers, streams, mask
@@ -130,8 +130,8 @@ def step_ids(
 
     A filler has none, nor a step whose frame has left with the slot before it.
     """
-    ids = torch.where(take(links.steps, ids.remainder(ledger.spare)), ids, -1)
-    return ids if sources is None else spread_ids(ids, sources, 0, count)
+    ids = torch.where(take(links.steps, ids.remainder(ledger.spare)), ids, ledger.shared.none)
+    return ids if sources is None else spread_ids(ids, sources[None], 0, 0, count)
 
 
 def link(

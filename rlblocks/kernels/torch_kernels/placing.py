@@ -88,7 +88,7 @@ def admit(
         earlier = torch.where(earlier < NO_ID, earlier ^ REMOVED, earlier)
     ids = torch.maximum(earlier.add_(spare), slots + ledger.id_floor)
     if mask is not None or not distinct:
-        ids = torch.where(slots < capacity, ids, -1)
+        ids = torch.where(slots < capacity, ids, ledger.shared.none)
     return slots, ids, (-1, ring, size, number_rows(ledger, count), arrived)
 
 

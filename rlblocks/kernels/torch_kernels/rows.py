@@ -16,11 +16,17 @@ from rlblocks.storage.schema import Schema
 
 
 def gather_rows(
-    storage: Any, keys: tuple[Key, ...], ids: Tensor | None, slots: Tensor, rows: tuple[int, ...]
+    storage: Any,
+    keys: tuple[Key, ...],
+    ids: Tensor | None,
+    slots: Tensor,
+    rows: tuple[int, ...],
+    as_arrays: bool = False,
 ) -> tuple[dict[Key, Any], Any]:
     """Copies of the fields `keys`, and of any `ids`, at `slots`.
 
     With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
+    `as_arrays` lets the values be numpy arrays.
     """
     places = [slots[row] for row in rows] if rows else [slots] * (len(keys) + 1)
     values = {key: take(storage[key], places[at]) for at, key in enumerate(keys)}

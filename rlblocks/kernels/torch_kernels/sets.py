@@ -65,6 +65,17 @@ def random_drawable(ledger: Ledger, drawable: SlotSet, count: int) -> Tensor:
     return vouch(ledger, "slots", random_members(ledger, drawable, count))
 
 
+def mix_in(ledger: Ledger, members: SlotSet, slots: Tensor, share: float) -> Tensor:
+    """`slots`, with uniform draws of any members in the first `share` and for negative ones.
+
+    The share is rounded at random, and so is exact on average.
+    """
+    count = slots.shape[0]
+    first = ledger.ramp(count) < share * count - random(ledger, 1)
+    drawn = random_members(ledger, members, count)
+    return torch.where((first | (slots < 0)) & (members.count() > 0), drawn, slots)
+
+
 def newest_in_ring(ledger: Ledger, members: SlotSet | None, ranks: Tensor) -> Tensor:
     """The members, or all rows, by age in a table that was written as a ring; -1 beyond them."""
     head = (ledger.arrived - ledger.origin).remainder(ledger.spare)
@@ -132,3 +143,23 @@ def look_up(ledger: Ledger, chains: HashChains | None, column: Tensor, keys: Ten
         order, (torch.searchsorted(take(values, order), keys, right=True) - 1).clamp(min=0)
     )
     return torch.where((take(values, slots) == keys) & (take(arrivals, slots) >= 0), slots, -1)
+
+
+def merge_alike(
+    ledger: Ledger,
+    column: Tensor,
+    twins: Tensor,
+    keys: Tensor,
+    own: Tensor | None,
+    mask: Tensor | None,
+    add: bool,
+) -> Tensor:
+    """For each newcomer, the sum or else the maximum of `own` (1 if `None`) over those with its
+    key, and of `column` at its slot in `twins` unless that is -1."""
+    keys = keys if mask is None else keys.masked_fill(~mask, torch.inf)
+    ordered, order = keys.sort(stable=True)
+    last = take(order, torch.searchsorted(ordered, keys, right=True) - 1)
+    own = torch.ones_like(keys) if own is None else own.double().view(-1)
+    own = take(own.scatter_reduce(0, last, own, "sum" if add else "amax", include_self=False), last)
+    held = take(column, twins.clamp(min=0))
+    return torch.where(twins >= 0, own + held if add else own.maximum(held), own)

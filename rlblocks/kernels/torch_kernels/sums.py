@@ -25,12 +25,12 @@ def weigh(
     `values` (1 if `None`) and `gate` (no mass where false) are by slot.
     Slots may repeat.
     """
-    if values is None:
-        mass = torch.ones_like(slots, dtype=torch.float64)
-    else:
+    if values is not None:
         mass = take(values, slots).add_(eps).pow_(alpha).clamp_(LEAST_MASS, MOST_MASS)
+        mass = mass if gate is None else mass * take(gate, slots)
+    else:
+        mass = (torch.ones_like(slots) if gate is None else take(gate, slots)).double()
     by_node, _, spare_leaf = tree.views()
-    mass = mass if gate is None else mass * take(gate, slots)
     if is_dynamo_compiling():  # where a write through a view would copy the whole level
         put(tree.sums[0], slots, mass * (slots < tree.count))
     else:

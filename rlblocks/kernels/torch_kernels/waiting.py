@@ -43,6 +43,7 @@ def closing_windows(
 
 
 def waiting_window(
+    ledger: Ledger,
     reach: Reach,
     streams: Tensor,
     follows: Tensor,
@@ -76,7 +77,10 @@ def keep_waiting(
         put(storage[key], targets, take(storage[key], sources))
 
 
-def spread_ids(ids: Tensor, places: Tensor, base: int, count: int) -> Tensor:
-    """For each of `count` places from `base`, the highest of the `ids` that it has, or -1."""
-    at = (places - base).masked_fill_(places < base, count)
+def spread_ids(ids: Tensor, places: Tensor, step: int, base: int, count: int) -> Tensor:
+    """For each of `count` places from `base`, the highest of the `ids` that it has, or -1.
+
+    Row `step` of `places` `[steps, n]` has the place of each id.
+    """
+    at = (places[step] - base).masked_fill_(places[step] < base, count)
     return ids.new_full((count + 1,), -1).scatter_reduce_(0, at, ids, "amax")[:count]

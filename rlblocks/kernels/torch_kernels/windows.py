@@ -16,8 +16,8 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     past, future = walk(links.previous, slots, before), walk(links.next, slots, after)
     places = torch.stack([*past[::-1], slots, *future])
     if links.shares_frames and before:  # the earliest slot may hold only an observation
-        places = torch.where(take(links.steps, places), places, take(links.next, places))
-        places[before:] = torch.stack([slots, *future])
+        earlier = places[:before]
+        earlier.copy_(torch.where(take(links.steps, earlier), earlier, take(links.next, earlier)))
     return places
 
 
