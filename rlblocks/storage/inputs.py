@@ -107,7 +107,7 @@ def as_rows(name: str, values: Sequence[Any], device: torch.device) -> tuple[lis
     """Contiguous tensors on `device`, and the length of the first axis, which they must share."""
     tensors, counts = list(values), set()
     for at, value in enumerate(tensors):
-        if not _is_ready(value, device) or value.requires_grad or value.is_conj():
+        if not _is_ready(value, device) or value.requires_grad or value.dtype.is_complex:
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} must be made of tensors, got a {type(value).__name__}")
             value = tensors[at] = as_tensor(plain(name, value), device).resolve_conj().contiguous()

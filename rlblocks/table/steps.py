@@ -119,7 +119,7 @@ class Steps:
         `as_arrays` lets values be numpy arrays, for rows that are only stored.
         """
         ids, frames = self.ids if with_ids else None, self.frames
-        if not frames or frames.keys().isdisjoint(keys):
+        if not frames or not [key for key in frames if key in keys]:
             values, ids = kernels.gather_rows(self.storage, keys, ids, slots, rows, as_arrays)
         else:
             assert self.links is not None

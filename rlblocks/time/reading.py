@@ -94,7 +94,7 @@ class Reading:
         """
         if self.slicer is None:
             return self._rows(self._within_episode(window) if crosses else window, True)
-        window.before, window.after = self._slice
+        window.before, window.after, window._crosses = *self._slice, crosses
         window._lead, window._read_rows = self._before, functools.partial(self._each_step, crosses)
         values, ids = self._returned(self.slicer, self.slicer(window), window), window._slice_ids
         window._made = values

@@ -39,6 +39,7 @@ class Window:
     _covered: tuple[str, ...] = ()
     _prefix: str | None = None
     _stacked = _is_flat = False  # the second: whether the rows are known to have no nested field
+    _crosses = False  # whether its places run on past the ends of episodes
     _as_arrays = False  # whether the fields that no reader made may come as numpy arrays
     _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
     _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
@@ -143,7 +144,7 @@ class Window:
             source.keys_of(flag)
             raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
         kernels, storage, places = self._source(flag)
-        return kernels.discount(storage, flag, places, self._centre, steps, gamma)
+        return kernels.discount(storage, flag, places, self._centre, steps, gamma, self._crosses)
 
     def cover(self, steps: int, fields: Iterable[str], prefix: str | None = None) -> None:
         """Makes the row end at the last real one of `steps` steps, and take `fields` from there.

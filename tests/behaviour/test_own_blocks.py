@@ -256,3 +256,17 @@ def test_any_eviction_rule_keeps_slices_joined_on_write(kit):
     buffer = kit.buffer(2, readers=[rl.Slice(3, stride=3)], max_streams=1, **blocks)
     buffer.extend(walk(20) | {"reward": np.arange(20.0) * 7 % 11})
     assert buffer.held() == [[3, 4, 5], [13, 14, 15]] and buffer.sample(5).ids.shape == (5,)
+
+
+def test_a_slice_that_crosses_a_termination_has_no_discount(kit):
+    class Across:
+        before, after, slice_ends = 0, 2, "cross"
+
+        def __call__(self, window):
+            return {"x": window.at("x"), "discount": window.discount(0.5, 3)}
+
+    buffer, x = kit.buffer(20, readers=[Across()], join="read"), np.arange(12)
+    buffer.extend({"x": x, "terminated": x == 5, "truncated": x < 0})
+    batch = buffer.sample(99)
+    found = dict(zip(batch["x"].tolist(), batch["discount"].tolist(), strict=True))
+    assert found == {start: 0.125 * (start not in (3, 4, 5)) for start in range(10)}

@@ -187,11 +187,11 @@ def discounted_sum(
 
 
 def discount(
-    storage: Storage, key: Key, places: Tensor, start: int, steps: int, gamma: float
+    storage: Storage, key: Key, places: Tensor, start: int, steps: int, gamma: float, crosses: bool
 ) -> Tensor:
     (flags_at, stride, width), count = storage.spans.get(key, (0, 0, 0)), places.shape[1]
-    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or not count:
-        return torch_kernels.discount(storage, key, places, start, steps, gamma)
+    if width != 1 or storage.fields[key].dtype not in _ONE_BYTE or crosses or not count:
+        return torch_kernels.discount(storage, key, places, start, steps, gamma, crosses)
     out, first_at = empty(count, FLOAT), places.data_ptr() + 8 * start * count
     _windows.discount(flags_at, stride, first_at, count, steps, gamma, out.data_ptr())
     return out

@@ -13,6 +13,7 @@ from rlblocks.kernels.numba_loops.pointers import (
     i64,
     inner,
     prefetch,
+    prefetch_far,
     threaded,
 )
 from rlblocks.kernels.numba_loops.rows import copy_row
@@ -50,7 +51,7 @@ def _prefetch_steps(
 ) -> None:
     for step in range(min(steps, _PREFETCHED_STEPS)):
         for i in range(first, min(first + BURST, count)):
-            prefetch(field_at + i64(places_at)[step * count + i] * stride)
+            prefetch_far(field_at + i64(places_at)[step * count + i] * stride)
 
 
 @compiled
@@ -81,16 +82,15 @@ def discounted_sum(
 def discount(
     flags_at: int, stride: int, places_at: int, count: int, steps: int, gamma: float, out_at: int
 ) -> None:
-    """For a flag of one byte."""
-    places = i64(places_at)
+    """For a flag of one byte, which ends an episode, and so can be set only at the last step."""
+    places, last_at = i64(places_at), places_at + 8 * (steps - 1) * count
     for i in range(count):
         if i % BURST == 0:
-            _prefetch_steps(flags_at, stride, places_at, count, steps, i)
-        factor, ended, at = gamma, i8(flags_at + places[i] * stride)[0], i + count
+            _prefetch_steps(flags_at, stride, last_at, count, 1, i)
+        factor, at = gamma, i + count
         while at < steps * count and places[at] != places[at - count]:
-            factor, ended = factor * gamma, ended | i8(flags_at + places[at] * stride)[0]
-            at += count
-        f32(out_at)[i] = 0.0 if ended else factor
+            factor, at = factor * gamma, at + count
+        f32(out_at)[i] = factor * (i8(flags_at + i64(last_at)[i] * stride)[0] == 0)
 
 
 @compiled

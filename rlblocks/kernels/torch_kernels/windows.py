@@ -50,9 +50,12 @@ def discounted_sum(
 
 
 def discount(
-    storage: Any, key: Key, places: Tensor, start: int, steps: int, gamma: float
+    storage: Any, key: Key, places: Tensor, start: int, steps: int, gamma: float, crosses: bool
 ) -> Tensor:
-    """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set."""
+    """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set.
+
+    `crosses` says that the places run on past the ends of episodes.
+    """
     places = places[start : start + steps]
     going_on = take(storage[key], places).eq(0)
     going_on = going_on[0] if steps == 1 else going_on.all(0)
