@@ -52,8 +52,8 @@ $(BIN)/uv: | $(BIN)/python
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Most installed files are never imported, so compiling them all would only double the wait.
 .venv/test.installed: requirements/docs.txt
 .venv/%.installed: requirements/%.txt requirements/demo.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -r $< -e .
+	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib rlblocks  # on every core, where pip uses one
 	touch $@

@@ -209,3 +209,20 @@ def test_a_block_that_adds_a_row_loses_neither(backend):
         buffer.add({"x": x})
     held = buffer.contents()
     assert held.x.tolist() == [3, 4, 50, 5, 6] and held.p.tolist() == [6, 8, 100, 10, 12]
+
+
+@pytest.mark.parametrize("capacity", [7, 60])
+def test_blocks_see_the_same_fillers_and_steps_get_the_same_ids(capacity):
+    def first_pixels(rows, table):
+        return rows["obs"][:, 0] * 256.0 + rows["next_obs"][:, 0] + rows["reward"] / 128
+
+    options = {"readers": [rl.FrameStack(2)], "priorities": {"seen": first_pixels}, "seed": 0}
+    buffers = [rl.Buffer(capacity, backend=backend, **options) for backend in BACKENDS]
+    random, clocks = np.random.default_rng(0), np.zeros(4, int)
+    for _ in range(40):
+        streams = random.integers(4, size=random.integers(1, 12))
+        times = [clocks[k] + np.sum(streams[:at] == k) for at, k in enumerate(streams)]
+        clocks += np.bincount(streams, minlength=4)
+        given = steps(times), streams
+        assert not assert_alike(buffers, lambda buffer, given=given: buffer.extend(*given))
+        assert_same(*(buffer.table["seen"].clone() for buffer in buffers))

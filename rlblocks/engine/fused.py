@@ -1,7 +1,7 @@
 """The usual write on the CPU: one kernel before the blocks are asked, and one after.
 
 It serves any blocks, and gives what `writing.write` gives. Rows that need more go that way: those
-that must be converted, masked, compressed or joined on write, or that need a filler.
+that must be converted, masked, compressed, warned of or joined on write.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from rlblocks.engine import writing
 from rlblocks.storage.incoming import Incoming
 from rlblocks.table.store import Store
 from rlblocks.time.direct import Direct
-from rlblocks.time.linked import Linked
+from rlblocks.time.linked import Linked, WithFillers
 from rlblocks.view import TableView
 
 DECLINED = object()
@@ -57,11 +57,15 @@ class Fused:
                 return DECLINED
             self._renew(-count)
             return self.write(values, single, streams, eviction)
-        rows = Incoming(values, store.steps.fields, count, store.device, single, True)
+        steps, sources = store.steps, plan.sources(count) if store.steps.frames else None
+        step_count = count if sources is None else sources.item(-1) + 1
+        rows = Incoming(values, steps.fields, step_count, store.device, single, True)
+        if sources is not None:
+            rows = WithFillers(rows, from_numpy(sources), steps.frames)
         priorities, slots, _ = writing.ask_blocks(store, self._view, rows, eviction)
         as_given, bound = getattr(eviction, "fills_room", False) is True, store.id_bound
-        ids = None if single else from_numpy(np.empty(count, _INT))
-        given = values, single, streams, slots, as_given, ids, count
+        ids = None if single else from_numpy(np.empty(step_count, _INT))
+        given = values, single, streams, slots, as_given, ids, count, step_count
         store.commit(self._carry_out, plan, next(self._tickets), priorities, given)
         if store.id_bound == bound:
             raise writing.refusal(store, slots)
@@ -70,7 +74,7 @@ class Fused:
     def _carry_out(
         self, plan: Any, ticket: int, priorities: dict[str, Tensor], given: tuple[Any, ...]
     ) -> Tensor | None:
-        store, (values, single, streams, slots, as_given, ids, count) = self._store, given
+        store, (values, single, streams, slots, as_given, ids, count, steps) = self._store, given
         if priorities:
             plan.give(priorities.values())
         result = plan.commit(
@@ -83,6 +87,7 @@ class Fused:
             as_given,
             0 if single else ids.data_ptr(),
             count,
+            steps,
         )
         if result < 0:
             return None

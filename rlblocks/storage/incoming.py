@@ -52,15 +52,8 @@ class Incoming:
         return as_tensor(value[None] if self.single else value, self.device)
 
     def select(self, index: Tensor, mask: Tensor | None) -> "Incoming":
-        """Copies of the rows `index`, of which those in any `mask` are real."""
-        if self.plain:
-            at, values = index.numpy(), {}
-            for key, value in self.values.items():
-                array = np.asarray(value, NUMPY_DTYPES[self.fields[key].dtype])
-                values[key] = (array[None] if self.single else array).take(at, 0)
-        else:
-            values = {key: take(self.tensor(key), index) for key in self.values}
-        rows = Incoming(values, self.fields, index.shape[0], self.device, False, self.plain)
+        values = {key: take(self.tensor(key), index) for key in self.values}
+        rows = Incoming(values, self.fields, index.shape[0], self.device)
         rows.mask, rows.carried = mask, {n: take(v, index) for n, v in self.carried.items()}
         return rows
 

@@ -60,15 +60,6 @@ def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
     return _typed(torch.where(condition, as_bits(chosen), other), chosen.dtype)
 
 
-def replaced(values: Any, condition: Tensor, others: Any) -> Any:
-    """As `pick(condition, others, values)`. An array is overwritten, which is far faster."""
-    if not isinstance(values, np.ndarray):
-        return pick(condition, others, values)
-    chosen = condition.numpy()
-    values[chosen] = others[chosen]
-    return values
-
-
 def widened(condition: Tensor, values: Any) -> Tensor:
     """With trailing axes of 1, to broadcast against `values`."""
     missing = values.ndim - condition.ndim

@@ -220,8 +220,8 @@ class Store:
 
     def derives_from_slots(self) -> bool:
         """Whether `reindex` has anything to do."""
-        has_set = self.drawable if self.links is None else self.freed
-        return bool(self.indexes or has_set or self.changes is not None)
+        members = self.drawable if self.links is None else self.freed
+        return bool(self.indexes) or members is not None or self.changes is not None
 
     def reindex(self, slots: Tensor) -> None:
         """After rows came to `slots` or left them, or became drawable or ceased to be."""

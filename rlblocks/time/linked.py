@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlblocks.checks import warn
 from rlblocks.kernels.structures import FILLER
+from rlblocks.storage.arrays import Storage
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
-from rlblocks.storage.indexing import replaced
+from rlblocks.storage.indexing import pick, take
 from rlblocks.storage.nesting import Key, keys_under, renamed
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
@@ -19,6 +22,41 @@ from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import check_flags, episode_ends
 from rlblocks.time.reading import Reading
 from rlblocks.time.streams import Streams
+
+
+class WithFillers(Incoming):
+    """The rows of `steps` by their `sources`, each field made when it is asked for.
+
+    Of two entries with one source the first is a filler, whose next frame is the step's own.
+    """
+
+    __slots__ = ("_fillers", "_own_frames", "_sources", "_steps")
+
+    def __init__(
+        self,
+        steps: Incoming,
+        sources: Tensor,
+        frames: Mapping[Key, Key],
+        fillers: Tensor | None = None,
+    ) -> None:
+        super().__init__({}, steps.fields, sources.shape[0], steps.device)
+        self._steps, self._sources, self._fillers = steps, sources, fillers
+        self._own_frames = {next_key: key for key, next_key in frames.items()}
+        self.carried = {name: take(values, sources) for name, values in steps.carried.items()}
+
+    def tensor(self, key: Key) -> Any:
+        if key not in self.values:
+            sources, fillers = self._sources, self._fillers
+            values = take(self._steps.tensor(key), sources)
+            if key in self._own_frames:
+                fillers = pad(sources[1:] == sources[:-1], (0, 1)) if fillers is None else fillers
+                values = pick(fillers, self.tensor(self._own_frames[key]), values)
+            self.values[key] = values
+        return self.values[key]
+
+    def for_storage(self, storage: Storage, slots: Tensor | None = None) -> dict[Key, Any]:
+        values = {key: self.tensor(key) for key in storage.keys}
+        return Incoming(values, self.fields, self.count, self.device).for_storage(storage, slots)
 
 
 class Linked:
@@ -65,9 +103,8 @@ class Linked:
             sources, fillers, ends, streams, mask = kernels.insert_fillers(
                 ledger, positions, ends, streams, rows.mask
             )
-            rows, roles = rows.select(sources, mask), fillers.view(torch.int8) * FILLER
-            for key, next_key in steps.frames.items():
-                rows.values[next_key] = replaced(rows.values[next_key], fillers, rows.values[key])
+            rows = WithFillers(rows, sources, steps.frames, fillers)
+            rows.mask, roles = mask, fillers.view(torch.int8) * FILLER
             follows, positions = kernels.number_steps(
                 ledger, newest, lengths, streams, ends, fillers, rows.count
             )

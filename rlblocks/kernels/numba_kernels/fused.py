@@ -42,21 +42,25 @@ class WritePlan:
     ) -> None:
         self.check, self.commit = entry_of(fused.check), entry_of(fused.commit)
         forms, stream_forms = Forms(fields, storage.spans), Forms({"": Field((), torch.int64)}, {})
-        width = links.width if links else 0
-        sizes = np.array(
-            [room] * 6 + [2 * width, 3 * room + min(3 * room * width, ledger.capacity)]
-        )
+        width, entries = links.width if links else 0, 2 * room if frames else room
+        changed = 3 * entries + min(3 * entries * width, ledger.capacity)
+        sizes = np.array([entries] * 9 + [2 * width, changed])
         work = np.empty(sizes.sum(), np.int64)
         words = [ledger.address, links.address if links else 0, forms.address, stream_forms.address]
         words += [at(newest), at(lengths), len(lengths) - 1]
         words += [*map(forms.address_of, flags), *[0] * (2 - len(flags)), len(columns), len(frames)]
-        words += [room, *(work.ctypes.data + 8 * (sizes.cumsum() - sizes)).tolist(), 0, 0]
+        words += [room, *(work.ctypes.data + 8 * (sizes.cumsum() - sizes)).tolist(), 0, 0, 0]
         words += [word for values, highest in columns for word in (at(values), at(highest), 0, 0)]
         words += [forms.address_of(key) for pair in frames.items() for key in pair]
         array = np.array(words, np.int64)
         self.address, self._words = array.ctypes.data, array.data
         self._pointed_to = forms, stream_forms, storage, newest, lengths
-        self._changed, self._views = work[-sizes[-1] :], dict[int, Tensor]()
+        self._changed, self._views = work[-changed:], dict[int, Tensor]()
+        self._sources = work[(fused.SOURCES - fused.STREAMS) * entries :]
+
+    def sources(self, entries: int) -> np.ndarray | None:
+        """The step of each of the last check's `entries`; `None` unless some are fillers."""
+        return None if self._words[fused.STEP_COUNT] == entries else self._sources[:entries].copy()
 
     def give(self, priorities: Iterable[Tensor]) -> None:
         """Names the newcomers' priorities, column by column, for the next `commit`."""

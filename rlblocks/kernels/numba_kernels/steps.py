@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, float32, from_numpy
+from torch import Tensor, float32
 
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.compressed import codec_address, span_of
@@ -92,17 +92,6 @@ def compare_frames(
         codec_at,
         decoded[1] if decoded else 0,
     )
-
-
-def insert_fillers(
-    ledger: Ledger, positions: Tensor, ends: Tensor, streams: Any, mask: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Any, None]:
-    starts = positions.numpy() < 1
-    sources = np.arange(len(starts)).repeat(starts + 1)
-    fillers = np.append(sources[1:] == sources[:-1], False)
-    streams = streams if type(streams) is int else from_numpy(streams.numpy()[sources])
-    ends = from_numpy(ends.numpy()[sources] & ~fillers)
-    return from_numpy(sources), from_numpy(fillers), ends, streams, None
 
 
 def step_ids(

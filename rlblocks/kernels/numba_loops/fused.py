@@ -10,7 +10,7 @@ import numpy as np
 from rlblocks.kernels.numba_loops.common import CAPACITY
 from rlblocks.kernels.numba_loops.links import compare_frames, link, number_steps, step_ids
 from rlblocks.kernels.numba_loops.placing import admit, stamp
-from rlblocks.kernels.numba_loops.pointers import compiled, copy, i8, i64, python_function
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, i8, i64, inner, python_function
 from rlblocks.kernels.numba_loops.rows import set_priorities
 from rlblocks.kernels.numba_loops.values import (
     SOURCE,
@@ -23,27 +23,28 @@ from rlblocks.kernels.numba_loops.values import (
     form_of,
     is_number,
 )
+from rlblocks.kernels.structures import FILLER, STEP
 
 LEDGER, LINKS, FORMS, STREAM_FORMS, NEWEST, LENGTHS, STREAM_COUNT = range(7)
 """The table: addresses, of which `LINKS` and `NEWEST` may be 0, and a count."""
 TERMINATED, TRUNCATED, COLUMN_COUNT, FRAME_COUNT = range(7, 11)
 """The forms of the flags, or 0; and two counts."""
-ROOM, STREAMS, ENDS, FOLLOWS, POSITIONS, SLOTS, IDS, CHAIN, CHANGED = range(11, 20)
-"""How many rows there is room for, and the addresses of that room."""
-TICKET, RESULT, COLUMNS = range(20, 23)
-"""Those of the last commit."""
+ROOM, STREAMS, ENDS, ROLES, SOURCES, FOLLOWS, POSITIONS, SLOTS, IDS, TARGETS = range(11, 21)
+"""How many steps there is room for, and the addresses of room by entry: a step, or its filler."""
+CHAIN, CHANGED, STEP_COUNT, TICKET, RESULT, COLUMNS = range(21, 27)
+"""Room for `link`; the last check's count of steps; and the last commit's ticket and result."""
 
 _length = python_function("PyDict_Size", 1)
 
 
 @compiled
 def check(plan_at: int, values: int, single: bool, streams: int) -> int:
-    """The count of rows in the dict `values`, if `commit` can write them. Changes no table.
+    """The count of entries for the dict `values`, if `commit` can write them. Changes no table.
 
-    It is 0 if they need a closer look or a filler, and negated if they need more room.
+    It is 0 if the steps need a closer look, and their count negated if they need more room.
     """
     plan = i64(plan_at)
-    count = count_rows(plan[FORMS], values, single)
+    count = plan[STEP_COUNT] = count_rows(plan[FORMS], values, single)
     if count < 1 or _length((values,)) != i64(plan[FORMS])[0]:
         return 0
     if count > plan[ROOM]:
@@ -63,35 +64,76 @@ def check(plan_at: int, values: int, single: bool, streams: int) -> int:
         for flag in range(TERMINATED, TRUNCATED + 1):
             ended |= plan[flag] != 0 and i8(i64(plan[flag])[SOURCE])[i] != 0
         i8(plan[ENDS])[i] = ended
-    follows_at, positions_at, nothing = plan[FOLLOWS], plan[POSITIONS], np.int64(0)
-    number_steps(
-        plan[NEWEST],
-        plan[LENGTHS],
-        -plan[STREAMS],
-        plan[ENDS],
-        nothing,
-        follows_at,
-        positions_at,
-        count,
-    )
-    frames = COLUMNS + 4 * plan[COLUMN_COUNT]
+    nothing, starts, frames = np.int64(0), False, COLUMNS + 4 * plan[COLUMN_COUNT]
+    _number(plan_at, nothing, count)
     for at in range(frames, frames + 2 * plan[FRAME_COUNT], 2):
         own, stored = i64(plan[at]), i64(plan[at + 1])
-        if compare_frames(
+        starts |= compare_frames(
             plan[LEDGER],
             stored[TARGET],
             stored[STRIDE],
             stored[WIDTH],
             own[SOURCE],
             stored[SOURCE],
-            follows_at,
-            positions_at,
+            plan[FOLLOWS],
+            plan[POSITIONS],
             count,
             nothing,
             nothing,
-        ):
+        )
+    return _insert_fillers(plan_at, count) if starts else count
+
+
+@inner
+def _number(plan_at: int, starts_at: int, count: int) -> None:
+    plan = i64(plan_at)
+    number_steps(
+        plan[NEWEST],
+        plan[LENGTHS],
+        -plan[STREAMS],
+        plan[ENDS],
+        starts_at,
+        plan[FOLLOWS],
+        plan[POSITIONS],
+        count,
+    )
+
+
+@inner
+def _insert_fillers(plan_at: int, count: int) -> int:
+    """Returns the count of entries; 0 if a step does not follow its episode's last, as that is
+    warned of."""
+    plan, entries = i64(plan_at), count
+    positions, streams, ends = i64(plan[POSITIONS]), i64(plan[STREAMS]), i8(plan[ENDS])
+    for i in range(count):
+        if positions[i] < 0:
             return 0
-    return count
+        entries += positions[i] == 0
+    at = entries
+    for i in range(count - 1, -1, -1):  # from the back, so that nothing unread is overwritten
+        stream, ended = streams[i], ends[i]
+        for is_filler in range(1 + (positions[i] == 0)):
+            at -= 1
+            i64(plan[SOURCES])[at], i8(plan[ROLES])[at] = i, FILLER if is_filler else STEP
+            streams[at], ends[at] = stream, 0 if is_filler else ended
+    _number(plan_at, plan[ROLES], entries)
+    return entries
+
+
+@inner
+def _copy_with_fillers(plan_at: int, entries: int) -> None:
+    """The steps, and then their fillers, whose next frame is the step's own."""
+    plan = i64(plan_at)
+    spare, frames = i64(plan[LEDGER])[CAPACITY], COLUMNS + 4 * plan[COLUMN_COUNT]
+    for is_filler in range(2):
+        for i in range(plan[STEP_COUNT]):
+            i64(plan[TARGETS])[i] = spare
+        for at in range(entries):
+            if (i8(plan[ROLES])[at] == FILLER) == is_filler:
+                i64(plan[TARGETS])[i64(plan[SOURCES])[at]] = i64(plan[SLOTS])[at]
+        copy_rows(plan[FORMS], np.int64(-1), plan[TARGETS], plan[STEP_COUNT], spare)
+        for at in range(frames, frames + 2 * plan[FRAME_COUNT], 2):
+            i64(plan[at + 1])[SOURCE] = i64(plan[at])[SOURCE]
 
 
 @compiled
@@ -105,8 +147,9 @@ def commit(
     as_given: bool,
     out_at: int,
     count: int,
+    step_count: int,
 ) -> int:
-    """Writes the rows, and their ids to any `out_at`, unless it has done so for this `ticket`.
+    """Writes `count` entries, and their steps' ids to any `out_at`, once for each `ticket`.
 
     Returns -1 if it refuses them, and else twice the count of slots at `CHANGED`, plus 1 if
     the rows took the ring's next slots.
@@ -114,14 +157,19 @@ def commit(
     plan = i64(plan_at)
     if plan[TICKET] == ticket:
         return plan[RESULT]
-    if check(plan_at, values, single, streams) != count:  # again, as blocks have run since
+    # Again, as blocks have run since.
+    if check(plan_at, values, single, streams) != count or plan[STEP_COUNT] != step_count:
         return -1
     ledger_at, links_at, nothing = plan[LEDGER], plan[LINKS], np.int64(0)
     slots_at, ids_at = plan[SLOTS] if links_at else plan[CHANGED], plan[IDS]
     start, in_ring, size, first, _ = admit(ledger_at, wanted_at, as_given, slots_at, ids_at, count)
     if size < 0:
         return -1
-    copy_rows(plan[FORMS], start, slots_at, count, i64(ledger_at)[CAPACITY])
+    has_fillers = count > plan[STEP_COUNT]
+    if has_fillers:
+        _copy_with_fillers(plan_at, count)
+    else:
+        copy_rows(plan[FORMS], start, slots_at, count, i64(ledger_at)[CAPACITY])
     stamp(ledger_at, slots_at, ids_at, count, size, first, plan[NEWEST], -plan[STREAMS])
     for at in range(COLUMNS, COLUMNS + 4 * plan[COLUMN_COUNT], 4):
         double = plan[at + 3] != 0
@@ -135,7 +183,7 @@ def commit(
             plan[FOLLOWS],
             plan[POSITIONS],
             plan[ENDS],
-            nothing,
+            plan[ROLES] * has_fillers,
             plan[LENGTHS],
             -plan[STREAMS],
             count,
@@ -143,7 +191,7 @@ def commit(
             plan[CHANGED],
         )
     if out_at and plan[FRAME_COUNT]:
-        step_ids(links_at, ids_at, nothing, count, out_at, count)
+        step_ids(links_at, ids_at, plan[SOURCES] * has_fillers, count, out_at, plan[STEP_COUNT])
     elif out_at:
         copy(out_at, ids_at, 8 * count)
     plan[TICKET], plan[RESULT] = ticket, 2 * changed + in_ring
