@@ -30,7 +30,10 @@ def first_bad_draw(
         slot = i64(slots_at)[i]
         if not 0 <= slot < size or (drawable_at and not i8(drawable_at)[slot]):
             return i
-    return first_real_outside(weights_at, False, count, 0.0, MOST_WEIGHT)
+    for i in range(count):
+        if not 0 <= f32(weights_at)[i] <= MOST_WEIGHT:
+            return i
+    return -1
 
 
 @compiled

@@ -65,7 +65,9 @@ def check(plan_at: int, values: int, single: bool, streams: int) -> int:
             ended |= plan[flag] != 0 and i8(i64(plan[flag])[SOURCE])[i] != 0
         i8(plan[ENDS])[i] = ended
     nothing, starts, frames = np.int64(0), False, COLUMNS + 4 * plan[COLUMN_COUNT]
-    _number(plan_at, nothing, count)
+    newest_at, lengths_at, each = plan[NEWEST], plan[LENGTHS], -plan[STREAMS]
+    ends_at, follows_at, positions_at = plan[ENDS], plan[FOLLOWS], plan[POSITIONS]
+    number_steps(newest_at, lengths_at, each, ends_at, nothing, follows_at, positions_at, count)
     for at in range(frames, frames + 2 * plan[FRAME_COUNT], 2):
         own, stored = i64(plan[at]), i64(plan[at + 1])
         starts |= compare_frames(
@@ -75,28 +77,18 @@ def check(plan_at: int, values: int, single: bool, streams: int) -> int:
             stored[WIDTH],
             own[SOURCE],
             stored[SOURCE],
-            plan[FOLLOWS],
-            plan[POSITIONS],
+            follows_at,
+            positions_at,
             count,
             nothing,
             nothing,
         )
-    return _insert_fillers(plan_at, count) if starts else count
-
-
-@inner
-def _number(plan_at: int, starts_at: int, count: int) -> None:
-    plan = i64(plan_at)
-    number_steps(
-        plan[NEWEST],
-        plan[LENGTHS],
-        -plan[STREAMS],
-        plan[ENDS],
-        starts_at,
-        plan[FOLLOWS],
-        plan[POSITIONS],
-        count,
-    )
+    if starts:
+        count, roles_at = _insert_fillers(plan_at, count), plan[ROLES]
+        number_steps(
+            newest_at, lengths_at, each, ends_at, roles_at, follows_at, positions_at, count
+        )
+    return count
 
 
 @inner
@@ -116,24 +108,21 @@ def _insert_fillers(plan_at: int, count: int) -> int:
             at -= 1
             i64(plan[SOURCES])[at], i8(plan[ROLES])[at] = i, FILLER if is_filler else STEP
             streams[at], ends[at] = stream, 0 if is_filler else ended
-    _number(plan_at, plan[ROLES], entries)
     return entries
 
 
 @inner
-def _copy_with_fillers(plan_at: int, entries: int) -> None:
-    """The steps, and then their fillers, whose next frame is the step's own."""
+def _aim_at(plan_at: int, fillers: bool, entries: int) -> None:
+    """Sets `TARGETS` to the slots of the steps, or else of their fillers."""
     plan = i64(plan_at)
-    spare, frames = i64(plan[LEDGER])[CAPACITY], COLUMNS + 4 * plan[COLUMN_COUNT]
-    for is_filler in range(2):
-        for i in range(plan[STEP_COUNT]):
-            i64(plan[TARGETS])[i] = spare
-        for at in range(entries):
-            if (i8(plan[ROLES])[at] == FILLER) == is_filler:
-                i64(plan[TARGETS])[i64(plan[SOURCES])[at]] = i64(plan[SLOTS])[at]
-        copy_rows(plan[FORMS], np.int64(-1), plan[TARGETS], plan[STEP_COUNT], spare)
-        for at in range(frames, frames + 2 * plan[FRAME_COUNT], 2):
-            i64(plan[at + 1])[SOURCE] = i64(plan[at])[SOURCE]
+    for i in range(plan[STEP_COUNT]):
+        i64(plan[TARGETS])[i] = i64(plan[LEDGER])[CAPACITY]
+    for at in range(entries):
+        if (i8(plan[ROLES])[at] == FILLER) == fillers:
+            i64(plan[TARGETS])[i64(plan[SOURCES])[at]] = i64(plan[SLOTS])[at]
+    frames = COLUMNS + 4 * plan[COLUMN_COUNT]
+    for at in range(frames, frames + 2 * plan[FRAME_COUNT] * fillers, 2):
+        i64(plan[at + 1])[SOURCE] = i64(plan[at])[SOURCE]  # a filler's next frame is its step's own
 
 
 @compiled
@@ -165,11 +154,12 @@ def commit(
     start, in_ring, size, first, _ = admit(ledger_at, wanted_at, as_given, slots_at, ids_at, count)
     if size < 0:
         return -1
-    has_fillers = count > plan[STEP_COUNT]
-    if has_fillers:
-        _copy_with_fillers(plan_at, count)
-    else:
-        copy_rows(plan[FORMS], start, slots_at, count, i64(ledger_at)[CAPACITY])
+    has_fillers, targets_at = count > step_count, slots_at
+    for turn in range(1 + has_fillers):
+        if has_fillers:
+            start, targets_at = -1, plan[TARGETS]
+            _aim_at(plan_at, turn == 1, count)
+        copy_rows(plan[FORMS], start, targets_at, step_count, i64(ledger_at)[CAPACITY])
     stamp(ledger_at, slots_at, ids_at, count, size, first, plan[NEWEST], -plan[STREAMS])
     for at in range(COLUMNS, COLUMNS + 4 * plan[COLUMN_COUNT], 4):
         double = plan[at + 3] != 0
@@ -191,7 +181,7 @@ def commit(
             plan[CHANGED],
         )
     if out_at and plan[FRAME_COUNT]:
-        step_ids(links_at, ids_at, plan[SOURCES] * has_fillers, count, out_at, plan[STEP_COUNT])
+        step_ids(links_at, ids_at, plan[SOURCES] * has_fillers, count, out_at, step_count)
     elif out_at:
         copy(out_at, ids_at, 8 * count)
     plan[TICKET], plan[RESULT] = ticket, 2 * changed + in_ring

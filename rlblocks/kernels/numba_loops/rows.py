@@ -94,7 +94,9 @@ def _gather_field(
     elif width >= _LONG:
         for i in range(start, stop):
             next_at = source_at + slots[min(i + 1, end - 1)] * stride
-            copy_row(target_at + i * width, 0, source_at + slots[i] * stride, width, next_at)
+            copy_row(
+                target_at + i * width, np.int64(0), source_at + slots[i] * stride, width, next_at
+            )
     else:
         for i in range(start, stop):
             copy(target_at + i * width, source_at + slots[i] * stride, width)
