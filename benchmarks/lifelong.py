@@ -51,7 +51,11 @@ STUDIES: dict[str, tuple[str, dict[str, Any], list[tuple[Any, int]]]] = {
             ("ewc", 5),
         ],
     ),
-    "hundredth": ("minigrid-hard", {"capacity": 200}, [("lifelong", 10), (NO_FREEZING, 5)]),
+    "hundredth": (
+        "minigrid-hard",
+        {"capacity": 200},
+        [("lifelong", 10), (NO_MERGING, 5), (NO_FREEZING, 5)],
+    ),
     "hidden": ("minigrid-hard", {"boundaries": "hidden"}, [("unlimited", 5), ("lifelong", 5)]),
     "control": (
         "control",
@@ -60,9 +64,9 @@ STUDIES: dict[str, tuple[str, dict[str, Any], list[tuple[Any, int]]]] = {
             ("unlimited", 5),
             ("lifelong", 5),
             ("fifo", 5),
-            (NO_ANCHORS, 3),
-            (NO_FREEZING, 3),
-            (ROUNDED, 3),
+            (NO_ANCHORS, 5),
+            (NO_FREEZING, 5),
+            (ROUNDED, 5),
         ],
     ),
 }

@@ -69,7 +69,8 @@ def lent(ledger: Ledger, kind: str, count: int, dtype: np.dtype) -> tuple[Any, .
 
 def room_for_window(reused: Reused, steps: int, count: int) -> tuple[Tensor, int]:
     """Places `[steps, count]` and their address: the last window's, unless a reader has kept it."""
-    key = "window", steps, count
-    if key in reused and sys.getrefcount(reused[key][0]) > 2:
-        del reused[key]
-    return reused[key]
+    room = reused["window", steps, count]
+    if sys.getrefcount(room[0]) == 2:
+        return room
+    reused.pop(("window", steps, count), None)
+    return reused["window", steps, count]
