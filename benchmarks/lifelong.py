@@ -100,7 +100,7 @@ def summary(results: Results, reference: Results) -> str:
         zip(reference.seeds("unlimited"), reference.metric("final", "unlimited"), strict=True)
     )
     rows = []
-    for name in results.buffers:
+    for name in sorted(results.buffers, key=lambda name: name != "unlimited"):
         final = results.metric("final", name)
         paired = bootstrap(final - [unlimited[seed] for seed in results.seeds(name)])
         rows.append(

@@ -187,7 +187,7 @@ def test_a_window_that_a_reader_keeps_stays_on_its_rows():
 
 def test_rows_that_a_block_reshapes_are_refused():
     def eviction(rows, table):
-        given.shape = (2, 2) if len(table) > 3 else (4,)
+        given.resize((2, 2) if len(table) > 3 else (4,), refcheck=False)
         return table.ring_slots(rows.count)
 
     given, buffer = np.arange(4), rl.Buffer(9, eviction=eviction, backend="numba")
