@@ -83,6 +83,8 @@ class Compressed:
 
     def __getitem__(self, index: Any) -> Tensor:
         blocks, width = self.blocks[index], self._width
+        if not blocks.size:  # torch cannot view an empty array as a wider dtype
+            return torch.empty((*blocks.shape, *self.shape[1:]), dtype=self.dtype, device=_CPU)
         rows = np.empty(blocks.size * width, np.uint8)
         starts: dict[int, int] = {}
         target = rows.data

@@ -154,6 +154,8 @@ class Window:
         """
         if type(steps) is not int or not 0 <= steps - 1 <= self.after:
             steps = self._steps_ahead(steps)
+        if type(prefix) is not str and prefix is not None:
+            raise TypeError(f"prefix must be the start of fields' names, got {prefix!r}")
         if self._end or self._stacked:
             raise ValueError(
                 "only one reader may cover several steps, and it must be listed before any that "

@@ -139,3 +139,15 @@ def test_what_cannot_be_compressed_is_refused():
     with pytest.raises(ValueError, match="deliver_to"):
         buffer.to("meta")
     assert buffer.contents().obs.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+def test_no_rows_of_any_dtype_can_be_read(kit, dtype):
+    if not kit.on_cpu:
+        pytest.skip("compression is for the CPU")
+    buffer = kit.preset("reservoir", 9, frame_stack=1, compress=["obs", "next_obs"])
+    frames, flags = np.ones((2, 30), dtype), np.zeros(2, bool)
+    buffer.extend({"obs": frames, "next_obs": 2 * frames, "terminated": flags, "truncated": flags})
+    assert (buffer.sample(3)["next_obs"] == 2).all()  # a stack of 1 takes no earlier frame
+    buffer.clear()
+    assert buffer.contents()["obs"].shape == (0, 30)
