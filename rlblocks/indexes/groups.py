@@ -20,6 +20,13 @@ _BLOCK = 64  # slots that share a count, so that the counts take a few bytes a r
 LAST = 2**63 - 1
 
 
+def flat_integers(values: Tensor) -> Tensor:
+    """int64 `[n]`, contiguous, of one whole number a row."""
+    if values.ndim != 1 or values.dtype is not torch.int64:
+        values = values.reshape(-1).long()
+    return values if values.is_contiguous() else values.contiguous()
+
+
 class Membership:
     """Gives each value of `field` one of `room` groups. Group `room` means none.
 
@@ -59,7 +66,7 @@ class Membership:
         given = store.steps.read(store.kernels, slots, (self.field,))[0][self.field]
         state = (self.counts, self.values, self.groups)
         gate = store.gate if self._drawable else None
-        store.kernels.regroup(store.ledger, *state, slots, given.view(-1).long(), gate)
+        store.kernels.regroup(store.ledger, *state, slots, flat_integers(given), gate)
 
     def clear(self) -> None:
         self.groups.fill_(self.room)

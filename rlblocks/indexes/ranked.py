@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.checks import whole_number
-from rlblocks.indexes.groups import LAST, Membership
+from rlblocks.indexes.groups import LAST, Membership, flat_integers
 from rlblocks.kernels.structures import RankTree, Recent
 from rlblocks.storage.inputs import as_flags
 from rlblocks.table.rows import Rows
@@ -110,7 +110,7 @@ class Ranked:
     ) -> tuple[Tensor | None, Tensor, Tensor]:
         """Which newcomers have a group, their groups, and how many rows each group loses."""
         store, kernels = self._store, self._store.kernels
-        given = rows[held.field].reshape(-1).long().contiguous()
+        given = flat_integers(rows[held.field])
         if held.room == 2 * store.capacity:
             entering = _among_lowest_values(held, given, entering, store.capacity)
         groups, values = kernels.assign_groups(held.counts, held.values, given, entering)

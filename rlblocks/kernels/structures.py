@@ -153,6 +153,7 @@ class SumTree:
         self.fan_out = fan_out
         sizes = _level_sizes(count + 1, fan_out)
         self.sums = [zeros((size,), torch.float64, device) for size in sizes]
+        self.depth = len(sizes)
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
         self.minima = [filled((n,), math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self._addresses, self.address = _addresses(self.sums + self.minima)

@@ -25,6 +25,7 @@ class Compressed:
         assert field.dtype is not None
         self.blocks, self.dtype, self.shape = blocks, field.dtype, (len(blocks), *field.shape)
         self._width, self._unchecked = field.nbytes, 0
+        self.span = blocks.ctypes.data, 8, field.nbytes  # where the blocks' addresses lie
         codec = import_extra("lz4.block", "compress")
         self._compress, self._decompress = codec.compress, codec.decompress
         self._error = codec.LZ4BlockError
@@ -44,7 +45,7 @@ class Compressed:
         """
         rows: np.ndarray
         if isinstance(values, np.ndarray):
-            rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            rows = values.ravel().view(np.uint8)
         else:
             rows = values.contiguous().view(-1).view(torch.uint8).numpy()
         rows = rows.reshape(len(values), self._width)
@@ -53,9 +54,9 @@ class Compressed:
             self._unchecked = 0
         blocks = np.empty(len(rows), object)
         try:
-            for at, row in enumerate(rows):
+            for at in range(len(rows)):
                 if wanted is None or wanted[at]:
-                    block = self._compress(row, store_size=False)
+                    block = self._compress(row := rows[at], store_size=False)
                     blocks[at] = block if len(block) < self._width else row.tobytes()
                     self._unchecked += len(block)
         except MemoryError:

@@ -338,10 +338,8 @@ class Store:
         """Waits for the device."""
         if self.gate is None:
             return self._size.item()
-        assert self.drawable is not None
-        return int(
-            self.kernels.total(self.drawable.tree) if self.on_host else self.drawable.count()
-        )
+        drawable: Any = self.drawable
+        return int(self.kernels.total(drawable.tree) if self.on_host else drawable.count())
 
 
 class Detached:

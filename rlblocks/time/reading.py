@@ -184,7 +184,7 @@ class Reading:
                     or values.requires_grad
                 ):
                     break
-                if (values.shape or (None,))[0] != count or values.device != device:
+                if not values.ndim or values.shape[0] != count or values.device != device:
                     break
             else:
                 return result

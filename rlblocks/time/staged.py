@@ -27,6 +27,7 @@ from rlblocks.time.waiting import ENDED, MOST_IDLE_BYTES, POSITION, Waiting, wai
 from rlblocks.time.window import Window
 
 _BYTES_AT_ONCE = 2**24  # of the windows that are read together
+_NAN = np.array([np.nan])
 
 
 @attrs.define
@@ -99,7 +100,7 @@ class Staged:
         self.carries |= bool(rows.carried)
         extras: dict[Key, Any] = {POSITION: positions, ENDED: ends}
         if store.columns:
-            absent = np.full(count, np.nan) if store.on_host else ledger.shared.nan.expand(count)
+            absent = _NAN.repeat(count) if store.on_host else ledger.shared.nan.expand(count)
             extras |= {name: rows.carried.get(name, absent) for name in store.columns}
         self.reserve(count)
         waiting.receive(rows, extras)
@@ -191,9 +192,8 @@ class Staged:
         rewards = rows.values.get(self.time.reward, 0)
         if isinstance(rewards, Tensor):
             rewards = moved(rewards, self.store.device).float().numpy()
-        if getattr(rewards, "dtype", None) != np.object_ and np.count_nonzero(
-            ~np.isfinite(rewards)
-        ):
+        # A false flag is a zero byte, which is found faster than `all` can start.
+        if getattr(rewards, "dtype", None) != np.object_ and 0 in np.isfinite(rewards).tobytes():
             raise ValueError(f"field {self.time.reward!r} must be finite, as rows are ranked")
 
     def _close(

@@ -12,6 +12,7 @@ from rlblocks.storage.memory import filled
 
 _CPU = torch.device("cpu")
 _INT = np.dtype(np.int64)
+_FEW = 32
 INITIAL = {"newest": -1, "length": 0, "steps": 0}
 """The id of a stream's newest row; the slots of its open episode; and its steps in all episodes."""
 
@@ -62,13 +63,14 @@ class Streams:
                 return numbers.masked_fill((numbers < 0) | (numbers >= self.limit), self.count)
             values = numbers.numpy().copy()
         if values.size:
-            least, most = values.item(values.argmin()), values.item(values.argmax())
+            least, most = _bounds(values)
             if least < 0 or most >= self.limit:
                 raise ValueError(
                     f"streams must be from 0 to {self.limit - 1} (max_streams is {self.limit}), "
                     f"got {least if least < 0 else most}"
                 )
-            self.grow(most + 1)
+            if most >= self.count:
+                self.grow(most + 1)
         if not values.ndim:
             return int(values)
         numbers = torch.from_numpy(values)
@@ -95,3 +97,10 @@ class Streams:
     def clear(self) -> None:
         for name, array in self.arrays.items():
             array.fill_(INITIAL[name])
+
+
+def _bounds(values: np.ndarray) -> tuple[int, int]:
+    if values.ndim and values.size <= _FEW:  # Python is faster on so few
+        numbers = values.tolist()
+        return min(numbers), max(numbers)
+    return values.item(values.argmin()), values.item(values.argmax())

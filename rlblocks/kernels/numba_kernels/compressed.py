@@ -41,7 +41,7 @@ def span_of(storage: Storage, key: Key) -> tuple[int, int, int] | None:
     it."""
     if key not in storage.compressed or not codec_address():
         return None
-    return storage.compressed[key].blocks.ctypes.data, 8, 8
+    return storage.compressed[key].span
 
 
 def take_compressed(storage: Storage, key: Key, slots: Tensor) -> Tensor:

@@ -173,7 +173,7 @@ def weigh(
 ) -> None:
     _sums.weigh(
         tree.address,
-        len(tree.sums),
+        tree.depth,
         bool(tree.minima),
         tree.count,
         slots.data_ptr(),
@@ -186,13 +186,13 @@ def weigh(
 
 
 def total(tree: SumTree) -> float:
-    return _sums.total(tree.address, len(tree.sums))
+    return _sums.total(tree.address, tree.depth)
 
 
 def find(tree: SumTree, fractions: Tensor) -> Tensor:
     count = fractions.numel()
     out = empty(count)
-    _sums.find(tree.address, len(tree.sums), fractions.data_ptr(), out.data_ptr(), count)
+    _sums.find(tree.address, tree.depth, fractions.data_ptr(), out.data_ptr(), count)
     return out
 
 
@@ -203,7 +203,7 @@ def spread(ledger: Ledger, count: int, stratified: bool) -> Tensor:
 
 
 def probabilities(tree: SumTree, slots: Tensor) -> Tensor:
-    out, given = empty(slots.shape, REAL), (tree.address, len(tree.sums), tree.count)
+    out, given = empty(slots.shape, REAL), (tree.address, tree.depth, tree.count)
     _sums.probabilities(*given, slots.data_ptr(), out.data_ptr(), slots.numel())
     return out
 
@@ -217,7 +217,7 @@ def draw(
     _sums.draw(
         ledger.address,
         tree.address,
-        len(tree.sums),
+        tree.depth,
         bool(tree.minima),
         stratified,
         beta.data_ptr(),

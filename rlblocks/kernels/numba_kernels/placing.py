@@ -1,5 +1,6 @@
 """Where new rows go: rings, reservoirs, ranks and groups."""
 
+import array
 from typing import Any
 
 import numpy as np
@@ -119,8 +120,10 @@ def place_by_rank(
 
 
 def fair_drops(ledger: Ledger, counts: Tensor, values: Tensor, groups: Tensor) -> Tensor:
-    drops, given = counts.clone(), (groups.data_ptr(), groups.numel())
-    _ranks.fair_drops(ledger.capacity, at(drops), at(values), counts.numel() - 1, *given)
+    size, given = counts.numel(), (groups.data_ptr(), groups.numel())
+    drops, drops_at = ledger.reused["drops", size]
+    held = counts.data_ptr(), values.data_ptr()
+    _ranks.fair_drops(ledger.capacity, *held, size - 1, *given, drops_at)
     return drops
 
 
@@ -134,10 +137,11 @@ def advance(ledger: Ledger, recent: Recent, slots: Tensor) -> Tensor:
 def assign_groups(
     counts: Tensor, values: Tensor, given: Tensor, real: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    count, counts, values = given.numel(), counts.clone(), values.clone()
-    out, state = empty(count), (counts.data_ptr(), values.data_ptr(), counts.numel() - 1)
-    _groups.assign_groups(*state, given.data_ptr(), at(real), out.data_ptr(), count)
-    return out, values
+    count, size = given.numel(), counts.numel()
+    out, new_counts, new_values = empty(count), array.array("q", bytes(8 * size)), empty(size)
+    state = counts.data_ptr(), values.data_ptr(), new_counts.buffer_info()[0], new_values.data_ptr()
+    _groups.assign_groups(*state, size - 1, given.data_ptr(), at(real), out.data_ptr(), count)
+    return out, new_values
 
 
 def regroup(

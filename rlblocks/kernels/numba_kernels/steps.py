@@ -10,6 +10,7 @@ from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.compressed import codec_address, span_of
 from rlblocks.kernels.numba_kernels.outputs import FLOAT, at, empty, room_for_window
 from rlblocks.kernels.numba_loops import links as link_loops
+from rlblocks.kernels.numba_loops import values as value_loops
 from rlblocks.kernels.numba_loops import windows as window_loops
 from rlblocks.kernels.numba_loops.pointers import Entries
 from rlblocks.kernels.structures import Ledger, Links, Marks
@@ -17,7 +18,7 @@ from rlblocks.storage.arrays import Storage
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.nesting import Key
 
-_links, _windows = map(Entries, (link_loops, window_loops))
+_links, _values, _windows = map(Entries, (link_loops, value_loops, window_loops))
 _ONE_BYTE = (torch.bool, torch.uint8, torch.int8)
 
 
@@ -71,8 +72,7 @@ def compare_frames(
     frames, next_frames = rows.values[key], rows.values[next_key]
     span, codec_at, decoded = storage.spans.get(next_key), 0, None
     if span is None and (span := span_of(storage, next_key)) is not None:
-        span, codec_at = (*span[:2], storage.fields[next_key].nbytes), codec_address()
-        decoded = ledger.reused["frame", span[2] // 8 + 1]
+        codec_at, decoded = codec_address(), ledger.reused["frame", span[2] // 8 + 1]
     if not (span and type(frames) is type(next_frames) is np.ndarray):
         return torch_kernels.compare_frames(
             ledger, storage, rows, key, next_key, follows, positions
@@ -84,8 +84,8 @@ def compare_frames(
         stored_at,
         stride,
         width,
-        frames.ctypes.data,
-        next_frames.ctypes.data,
+        _values.data_of(id(frames)),
+        _values.data_of(id(next_frames)),
         follows.data_ptr(),
         positions.data_ptr(),
         rows.count,
@@ -131,7 +131,7 @@ def link(
         work[1],
         out_at,
     )
-    return work[0][chain : chain + touched] if report else None
+    return work[0].narrow(0, chain, touched) if report else None
 
 
 def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:

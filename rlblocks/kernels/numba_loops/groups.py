@@ -1,7 +1,7 @@
 """The newest rows, and the rows of each group."""
 
 from rlblocks.kernels.numba_loops.common import ARRIVALS, ARRIVED, CAPACITY, counter
-from rlblocks.kernels.numba_loops.pointers import compiled, i8, i64, inner
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, i8, i64, inner
 
 
 @compiled
@@ -37,9 +37,19 @@ def _group_of(counts_at: int, values_at: int, limit: int, value: int) -> int:
 
 @compiled
 def assign_groups(
-    counts_at: int, values_at: int, limit: int, given_at: int, real_at: int, out_at: int, count: int
+    held_counts_at: int,
+    held_values_at: int,
+    counts_at: int,
+    values_at: int,
+    limit: int,
+    given_at: int,
+    real_at: int,
+    out_at: int,
+    count: int,
 ) -> None:
-    """Adds the rows to the counts."""
+    """Adds the rows to a copy of the held rows' counts and values."""
+    copy(counts_at, held_counts_at, 8 * (limit + 1))
+    copy(values_at, held_values_at, 8 * (limit + 1))
     for i in range(count):
         real = real_at == 0 or i8(real_at)[i] != 0
         group = _group_of(counts_at, values_at, limit, i64(given_at)[i]) if real else limit

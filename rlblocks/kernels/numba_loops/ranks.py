@@ -11,7 +11,7 @@ from rlblocks.kernels.numba_loops.common import (
     counter,
     real_at,
 )
-from rlblocks.kernels.numba_loops.pointers import compiled, f64, i8, i64, inner
+from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i8, i64, inner
 from rlblocks.kernels.numba_loops.randomness import mix, wrapped
 from rlblocks.kernels.structures import GOLDEN
 
@@ -70,8 +70,10 @@ def rank(
         absent = slot == ledger[CAPACITY] or i64(ledger[ARRIVALS])[slot] < 0
         absent |= exempt_at != 0 and i8(exempt_at)[slot] != 0
         absent |= gate_at != 0 and i8(gate_at)[slot] == 0
-        f64(tree[0])[slot] = np.inf if absent else f64(values_at)[slot]
-        i64(tree[depth])[slot] = max(i64(ledger[ARRIVALS])[slot], 0)
+        earlier, key = f64(tree[0])[slot], np.inf if absent else f64(values_at)[slot]
+        f64(tree[0])[slot], i64(tree[depth])[slot] = key, max(i64(ledger[ARRIVALS])[slot], 0)
+        if not groups_at and min(earlier, key) > f64(tree[1])[slot >> 4]:
+            continue  # it neither was nor becomes the lowest under its node
         group = min(i64(groups_at)[slot], group_count - 1) if groups_at else 0
         nodes[changed], groups[changed], changed = slot, group, changed + 1
         if groups_at and owners[slot] != group:  # a slot that changes group changes two paths
@@ -269,10 +271,11 @@ def place_by_rank(
 
 @compiled
 def fair_drops(
-    capacity: int, totals_at: int, values_at: int, limit: int, groups_at: int, count: int
+    capacity: int, held_at: int, values_at: int, limit: int, groups_at: int, count: int, out_at: int
 ) -> None:
-    """Turns each group's count of held rows into how many of those and its newcomers must go."""
-    totals, values = i64(totals_at), i64(values_at)
+    """For each group, how many of its held rows and its newcomers must go."""
+    totals, values = i64(out_at), i64(values_at)
+    copy(out_at, held_at, 8 * (limit + 1))
     for i in range(count):
         totals[i64(groups_at)[i]] += 1
     level = 0

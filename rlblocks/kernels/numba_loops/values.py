@@ -45,6 +45,12 @@ def type_of(value: int) -> int:
     return i64(value + _HEADER - 8)[0]
 
 
+@compiled
+def data_of(array: int) -> int:
+    """As a numpy array's `ctypes.data`, in a tenth of the time."""
+    return i64(array + _DATA)[0]
+
+
 @inner
 def array_rows(array: int, forms_at: int, form_at: int, single: bool) -> int:
     """How many rows an object has, if it is a contiguous array of this form; else -1."""
