@@ -226,3 +226,21 @@ def test_blocks_see_the_same_fillers_and_steps_get_the_same_ids(capacity):
         given = steps(times), streams
         assert not assert_alike(buffers, lambda buffer, given=given: buffer.extend(*given))
         assert_same(*(buffer.table["seen"].clone() for buffer in buffers))
+
+
+def test_steps_before_a_burn_ins_episode_are_read_as_by_torch():
+    class Unmasked(rl.Slice):
+        def __call__(self, window):
+            return window.rows()
+
+    readers = [rl.NStep(3, 0.5), Unmasked(2, burn_in=2)]
+    buffers = [rl.Buffer(20, readers=readers, join="read", backend=each) for each in BACKENDS]
+    expected, got = (b.get(b.extend(steps(np.arange(1, 10)))[:2]).fields for b in buffers)
+    assert_same(got, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_true_byte_has_the_same_hash(backend):
+    flags = torch.from_numpy(np.array([255, 1, 0], np.uint8).view(bool))
+    one, other, false = rl.Buffer(3, backend=backend).table.hashes(flags).tolist()
+    assert one == other != false

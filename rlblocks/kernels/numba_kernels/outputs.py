@@ -43,18 +43,19 @@ def recycled(kept: list[np.ndarray], shape: tuple[int, ...], field: Field) -> Te
     return from_numpy(array) if field.dtype in NUMPY_DTYPES else from_numpy(array).view(field.dtype)  # type: ignore[arg-type]
 
 
-def lent(ledger: Ledger, kind: str, count: int, dtype: np.dtype) -> tuple[Any, ...]:
-    """A tensor `[count]` that is vouched for as `kind`, and its address, at the start of a tuple.
+def lent(ledger: Ledger, kind: str, count: int, dtype: np.dtype) -> tuple[Tensor, int]:
+    """A tensor `[count]` that is vouched for as `kind`, and its address.
 
     It is the last such call's tensor, unless a block has kept that one or a view, or changed it.
     """
     kept = ledger.lent.get(kind)
+    tensor: Any = kept and kept[0]  # held before it is counted, so that two threads see each other
     if (
         kept is None
         or kept[2] != count
-        or sys.getrefcount(kept[0]) > 2
-        or kept[0]._version
-        or kept[0].data_ptr() != kept[1]
+        or sys.getrefcount(kept[0]) > 3
+        or tensor._version
+        or tensor.data_ptr() != kept[1]
         or _users(kept[3]) != kept[4]
     ):
         tensor = empty(count, dtype)
@@ -63,8 +64,8 @@ def lent(ledger: Ledger, kind: str, count: int, dtype: np.dtype) -> tuple[Any, .
                 tensor = empty(count, dtype)
         storage = tensor.untyped_storage()._cdata
         kept = ledger.lent[kind] = tensor, tensor.data_ptr(), count, storage, _users(storage)
-    ledger.vouched[kind] = kept[0]
-    return kept
+    ledger.vouched[kind] = tensor
+    return tensor, kept[1]
 
 
 def room_for_window(reused: Reused, steps: int, count: int) -> tuple[Tensor, int]:

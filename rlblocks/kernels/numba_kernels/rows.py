@@ -110,8 +110,9 @@ _hash_factors = functools.lru_cache(8)(torch_kernels.hash_factors)
 
 def hash_rows(ledger: Ledger, values: list[Tensor], count: int) -> Tensor:
     widths = [value.nbytes // (count or 1) for value in values]
+    highest = [1 if value.dtype is torch.bool else 255 for value in values]  # any other is true too
     factors, out = _hash_factors(sum(widths), "cpu"), empty(count, REAL)
-    spans = array.array("q", [*map(Tensor.data_ptr, values), *widths])
+    spans = array.array("q", [*map(Tensor.data_ptr, values), *widths, *highest])
     given = spans.buffer_info()[0], len(values), factors.data_ptr()
     row_loops.hash_rows(*given, out.data_ptr(), count)
     return out

@@ -170,14 +170,14 @@ def combine(
 
 @compiled
 def hash_rows(spans_at: int, parts: int, factors_at: int, out_at: int, count: int) -> None:
-    """`spans_at` points to each part's address, and then to each one's bytes a row."""
+    """`spans_at` points to the parts' addresses, their bytes a row, and their highest bytes."""
     spans = i64(spans_at)
     for i in range(count):
         total, own_at = np.uint64(0), factors_at
         for part in range(parts):
-            width = spans[parts + part]
+            width, highest = spans[parts + part], spans[2 * parts + part]
             row, factors = i8(spans[part] + i * width), i64(own_at)
             for k in range(width):
-                total += np.uint64(row[k] & 255) * np.uint64(factors[k])
+                total += np.uint64(min(row[k] & 255, highest)) * np.uint64(factors[k])
             own_at += 8 * width
         f64(out_at)[i] = total >> np.uint64(11)

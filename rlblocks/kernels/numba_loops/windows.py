@@ -72,8 +72,9 @@ def discounted_sum(
             _prefetch_steps(field_at, stride, places_at, count, steps, i)
         for k in range(width):
             total, factor, at = np.float64(f32(field_at + places[i] * stride)[k]), gamma, i + count
-            while at < steps * count and places[at] != places[at - count]:
-                total += factor * f32(field_at + places[at] * stride)[k]
+            while at < steps * count and places[at - count] != places[(steps - 1) * count + i]:
+                if places[at] != places[at - count]:  # a burn-in repeats its episode's first step
+                    total += factor * f32(field_at + places[at] * stride)[k]
                 factor, at = factor * gamma, at + count
             f32(out_at)[i * width + k] = total
 
@@ -88,8 +89,8 @@ def discount(
         if i % BURST == 0:
             _prefetch_steps(flags_at, stride, last_at, count, 1, i)
         factor, at = gamma, i + count
-        while at < steps * count and places[at] != places[at - count]:
-            factor, at = factor * gamma, at + count
+        while at < steps * count and places[at - count] != i64(last_at)[i]:
+            factor, at = factor * gamma if places[at] != places[at - count] else factor, at + count
         f32(out_at)[i] = factor * (i8(flags_at + i64(last_at)[i] * stride)[0] == 0)
 
 
