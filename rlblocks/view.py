@@ -267,7 +267,7 @@ class TableView:
         It is the same on every device. Raises `ValueError` unless their first axes are alike.
         """
         store = self._store
-        hashes = store.kernels.hash_rows(store.ledger, *as_rows("a key", values, store.device))
+        hashes = store.kernels.hash_rows(*as_rows("a key", values, store.device))
         return store.kernels.vouch(store.ledger, "priorities", hashes)
 
     def ring_slots(self, count: int) -> Tensor:

@@ -116,8 +116,7 @@ class Engine:
         try:
             ids = fused.write(data, single, streams, eviction)
         except BaseException as error:
-            if store.unfinished is None and store.id_bound == bound:
-                self._after_refusal(error, store.steps, draws)
+            self._after_failure(error, store.steps, bound, draws)
             raise
         if store.changes:
             self.listeners.tell(store, self.view)
@@ -165,15 +164,19 @@ class Engine:
             offer = join(given, option)
             ids = writing.write(store, self.view, schema, offer, eviction)
         except BaseException as error:
-            if store.unfinished is None and store.id_bound == bound:
-                self._after_refusal(error, steps, draws)
+            self._after_failure(error, steps, bound, draws)
             raise
         if store.changes:
             self.listeners.tell(store, self.view)
         return ids if offer.step_ids is None or given.single else offer.step_ids(ids)
 
-    def _after_refusal(self, error: BaseException, steps: Steps, draws: int | None) -> None:
+    def _after_failure(
+        self, error: BaseException, steps: Steps, bound: int, draws: int | None
+    ) -> None:
+        """Takes back what a refused write has used, unless it had begun to change the table."""
         store, waits = self.store, isinstance(self.joiner, Staged) and self.joiner.reach.after
+        if store.unfinished is not None or store.id_bound != bound:
+            return
         if draws is not None:
             store.draws[...] = draws
         if (

@@ -58,7 +58,7 @@ class Keyed:
             own = as_reals(name, own, store.device)
             if own.numel() != rows.count:
                 raise ValueError(f"own must have one priority a row, got shape {list(own.shape)}")
-        add = combine == "sum" or one_of("combine", combine, "sum", "max") == "sum"
+        add = one_of("combine", combine, "sum", "max") == "sum"
         twins = store.kernels.look_up(store.ledger, index.chains, index.values, keys)
         column = store.column(name).values
         return store.kernels.merge_alike(store.ledger, column, twins, keys, own, rows.mask, add)

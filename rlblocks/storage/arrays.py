@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlblocks.storage.compressed import Compressed
-from rlblocks.storage.fields import NUMPY_DTYPES, Field
+from rlblocks.storage.fields import Field, host_dtype
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.memory import host_bytes, zeros
 from rlblocks.storage.nesting import Key, label, root
@@ -118,7 +118,7 @@ class Storage:
         for key in sorted(group, key=self._item_bytes, reverse=True):  # which aligns every field
             field = self.fields[key]
             assert field.dtype is not None
-            dtype = NUMPY_DTYPES.get(field.dtype, f"i{field.dtype.itemsize}")
+            dtype = host_dtype(field.dtype)
             part = memory[:, offset : offset + field.nbytes].view(dtype)
             self.arrays[key] = part.reshape(count, *field.shape)
             self.tensors[key] = torch.from_numpy(self.arrays[key]).view(field.dtype)

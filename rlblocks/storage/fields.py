@@ -68,6 +68,11 @@ def as_dtype(key: Key, kind: Any) -> torch.dtype | None:
         ) from None
 
 
+def host_dtype(dtype: torch.dtype) -> np.dtype:
+    """numpy's own for `dtype` or, if it has none, its integers of that size."""
+    return np.dtype(NUMPY_DTYPES.get(dtype, f"i{dtype.itemsize}"))
+
+
 def dtype_of(values: Tensor | np.ndarray) -> torch.dtype:
     return values.dtype if isinstance(values, Tensor) else TORCH_DTYPES[values.dtype]
 

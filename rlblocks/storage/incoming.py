@@ -69,10 +69,12 @@ class Incoming:
             return values
         ready: dict[Key, Any] = {}
         for key in storage.keys:
-            if type(values[key]) in _HOST_TYPES and key in arrays:
-                ready[key] = values[key]
-            elif type(values[key]) is Tensor and key in arrays and values[key].is_cpu:
-                ready[key] = host_array(key, values[key], arrays[key].dtype)
+            if key in arrays:
+                value = values[key]
+                if type(value) not in _HOST_TYPES and isinstance(value, Tensor):
+                    value = value if value.is_cpu else as_tensor(value, self.device)
+                    value = host_array(key, value, arrays[key].dtype)
+                ready[key] = value
             elif key in storage.compressed:
                 rows = values[key]
                 if type(rows) is not np.ndarray:
@@ -81,13 +83,8 @@ class Incoming:
                     rows = rows[None]
                 wanted = None if slots is None or self.single else slots.numpy() < storage.count - 1
                 ready[key] = storage.compressed[key].encode(rows, wanted)
-            elif key not in arrays:
-                ready[key] = self.tensor(key)
-            elif isinstance(values[key], Tensor):
-                tensor = values[key] if values[key].is_cpu else as_tensor(values[key], self.device)
-                ready[key] = host_array(key, tensor, arrays[key].dtype)
             else:
-                ready[key] = values[key]
+                ready[key] = self.tensor(key)
         return ready
 
     def detach_from(self, storage: Storage) -> None:

@@ -43,9 +43,14 @@ def renamed(key: Key, name: str) -> Key:
     return name if isinstance(key, str) else (name, *key[1:])
 
 
+def is_flat(keys: Iterable[Key]) -> bool:
+    """Whether none of the keys is of a nested field."""
+    return _FLAT.issuperset(map(type, keys))
+
+
 def names(keys: Iterable[Key]) -> list[str]:
     found: list[Any] = list(keys)
-    return found if _FLAT.issuperset(map(type, found)) else list(dict.fromkeys(map(root, found)))
+    return found if is_flat(found) else list(dict.fromkeys(map(root, found)))
 
 
 def keys_under(name: str, keys: Iterable[Key]) -> tuple[Key, ...]:

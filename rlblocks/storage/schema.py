@@ -21,7 +21,7 @@ from rlblocks.storage.inputs import as_numbers, as_objects
 from rlblocks.storage.nesting import Key, flatten, label, path
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_PYTHON_NUMBERS: dict[Any, tuple[Any, float, float]] = {
+PYTHON_NUMBERS: dict[Any, tuple[Any, float, float]] = {
     torch.float32: (float, -_FLOAT32_MAX, _FLOAT32_MAX),
     torch.float64: (float, -math.inf, math.inf),
     torch.int64: (int, -(2**63), 2**63 - 1),
@@ -65,7 +65,7 @@ class Schema:
         self.objects = [key for key, field in self.fields.items() if field.dtype is None]
         self._keys, self._expected = tuple(self.fields), []
         for key, field in self.fields.items():
-            python = _PYTHON_NUMBERS.get(field.dtype) if not field.shape else None
+            python = PYTHON_NUMBERS.get(field.dtype) if not field.shape else None
             dtype = NUMPY_DTYPES.get(field.dtype)
             scalar = dtype.type if dtype is not None and not field.shape else None
             self._expected.append((key, field.shape, dtype, scalar, *(python or (None, 0, 0))))

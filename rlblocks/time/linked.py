@@ -101,7 +101,7 @@ class Linked:
         if starts:
             self._report_breaks(positions, rows.mask)
             sources, fillers, ends, streams, mask = kernels.insert_fillers(
-                ledger, positions, ends, streams, rows.mask
+                positions, ends, streams, rows.mask
             )
             rows = WithFillers(rows, sources, steps.frames, fillers)
             rows.mask, roles = mask, fillers.view(torch.int8) * FILLER

@@ -19,7 +19,7 @@ from rlblocks.storage.fields import Field
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
-from rlblocks.storage.nesting import Key, MissingFieldError, flatten, label, root
+from rlblocks.storage.nesting import Key, MissingFieldError, flatten, is_flat, label, root
 from rlblocks.table.steps import Steps
 from rlblocks.time.fields import TimeFields
 from rlblocks.time.flags import missing_field
@@ -170,8 +170,8 @@ class Reading:
         keys = tuple(key for key in rows if key not in changed)
         order = dict.fromkeys(key for key in steps.keys if key in rows or key in returned)
         relabelled = [(key, row) for key, row in rows.items() if key in changed]
-        is_flat = all(type(key) is str for key in (*order, *returned))
-        return keys, (*(rows[key] for key in keys), own), relabelled, order, is_flat
+        flat = is_flat([*order, *returned])
+        return keys, (*(rows[key] for key in keys), own), relabelled, order, flat
 
     def _returned(self, reader: Any, result: Any, window: Window) -> dict[Key, Any]:
         """What a reader returned, by key, once checked."""

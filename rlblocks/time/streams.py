@@ -69,8 +69,7 @@ class Streams:
                     f"streams must be from 0 to {self.limit - 1} (max_streams is {self.limit}), "
                     f"got {least if least < 0 else most}"
                 )
-            if most >= self.count:
-                self.grow(most + 1)
+            self.grow(most + 1)
         if not values.ndim:
             return int(values)
         numbers = torch.from_numpy(values)

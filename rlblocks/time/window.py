@@ -12,12 +12,11 @@ from rlblocks.checks import one_of, real_number, whole_number
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import ANY, FINAL, FUTURE
 from rlblocks.storage.indexing import pick, take
-from rlblocks.storage.nesting import Key, nest
+from rlblocks.storage.nesting import Key, is_flat, nest
 from rlblocks.table.steps import Steps
 from rlblocks.table.store import Store
 from rlblocks.time.fields import TimeFields
 
-_FLAT = {str}
 _PICKS = {"future": FUTURE, "final": FINAL, "episode": ANY}
 
 
@@ -274,4 +273,4 @@ class Window:
 
 def named(values: dict[Key, Any]) -> dict[str, Any]:
     """`values` by name, with nested fields under theirs."""
-    return values if _FLAT.issuperset(map(type, values)) else nest(values)  # type: ignore[return-value]
+    return values if is_flat(values) else nest(values)  # type: ignore[return-value]

@@ -111,8 +111,7 @@ def mark_flagged(
 
 
 def random_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
-    out = from_numpy(np.empty(count, INT))
-    work = ledger.reused["misses", 3, count]
+    out, work = empty(count), ledger.reused["misses", 3, count]
     _sets.random_members(ledger.address, members.address, work[1], out.data_ptr(), count)
     return out
 
@@ -227,12 +226,6 @@ def draw(
         count,
     )
     return slots[0], weights
-
-
-def repeat(value: Tensor, count: int) -> Tensor:
-    out = np.empty(count, REAL if value.dtype is torch.float64 else FLOAT)
-    out.fill(value.item())
-    return from_numpy(out)
 
 
 def ones(ledger: Ledger, count: int) -> Tensor:

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 
 from rlblocks.kernels.numba_loops.values import FORM_SIZE, FORMS, TYPES
 from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.nesting import Key
-
-_PYTHON_TYPES = {torch.float32: float, torch.float64: float, torch.int64: int, torch.bool: bool}
+from rlblocks.storage.schema import PYTHON_NUMBERS
 
 
 class Forms:
@@ -21,7 +19,7 @@ class Forms:
         for key, shape in self._shapes.items():
             dtype, span = fields[key].dtype, spans.get(key, (0, 0, fields[key].nbytes))
             scalar = id(NUMPY_DTYPES[dtype].type) if dtype in NUMPY_DTYPES else 0
-            number = id(_PYTHON_TYPES[dtype]) if dtype in _PYTHON_TYPES else 0
+            number = id(PYTHON_NUMBERS[dtype][0]) if dtype in PYTHON_NUMBERS else 0
             words += [id(key), scalar, number, len(shape), shape.ctypes.data, *span, 0, 0]
         self._words = np.array(words, np.int64)
         self.address = self._words.ctypes.data

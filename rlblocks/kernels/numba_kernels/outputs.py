@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from rlblocks.kernels.structures import Ledger, Reused
-from rlblocks.storage.fields import NUMPY_DTYPES, Field
+from rlblocks.storage.fields import NUMPY_DTYPES, Field, host_dtype
 
 INT, REAL, FLOAT = map(np.dtype, (np.int64, np.float64, np.float32))
 KEPT = 4  # outputs of one kind: a loop still holds its last batch while it draws the next
@@ -37,7 +37,7 @@ def recycled(kept: list[np.ndarray], shape: tuple[int, ...], field: Field) -> Te
             break
     else:
         assert field.dtype is not None
-        array = np.empty(shape, NUMPY_DTYPES.get(field.dtype, f"i{field.dtype.itemsize}"))
+        array = np.empty(shape, host_dtype(field.dtype))
         if array.nbytes <= MOST_KEPT_BYTES:
             kept[:] = [array, *kept[: 2 * KEPT - 1]]  # a row may have two stacks
     return from_numpy(array) if field.dtype in NUMPY_DTYPES else from_numpy(array).view(field.dtype)  # type: ignore[arg-type]

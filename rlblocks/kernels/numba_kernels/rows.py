@@ -108,7 +108,7 @@ def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: boo
 _hash_factors = functools.lru_cache(8)(torch_kernels.hash_factors)
 
 
-def hash_rows(ledger: Ledger, values: list[Tensor], count: int) -> Tensor:
+def hash_rows(values: list[Tensor], count: int) -> Tensor:
     widths = [value.nbytes // (count or 1) for value in values]
     highest = [1 if value.dtype is torch.bool else 255 for value in values]  # any other is true too
     factors, out = _hash_factors(sum(widths), "cpu"), empty(count, REAL)

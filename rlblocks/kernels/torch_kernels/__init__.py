@@ -66,7 +66,6 @@ from rlblocks.kernels.torch_kernels.sums import (
     importance,
     ones,
     probabilities,
-    repeat,
     repeat_highest,
     spread,
     weigh,

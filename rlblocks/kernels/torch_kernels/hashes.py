@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2, Ledger
+from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2
 
 _BYTES_AT_ONCE = 2**20
 
@@ -16,7 +16,7 @@ def hash_factors(count: int, device: torch.device | str) -> Tensor:
     return values
 
 
-def hash_rows(ledger: Ledger, values: list[Tensor], count: int) -> Tensor:
+def hash_rows(values: list[Tensor], count: int) -> Tensor:
     """float64 `[count]`, of contiguous tensors `[count, ...]`."""
     data = torch.cat([_bytes(value) for value in values], 1)
     factors = hash_factors(data.shape[1], data.device)

@@ -109,7 +109,7 @@ def _bytes(frames: Tensor) -> Tensor:
 
 
 def insert_fillers(
-    ledger: Ledger, positions: Tensor, ends: Tensor, streams: Tensor | int, mask: Tensor | None
+    positions: Tensor, ends: Tensor, streams: Tensor | int, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | int, Tensor | None]:
     """Puts a filler before each row whose position is below 1.
 
