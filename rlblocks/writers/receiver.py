@@ -10,7 +10,7 @@ from rlblocks.writers.channel import Channel
 from rlblocks.writers.messages import CALL, LEAVE, REPORT, RING, ROWS
 from rlblocks.writers.pickling import PackedError, pack_error
 from rlblocks.writers.ring import Ring
-from rlblocks.writers.target import Author, Target
+from rlblocks.writers.target import Author, BufferGoneError, Target
 
 
 class Receiver:
@@ -23,7 +23,10 @@ class Receiver:
         self._refused = 0
 
     def run(self) -> None:
-        """Serves until the connection ends, and then cuts the writer's episodes."""
+        """Serves until the connection ends, and then cuts the writer's episodes.
+
+        Raises `BufferGoneError` at the first call that finds no buffer.
+        """
         try:
             while True:
                 self._handle(*self._channel.receive())
@@ -79,6 +82,8 @@ class Receiver:
     def _call(self, method: str, streams: Any, load: Callable[[], dict[str, Any]]) -> None:
         try:
             self._target.call(self._author, method, streams, load())
+        except BufferGoneError:
+            raise
         except Exception as error:
             self._error, self._refused = self._error or pack_error(error), self._refused + 1
             self._target.cut(self._author, streams)  # the writer has gone on to later steps

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlblocks.writers.channel import Address, Channel, Listener, no_fork
 from rlblocks.writers.receiver import Receiver
-from rlblocks.writers.target import Target
+from rlblocks.writers.target import BufferGoneError, Target
 
 _EXIT_WAIT_SECONDS = 5.0
 
@@ -58,8 +58,8 @@ class Server:
                     thread.join()
             if not self.target.stopped:
                 Receiver(channel, self.target).run()
-        except (ConnectionError, AuthenticationError):
-            pass
+        except (ConnectionError, AuthenticationError, BufferGoneError):
+            pass  # the writer learns of it as the connection closes
         finally:
             channel.close()
             del self._threads[channel]

@@ -10,6 +10,10 @@ import attrs
 import numpy as np
 
 
+class BufferGoneError(Exception):
+    """Not a `ConnectionError`, which a buffer may raise to refuse one call."""
+
+
 @attrs.define(eq=False)
 class Author:
     """One writer in one process."""
@@ -46,7 +50,7 @@ class Target:
         with self._lock:
             buffer = self.buffer()
             if buffer is None or self.stopped:
-                raise ConnectionError("the buffer is gone")
+                raise BufferGoneError
             if method == "end_episode":
                 buffer.end_episode(sorted(_named(author, streams)), **arguments)
                 return

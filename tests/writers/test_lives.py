@@ -236,6 +236,36 @@ def test_when_the_owner_ends_its_writers_raise_and_leave_nothing(how):
     assert owner.exitcode == (-signal.SIGKILL if how == "killed" else 0)
 
 
+@pytest.mark.parametrize("pad", [0, [0]], ids=["shared", "pickled"])
+def test_a_call_that_meets_the_buffers_end_is_not_taken_for_a_refused_one(pad, monkeypatch):
+    """The owner's thread gets to the call before the connection is ended."""
+    monkeypatch.setattr(Channel, "interrupt", lambda channel: None)
+    buffer = presets.fifo(10)
+    with buffer.writer() as writer:
+        writer.add({"pad": pad})
+    del buffer
+    gc.collect()
+    with pytest.raises(ConnectionError, match="it was dropped") as caught, writer:
+        writer.add({"pad": pad})
+    assert not hasattr(caught.value, "__notes__")  # such as that its other calls stand
+
+
+def test_a_buffers_own_connection_error_refuses_only_that_call():
+    def remote(rows, table):
+        if (rows["x"] == 1).any():
+            raise ConnectionError("the scorer is down")
+        return torch.ones(rows.count)
+
+    buffer = Buffer(10, priorities={"p": remote})
+    writer = buffer.writer()
+    writer.add({"x": 0})
+    with pytest.raises(ConnectionError, match="the scorer is down"), writer:
+        writer.add({"x": 1})
+    with writer:
+        writer.add({"x": 2})
+    assert buffer.contents().x.tolist() == [0, 2]
+
+
 @on_linux
 def test_a_dropped_buffer_is_freed_with_its_threads_and_nothing_had_a_name_or_a_port():
     def use_and_drop():
