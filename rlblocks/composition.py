@@ -3,7 +3,7 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -123,8 +123,13 @@ class Composition:
 
     def claim(self, engine: Engine) -> None:
         """Sets the blocks up. Raises `ValueError` if one with state belongs to another buffer."""
-        stateful = self.having("setup") | self.having("state_dict")
-        for role, block in stateful.items():
+        stateful = [
+            (role, block)
+            for role, outer in self.blocks().items()
+            for block in _with_inner_blocks(outer)
+            if hasattr(block, "setup") or hasattr(block, "state_dict")
+        ]
+        for role, block in stateful:
             if id(block) in _claimed:
                 raise ValueError(
                     f"the {role} {name_of(block)} keeps state and already belongs to another "
@@ -133,10 +138,16 @@ class Composition:
             if hasattr(block, "state_dict") != hasattr(block, "load_state_dict"):
                 raise TypeError(f"the {role} needs both state_dict and load_state_dict, or neither")
         self.set_up(engine)
-        for block in stateful.values():
+        for _, block in stateful:
             # A network that scores rows may serve many buffers.
             if not isinstance(block, torch.nn.Module):
                 _remember(block)
+
+
+def _with_inner_blocks(block: Any) -> Iterator[Any]:
+    yield block
+    for inner in getattr(block, "inner_blocks", ()):
+        yield from _with_inner_blocks(inner)
 
 
 def _remember(block: Any) -> None:

@@ -1,19 +1,22 @@
 """What a block may know of its table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlblocks.checks import whole_number
+from rlblocks.checks import field_names, whole_number
 from rlblocks.indexes.episodes import EpisodeHeads
 from rlblocks.indexes.groups import Groups
 from rlblocks.indexes.keyed import Keyed
 from rlblocks.indexes.ranked import Ranked
+from rlblocks.indexes.rarity import rarity
 from rlblocks.indexes.recent import SplitByAge, Subset, newest
 from rlblocks.indexes.weighted import Weighted
 from rlblocks.storage.inputs import as_integers, as_rows
 from rlblocks.storage.nesting import MissingFieldError, keys_under, names, nest
+from rlblocks.table.rows import Rows
 from rlblocks.table.store import Store
 
 
@@ -269,6 +272,38 @@ class TableView:
         store = self._store
         hashes = store.kernels.hash_rows(*as_rows("a key", values, store.device))
         return store.kernels.vouch(store.ledger, "priorities", hashes)
+
+    def rarity(
+        self,
+        rows: Rows,
+        field: str | tuple[str, ...],
+        max_compared: int = 512,
+        embedding: Callable[[Any], Any] | None = None,
+        distance: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """float64 `[rows.count]`: `1 / ((1 + twins) * (1 + neighbours))` for each row.
+
+        Both are counted as in a full table, and newcomers count for each other. Twins are exactly
+        equal in `field`, and all are found. Neighbours are estimated from a sample. They lie within
+        the usual distance from a row to the nearest different one, but that radius is kept between
+        a tenth and three tenths of the mean distance.
+
+        Takes a pass without numba, and for more than 256 rows. Raises `TypeError` for objects that
+        have no embedding, and on the CPU `ValueError` for a distance that is not finite.
+
+        Args:
+            field: What is compared: a name, or several. Nested fields are flattened and joined.
+            max_compared: How many held rows, evenly spaced, each row is compared with at most.
+            embedding: Maps the field's values `[n, ...]`, or a dict of several, to `[n, d]`.
+            distance: Maps vectors `[n, d]` and `[m, d]` to distances `[n, m]`; else Euclidean.
+        """
+        if rows._store is not self._store:
+            raise ValueError("rarity takes the rows that this table has asked a block about")
+        field = field if isinstance(field, str) else field_names("field", field)
+        if not field:
+            raise ValueError("field must name what is compared")
+        most = whole_number("max_compared", max_compared)
+        return rarity(self._store, rows, field, most, embedding, distance)
 
     def ring_slots(self, count: int) -> Tensor:
         """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""

@@ -9,6 +9,7 @@ from rlblocks import (
     DropLowest,
     DualSampler,
     FrameStack,
+    MixedSampler,
     NStep,
     PrioritizedSampler,
     RandomPriority,
@@ -17,6 +18,7 @@ from rlblocks import (
     SliceSampler,
     SurprisePriority,
     Table,
+    UniformSampler,
     presets,
 )
 
@@ -81,6 +83,14 @@ def test_a_stateful_block_belongs_to_one_buffer():
     Buffer(4, sampler=sampler)
     with pytest.raises(ValueError, match="belongs to another buffer"):
         Buffer(4, sampler=sampler)
+
+
+def test_so_does_one_inside_another_block():
+    inner = SamplerWithoutReplacement()
+    Buffer(4, sampler=MixedSampler([inner, MixedSampler([inner, UniformSampler()])]))
+    for sampler in inner, MixedSampler([UniformSampler(), MixedSampler([inner])]):
+        with pytest.raises(ValueError, match=r"WithoutReplacement.* belongs to another buffer"):
+            Buffer(4, sampler=sampler)
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -244,3 +244,65 @@ def test_every_true_byte_has_the_same_hash(backend):
     flags = torch.from_numpy(np.array([255, 1, 0], np.uint8).view(bool))
     one, other, false = rl.Buffer(3, backend=backend).table.hashes(flags).tolist()
     assert one == other != false
+
+
+JOINS_ON_WRITE = {
+    "n-step": lambda: [rl.NStep(3, 0.5)],
+    "stacks": lambda: [rl.FrameStack(3), rl.NStep(2, 0.5)],
+    "returns": lambda: [rl.DiscountedReturn(0.5, 20)],
+    "slices": lambda: [rl.Slice(3, burn_in=1, stride=2, ends="pad")],
+}
+
+
+@pytest.mark.parametrize("readers", JOINS_ON_WRITE)
+def test_steps_are_joined_on_write_or_refused_as_by_torch(readers):
+    priorities = {"p": rl.RandomPriority()}
+    options = {"priorities": priorities, "join": "write", "seed": 0}
+    buffers = [
+        rl.Buffer(
+            30,
+            readers=JOINS_ON_WRITE[readers](),
+            eviction=rl.DropLowest("p"),
+            backend=backend,
+            **options,
+        )
+        for backend in BACKENDS
+    ]
+    random, clocks, refused = np.random.default_rng(0), np.zeros(6, int), set()
+    for call in range(80):
+        streams = random.integers(2 + call // 20, size=random.integers(1, 7))
+        times = [clocks[k] + np.sum(streams[:at] == k) for at, k in enumerate(streams)]
+        rows = steps(times) | ({"p": np.full(len(times), 0.9)} if call % 25 == 24 else {})
+        rows["reward"][-1] = np.inf if call % 9 == 8 else 1
+        given = rows, streams if call % 2 else streams.tolist()
+        if len(streams) == 1:
+            given = {name: values[0] for name, values in rows.items()}, int(streams[0])
+        method = rl.Buffer.add if len(streams) == 1 else rl.Buffer.extend
+        refused.add(failed := assert_alike(buffers, lambda buffer: method(buffer, *given)))  # noqa: B023
+        clocks += np.bincount(streams, minlength=6) * (not failed)
+        if call % 7 == 6:
+            assert_alike(buffers, lambda buffer: buffer.end_episode(1))
+    assert refused == {False, True} and len(buffers[1]) == 30
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("join", ["read", "write"])
+def test_a_block_that_adds_a_step_never_tears_an_episode(backend, join):
+    def assigner(rows, table):
+        if rows["reward"][0] == 3 and others:
+            buffer.extend(others.pop(), 1)
+        return torch.ones(rows.count)
+
+    options = {"priorities": {"p": assigner}, "join": join, "backend": backend}
+    buffer, others = rl.Buffer(30, readers=[rl.NStep(2, 0.0)], **options), [steps([50])]
+    buffer.extend(steps([49]), 1)
+    for time in range(10):
+        try:
+            buffer.extend(steps([time]))
+        except ValueError as error:
+            assert "while it was being asked about others" in str(error)
+            buffer.extend(steps([time]))
+    batch = buffer.sample(999)
+    spans = set(zip(batch.obs[:, 0].tolist(), batch.next_obs[:, 0].tolist(), strict=True))
+    assert spans == {(49, 50), *((time, min(time + 2, time // 5 * 5 + 5)) for time in range(10))}
+    assert not others

@@ -1,9 +1,10 @@
 """One batch from several samplers."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +48,11 @@ class MixedSampler:
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
         self._shares = fractions("shares", shares, len(self.samplers), "sampler")
+
+    @property
+    def inner_blocks(self) -> tuple[Any, ...]:
+        """Its samplers, so that one with state is refused if another buffer has it."""
+        return self.samplers
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor | None]:
         wanted = [round(share * batch_size, 9) for share in self._shares]
@@ -93,6 +99,14 @@ class MixedSampler:
         self.shares = state["shares"]
         for sampler, own in zip(self._having("state_dict"), state["samplers"], strict=True):
             sampler.load_state_dict(own)
+
+    def __copy__(self) -> Self:
+        """With copies of the samplers, so that it can serve another buffer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), samplers=tuple(map(copy.copy, self.samplers)))
+        if "on_change" in vars(self):
+            twin.on_change = twin._tell_samplers
+        return twin
 
     def __repr__(self) -> str:
         shares = [round(share, 4) for share in self._shares]

@@ -112,7 +112,7 @@ def _replay(
         given = {key: _rows_at(rows, chunk) for key, rows in values.items()}
         rows = Incoming(given | {_SAVED_SLOT: chunk}, fields, len(chunk), store.device)
         rows.carried = {n: _rows_at(v, chunk).to(store.device) for n, v in columns.items()}
-        writing.write(scratch, view, schema, Offer(rows), eviction)
+        writing.write(scratch, view, schema, Offer(rows), eviction, scratch.stream_calls)
         listeners.tell(scratch, view)
     return scratch.steps.storage[_SAVED_SLOT][: int(scratch.ledger.size)].cpu()
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rlblocks.batch import Episode
 from rlblocks.engine import forks, updates, writing
 from rlblocks.engine.fused import DECLINED, Fused
+from rlblocks.engine.fused_join import FusedJoin
 from rlblocks.engine.layout import Layout
 from rlblocks.engine.listeners import Listeners
 from rlblocks.engine.replay import Replay
@@ -57,9 +59,12 @@ class Engine:
             self.joiner = Direct(*parts) if layout is Layout.DIRECT else Linked(*parts)
         else:
             self.joiner = Staged(*parts, segment if layout is Layout.SEGMENTS else None)
-        self._fused = None
-        if hasattr(store.kernels, "WritePlan") and not isinstance(self.joiner, Staged):
-            self._fused = Fused(store, self.view, self.joiner)
+        self._fused: Fused | FusedJoin | None = None
+        if hasattr(store.kernels, "WritePlan"):
+            if not isinstance(self.joiner, Staged):
+                self._fused = Fused(store, self.view, self.joiner)
+            elif layout is Layout.STAGED and not reading.reach.crosses:
+                self._fused = FusedJoin(store, self.joiner)
         self.joins_steps = reading.joins or store.links is not None
         self._fixed = flag_names(time) if self.joins_steps else []
         self._fixed += [time.obs, time.next_obs] * bool(store.links and store.links.shares_frames)
@@ -79,6 +84,7 @@ class Engine:
     def write(self, data: Any, single: bool, streams: Any, mask: Any, eviction: Any) -> Any:
         """Returns the steps' ids, unless there is a `single` one."""
         store = self.store
+        store.stream_calls += 1
         if self._process != forks.process:
             self.note_change()
         fused = self._fused if store.on_host and mask is None else None
@@ -90,13 +96,15 @@ class Engine:
             data, single, store.declared, store.columns, store.reward
         )
         rows = writing.parse(store, schema, data, single)
-        if fused and not (rows.plain or rows.carried):  # but they may be plain now
-            ids = self._write_fused(fused, rows.values, single, streams, eviction)
+        count, order, converted = rows.count, None, not rows.plain
+        if type(streams) is not int or not 0 <= streams < self.streams.count:
+            converted |= type(streams) is not np.ndarray
+            streams = self.streams.numbers(streams, count)
+        if fused and converted and not rows.carried:  # and so perhaps plain now
+            numbers = streams if type(streams) is int else streams.numpy()
+            ids = self._write_fused(fused, rows.values, single, numbers, eviction)
             if ids is not DECLINED:
                 return ids
-        count, order = rows.count, None
-        if type(streams) is not int or not 0 <= streams < self.streams.count:
-            streams = self.streams.numbers(streams, count)
         if mask is not None or not store.on_host:
             rows, streams, order = self._unmasked(rows, streams, mask)
         if not rows.count:
@@ -107,11 +115,16 @@ class Engine:
         return ids.new_full((count,), -1).scatter_(0, order, ids)
 
     def _write_fused(
-        self, fused: Fused, data: dict[Any, Any], single: bool, streams: Any, eviction: Any
+        self, fused: Any, data: dict[Any, Any], single: bool, streams: Any, eviction: Any
     ) -> Any:
         store = self.store
         if store.changes is not None:
             self.listeners.tell(store, self.view)
+        if type(fused) is FusedJoin:
+            counts = fused.receive(data, single, streams)
+            if counts is None or store.schema is None:
+                return DECLINED
+            return self._offer(store.schema, eviction, fused.join, counts, single)
         bound, draws = store.id_bound, store.draws.item()
         try:
             ids = fused.write(data, single, streams, eviction)
@@ -154,7 +167,7 @@ class Engine:
         store, rows = self.store, given if type(given) is Incoming else None
         if store.changes is not None:
             self.listeners.tell(store, self.view)
-        steps, bound = store.steps, store.id_bound
+        steps, bound, call = store.steps, store.id_bound, store.stream_calls
         draws = store.draws.item() if store.on_host else None
         try:
             if rows is not None and rows.carried:
@@ -162,13 +175,13 @@ class Engine:
             if store.schema is None:
                 store.steps = self.prepare(schema.fields, rows)
             offer = join(given, option)
-            ids = writing.write(store, self.view, schema, offer, eviction)
+            ids = writing.write(store, self.view, schema, offer, eviction, call)
         except BaseException as error:
             self._after_failure(error, steps, bound, draws)
             raise
         if store.changes:
             self.listeners.tell(store, self.view)
-        return ids if offer.step_ids is None or given.single else offer.step_ids(ids)
+        return ids if offer.step_ids is None else offer.step_ids(ids)
 
     def _after_failure(
         self, error: BaseException, steps: Steps, bound: int, draws: int | None
@@ -195,6 +208,7 @@ class Engine:
 
     def cut(self, streams: Any, discard: bool, eviction: Any) -> None:
         self.note_change()
+        self.store.stream_calls += 1
         numbers = self.streams.named(streams)
         if self.store.schema is not None:
             self._offer(self.store.schema, eviction, self.joiner.cut, numbers, discard)
@@ -209,6 +223,7 @@ class Engine:
 
     def clear(self, clear_blocks: list[Callable[[], None]]) -> None:
         self.note_change()
+        self.store.stream_calls += 1
         left = list(clear_blocks)
 
         def change() -> None:

@@ -18,7 +18,7 @@ from rlblocks.time.linked import Linked, WithFillers
 from rlblocks.view import TableView
 
 DECLINED = object()
-_MOST_ROWS = 4096  # beyond this, Python's share of a write is too small to keep room for
+MOST_ROWS = 4096  # beyond this, Python's share of a write is too small to keep room for
 _INT = np.dtype(np.int64)
 
 
@@ -37,7 +37,8 @@ class Fused:
             rows = steps.storage, steps.fields, joiner.flags, steps.frames
             columns = [(column.values, column.highest) for column in store.columns.values()]
             has_newest = store.links is not None or joiner.time.truncated in steps.fields
-            streams = arrays["newest"] if has_newest else None, arrays["length"]
+            lengths = None if store.links is None else arrays["length"]
+            streams = arrays["newest"] if has_newest else None, lengths, self._streams.count
             plan = store.kernels.WritePlan(
                 store.ledger, store.links, *rows, columns, *streams, room
             )
@@ -53,7 +54,7 @@ class Fused:
             return DECLINED
         count = plan.check(plan.address, id(values), single, id(streams))
         if count < 1:
-            if not count or -count > _MOST_ROWS:
+            if not count or -count > MOST_ROWS:
                 return DECLINED
             self._renew(-count)
             return self.write(values, single, streams, eviction)

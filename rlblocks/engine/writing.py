@@ -45,14 +45,21 @@ def screen_carried(store: Store, rows: Incoming) -> None:
             values.masked_fill_(bad, math.nan)
 
 
-def write(store: Store, view: TableView, schema: Schema, offer: Offer, eviction: Any) -> Tensor:
-    """Returns the rows' ids, -1 for one that is not held."""
+def write(
+    store: Store, view: TableView, schema: Schema, offer: Offer, eviction: Any, call: int
+) -> Tensor:
+    """Returns the rows' ids, -1 for one that is not held. `call` is the one that made the offer."""
     incoming, kernels, ledger = offer.rows, store.kernels, store.ledger
     if incoming is None or not incoming.count:
         none = ledger.ids.new_empty(0)
         store.commit(_carry_out, store, schema, offer, (none, none, ()), None, {})
         return none
     priorities, slots, known = ask_blocks(store, view, incoming, eviction)
+    if store.stream_calls != call and (offer.marks or offer.remember):
+        raise ValueError(
+            "a block added or cut steps while it was being asked about others, which were already "
+            "joined and so are refused; make that call after this one has returned"
+        )
     admission = kernels.admit(
         ledger,
         slots,

@@ -18,7 +18,7 @@ class KeyIndex:
         self.chains = store.kernels.new_chains(store.ledger)
 
     def update(self, store: Store, slots: Tensor, moved: bool) -> None:
-        store.kernels.rehash(store.ledger, self.chains, slots, self.values)
+        store.kernels.rehash(store.ledger, self.chains, slots, self.values, None)
 
     def clear(self) -> None:
         if self.chains is not None:
@@ -59,6 +59,5 @@ class Keyed:
             if own.numel() != rows.count:
                 raise ValueError(f"own must have one priority a row, got shape {list(own.shape)}")
         add = one_of("combine", combine, "sum", "max") == "sum"
-        twins = store.kernels.look_up(store.ledger, index.chains, index.values, keys)
-        column = store.column(name).values
-        return store.kernels.merge_alike(store.ledger, column, twins, keys, own, rows.mask, add)
+        held = index.chains, index.values, store.column(name).values
+        return store.kernels.merge_alike(store.ledger, *held, keys, own, rows.mask, add)

@@ -28,6 +28,8 @@ REMOVED = -(2**63)
 LEAST_MASS = 1e-300
 MOST_MASS = 1e290  # sums stay finite
 MOST_WEIGHT = torch.finfo(torch.float32).max
+PROBES = 16  # rows that the radius of a neighbourhood is estimated from
+RADIUS = (0.1, 0.3)  # its bounds, as shares of the mean distance between rows
 _MOST_REUSED_BYTES = 2**20
 
 STEP, CONTEXT, FILLER = 0, 1, 2
@@ -45,6 +47,10 @@ slot if the others are known to follow it (else -1), and whether they are known 
 Marks = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 """For new rows: what each follows, its position, whether it ends an episode, and its role (all are
 steps if `None`). Last, where to keep the length of each stream's open episode, if anywhere."""
+
+Compared = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, int]
+"""Rows, as float32 vectors `[n, d]`, hashes and any mask; a sample of the table, as vectors
+`[m, d]` and slots; and every how many of the rows join that sample, or 0 if they are held."""
 
 
 def wrap(value: int) -> int:
@@ -238,7 +244,9 @@ class HashChains:
         buckets = 1 << capacity.bit_length()
         self.heads = zeros((buckets,), torch.int64, device)
         self.entries = zeros((capacity + 2, 2), torch.int64, device)
-        self._addresses, self.address = _addresses([self.heads, self.entries], buckets - 1)
+        self.stale = zeros((1,), torch.int64, device)  # whether a compiled graph changed a number
+        parts = [self.heads, self.entries, self.stale]
+        self._addresses, self.address = _addresses(parts, buckets - 1)
 
     def clear(self) -> None:
         self.heads.zero_()

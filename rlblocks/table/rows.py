@@ -1,18 +1,21 @@
 """The rows that an assigner or an eviction policy is asked about."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
-from rlblocks.storage.nesting import Key, keys_under, names, nest
+from rlblocks.storage.inputs import as_rows
+from rlblocks.storage.nesting import Key, keys_under, label, names, nest, path
 from rlblocks.table.store import Store
 
 
 class HeldRows:
     """Stands in for `Incoming` with rows of the table, and reads only what is asked for."""
+
+    values: Mapping[Key, Any] = {}
 
     def __init__(self, store: Store, slots: Tensor, mask: Tensor | None) -> None:
         self._store, self.slots, self.mask = store, slots, mask
@@ -73,6 +76,18 @@ class Rows(Mapping[str, Any]):
         numbers = store.kernels.arrival_random(store.ledger, salt, count)
         return store.kernels.vouch(store.ledger, "priorities", numbers)
 
+    def hashes(self, *names: str) -> Tensor:
+        """float64 `[count]`: what `table.hashes` gives for these fields, nested or not.
+
+        Raises `TypeError` for a field of objects.
+        """
+        source = self._source
+        if not names:
+            raise ValueError("hashes needs the name of a field")
+        if not all(map(source.fields.__contains__, names)):
+            return hash_fields(self._store, source, _leaves(names, source.fields))
+        return hash_fields(self._store, source, names)
+
     def __getitem__(self, name: str) -> Any:
         source = self._source
         if name in self._tensors:
@@ -99,3 +114,23 @@ class Rows(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(names(self._source.fields))
+
+
+def _leaves(fields: Iterable[str], keys: Iterable[Key]) -> list[Key]:
+    """In one order, however the first row was nested."""
+    return [key for name in fields for key in sorted(keys_under(name, keys), key=path)]
+
+
+def hash_fields(store: Store, rows: Incoming | HeldRows, keys: Sequence[Key]) -> Tensor:
+    kernels, parts = store.kernels, []
+    for key in keys:
+        if rows.fields[key].dtype is None:
+            raise TypeError(
+                f"rows are compared by tensors of numbers, and {label(key)} holds objects: give a "
+                "key that makes them"
+            )
+        value = rows.values.get(key)
+        if not kernels.hashable(value):
+            value = as_rows("a key", (rows.tensor(key),), store.device)[0][0]
+        parts.append(value)
+    return kernels.vouch(store.ledger, "priorities", kernels.hash_rows(parts, rows.count))

@@ -44,7 +44,7 @@ class Index(Protocol):
     def update(self, store: "Store", slots: Tensor, moved: bool) -> None:
         """Catches up with `slots`, which may repeat and may be the spare slot.
 
-        `moved` is false if only their priorities have changed.
+        `moved` is false if only their priorities or fields have changed.
         """
 
     def clear(self) -> None: ...
@@ -107,6 +107,7 @@ class Store:
         self.changes: list[Tensor] | None = None
         self.exposed, self.rows_exposed, self.in_ring_order = False, False, True
         self.id_bound = capacity  # above every id so far, and known without the device
+        self.stream_calls = 0  # that began to write, cut or clear the streams
         self.unfinished: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -90,7 +90,7 @@ class Linked:
         follows, positions = kernels.number_steps(
             ledger, newest, lengths, streams, ends, None, count
         )
-        steps, starts = store.steps, False
+        steps, starts, single = store.steps, False, rows.single
         if not steps.frames:
             return Offer(rows, newest, streams, (follows, positions, ends, None, lengths))
         for key, next_key in steps.frames.items():
@@ -110,7 +110,7 @@ class Linked:
             )
         marks = follows, positions, ends, roles, lengths
         step_ids = functools.partial(kernels.step_ids, ledger, store.links, sources, count)
-        return Offer(rows, newest, streams, marks, None, step_ids)
+        return Offer(rows, newest, streams, marks, None, None if single else step_ids)
 
     def _report_breaks(self, positions: Tensor, mask: Tensor | None) -> None:
         store, time = self.store, self.time

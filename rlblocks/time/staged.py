@@ -66,32 +66,35 @@ class Staged:
         self.depth = max(self.reach.width - 1, 1)  # of the steps that wait
         self.waiting: Waiting | None = None
         self.carries = not store.on_host  # whether a waiting step may carry a priority
-        self._flags: list[str] = []
-        self._last_flags, self._row_bytes = True, 0
+        self.flags: list[str] = []
+        self.last_flags, self.windows_at_once = True, 0
+        self.checks_rewards = bool(store.columns and self.reach.after)
 
     def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:
         """Checks the fields of the first steps. Returns the table's room for their rows."""
         store, reading = self.store, self.reading
         trial = try_readers(store, reading, self.time, fields, sample)
-        self._flags = check_flags(
+        self.flags = check_flags(
             self.time, fields, list(reading.readers) if reading.joins else None
         )
-        self._last_flags = trial.last_flags or self._segment is not None
-        self._row_bytes = sum(field.nbytes for field in trial.fields.values())
+        self.last_flags = trial.last_flags or self._segment is not None
         self.waiting = Waiting(store, fields, self.depth)
+        row_bytes = sum(field.nbytes for field in trial.fields.values())
+        window_bytes = max(self.reach.width * self.waiting.row_bytes, row_bytes)
+        self.windows_at_once = max(4, _BYTES_AT_ONCE // window_bytes)
         return store.new_steps(fields if self._segment else trial.fields, {})
 
     def join(self, rows: Incoming, streams: Tensor | int) -> Offer:
         store, state, waiting = self.store, self.streams.arrays, self.waiting
         kernels, ledger, count, mask = store.kernels, store.ledger, rows.count, rows.mask
         assert waiting is not None
-        if store.on_host and store.columns and self.reach.after:
+        if store.on_host and self.checks_rewards:
             self._refuse_bad_rewards(rows)
         if isinstance(streams, int):
             streams = ledger.ids.new_full((count,), streams)
         streams = streams if mask is None else torch.where(mask, streams, self.streams.count)
         newest, lengths, counts = state["newest"], state["length"], state[self.counter]
-        ends = breaks = episode_ends(ledger, self._flags, rows)
+        ends = breaks = episode_ends(ledger, self.flags, rows)
         follows, numbers = kernels.number_steps(ledger, newest, lengths, streams, ends, None, count)
         positions = numbers
         if self.reach.crosses:
@@ -109,7 +112,7 @@ class Staged:
         def remember(ids: Tensor) -> None:
             kernels.keep_waiting(waiting.steps.storage, streams, numbers, base, waiting.depth)
             ending = kernels.spread_ids(ids, closed.places, -1, base, count)
-            kept = newest if self._last_flags else None
+            kept = newest if self.last_flags else None
             kernels.remember_steps(kept, lengths, streams, ending, positions, ends, None)
             if self.reach.crosses:
                 kernels.remember_steps(None, counts, streams, ending, numbers, breaks, None)
@@ -119,7 +122,9 @@ class Staged:
                 self.reserve(1)
             return kernels.spread_ids(ids, closed.places, closed.centre, base, count)
 
-        return Offer(closed.rows, marks=closed.marks, remember=remember, step_ids=step_ids)
+        return Offer(
+            closed.rows, None, 0, closed.marks, remember, None if rows.single else step_ids
+        )
 
     def cut(self, streams: Tensor, discard: bool) -> Offer:
         """Takes in the streams' last steps once more, now as the ends of their episodes."""
@@ -137,7 +142,7 @@ class Staged:
             for key in storage.keys
         }
         ends = last[ENDED] = torch.ones_like(last[ENDED])
-        if time.truncated in self._flags:
+        if time.truncated in self.flags:
             last[time.truncated] = as_truncated(time, last)
         closed = None
         if streams.shape[0]:
@@ -224,15 +229,15 @@ class Staged:
                 (positions % reach.stride == 0) & (True if real is None else real)
             )
             closers, backs = take(closers, order), take(backs, order)
-        count, fields = closers.shape[0], store.steps.fields
-        at_once = max(4, _BYTES_AT_ONCE // max(reach.width * waiting.row_bytes, self._row_bytes))
+        count, fields, at_once = closers.shape[0], store.steps.fields, self.windows_at_once
         if not count:
             closed = _Closed(Incoming({}, fields, 0, store.device), closers[None], 0)
         elif self._segment is not None:
             closed = self._segments(windows(closers, backs))
             real = real if real is None else real[:, None].expand(-1, self._segment).reshape(-1)
         elif count <= at_once:
-            closed = self._rows(windows(closers, backs), as_arrays=True)
+            places = windows(closers, backs)
+            closed = _Closed(self._rows(places, True), places, self.reading.centre)
         else:
             parts = (
                 windows(*part)
@@ -241,18 +246,28 @@ class Staged:
             edges = [torch.stack([places[self.reading.centre], places[-1]]) for places in parts]
 
             def read(index: Tensor) -> dict[Key, Any]:
-                return self._rows(windows(take(closers, index), take(backs, index))).rows.values
+                return self._rows(windows(take(closers, index), take(backs, index)), False).values
 
             closed = _Closed(
                 ManyRows(fields, count, store.device, read, at_once), torch.cat(edges, 1), 0
             )
         closed.rows.mask = real
         if self.carries and count:
-            places, storage = closed.places[closed.centre].clamp(min=0), waiting.steps.storage
-            closed.rows.carried = {name: take(storage[name], places) for name in store.columns}
+            closed.rows.carried = self._carried(closed.places[closed.centre].clamp(min=0))
         return closed
 
-    def _rows(self, places: Tensor, as_arrays: bool = False) -> _Closed:
+    def rows_at(self, places: Tensor) -> Incoming:
+        """The rows of windows `[steps, rows]` over the waiting steps, with what those carry."""
+        rows = self._rows(places, True)
+        if self.carries:
+            rows.carried = self._carried(places[self.reading.centre])
+        return rows
+
+    def _carried(self, places: Tensor) -> dict[str, Tensor]:
+        assert self.waiting is not None
+        return {name: take(self.waiting.steps.storage[name], places) for name in self.store.columns}
+
+    def _rows(self, places: Tensor, as_arrays: bool) -> Incoming:
         store, fields, centre = self.store, self.store.steps.fields, self.reading.centre
         assert self.waiting is not None
         window = Window(store, store.kernels, self.waiting.steps, self.time, places, centre)
@@ -267,7 +282,7 @@ class Staged:
                     f"a reader must always return the same fields, shapes and dtypes; {label(key)} "
                     f"was {field or 'absent'} and is now {got or 'absent'}"
                 )
-        return _Closed(Incoming(values, fields, window.count, store.device), places, centre)
+        return Incoming(values, fields, window.count, store.device)
 
     def _segments(self, places: Tensor) -> _Closed:
         store, centre = self.store, self.reading.centre

@@ -2,6 +2,7 @@
 
 import torch
 
+from rlblocks import Buffer
 from tests.devices.cases import assert_same, build, feed, plain
 
 
@@ -24,3 +25,12 @@ def test_one_graph_serves_rows_that_are_removed_as_they_are_used():
             batch = compiled()
         assert_same(plain(batch), plain(step(twin)))
     assert_same(plain(buffer.contents()), plain(twin.contents()))
+
+
+def test_keys_that_a_graph_changes_are_found_outside_it():
+    torch.compiler.reset()
+    buffer = Buffer(9, priorities={"key": lambda rows, table: rows["x"]})
+    ids, keyed = buffer.extend({"x": torch.arange(4.0)}), buffer.table.keyed("key")
+    update = torch.compile(buffer.update_items, fullgraph=True, backend="aot_eager")
+    update(ids[:2], {"key": torch.tensor([70.0, 80.0])})
+    assert keyed.find([0.0, 70, 80, 3]).tolist() == [-1, 0, 1, 3]

@@ -129,7 +129,13 @@ def test_an_empty_buffer_keeps_its_seed(way):
 
 @every_way
 @pytest.mark.parametrize(
-    "sampler", [cases.mixed, rl.SamplerWithoutReplacement], ids=["mixed", "epochs"]
+    "sampler",
+    [
+        cases.mixed,
+        rl.SamplerWithoutReplacement,
+        lambda: rl.MixedSampler([rl.SamplerWithoutReplacement()]),
+    ],
+    ids=["mixed", "epochs", "mixed epochs"],
 )
 def test_a_copy_of_a_block_serves_another_buffer(way, sampler):
     def holding(sampler):

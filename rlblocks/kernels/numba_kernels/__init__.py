@@ -7,6 +7,7 @@ of its own is torch's.
 # ruff: noqa: F403
 # mypy: disable-error-code="assignment"
 from rlblocks.kernels.torch_kernels import *  # isort: skip
+from rlblocks.kernels.numba_kernels.alike import *
 from rlblocks.kernels.numba_kernels.drawing import *
 from rlblocks.kernels.numba_kernels.fused import *
 from rlblocks.kernels.numba_kernels.placing import *

@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.numba_kernels.outputs import FLOAT, INT, REAL, at, empty, lent
 from rlblocks.kernels.numba_loops import checks, common, randomness, sets, sums
 from rlblocks.kernels.numba_loops.pointers import Entries
-from rlblocks.kernels.structures import UNKNOWN, WELL_FORMED, HashChains, Ledger, SlotSet, SumTree
+from rlblocks.kernels.structures import UNKNOWN, WELL_FORMED, Ledger, SlotSet, SumTree
 
-_MOST_PAIRED = 256  # newcomers: for more, sorting is faster than comparing each pair
 _MOST_ONES = 2**16
 _ones = functools.lru_cache(8)(functools.partial(np.ones, dtype=FLOAT))
 _checks, _random, _sets, _sums = map(Entries, (checks, randomness, sets, sums))
@@ -127,38 +125,6 @@ def mix_in(ledger: Ledger, members: SlotSet, slots: Tensor, share: float) -> Ten
 def newest_in_ring(ledger: Ledger, members: SlotSet | None, ranks: Tensor) -> Tensor:
     out, set_at = empty(ranks.shape), 0 if members is None else members.address
     _sets.newest_in_ring(ledger.address, set_at, ranks.data_ptr(), out.data_ptr(), ranks.numel())
-    return out
-
-
-def new_chains(ledger: Ledger) -> HashChains | None:
-    return HashChains(ledger.capacity, ledger.device)
-
-
-def rehash(ledger: Ledger, chains: HashChains, slots: Tensor, column: Tensor) -> None:
-    _sets.rehash(ledger.address, chains.address, slots.data_ptr(), slots.numel(), column.data_ptr())
-
-
-def look_up(ledger: Ledger, chains: HashChains, column: Tensor, keys: Tensor) -> Tensor:
-    out, given = empty(keys.shape), (column.data_ptr(), keys.data_ptr())
-    _sets.look_up(ledger.address, chains.address, *given, out.data_ptr(), keys.numel())
-    return out
-
-
-def merge_alike(
-    ledger: Ledger,
-    column: Tensor,
-    twins: Tensor,
-    keys: Tensor,
-    own: Tensor | None,
-    mask: Tensor | None,
-    add: bool,
-) -> Tensor:
-    count = keys.numel()
-    if count > _MOST_PAIRED:
-        return torch_kernels.merge_alike(ledger, column, twins, keys, own, mask, add)
-    out = ledger.vouched["priorities"] = empty(count, REAL)
-    held, double = (column.data_ptr(), twins.data_ptr()), own is None or own.dtype is torch.float64
-    _sets.merge_alike(*held, keys.data_ptr(), at(own), double, add, out.data_ptr(), count)
     return out
 
 

@@ -4,6 +4,7 @@ import array
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,11 +109,21 @@ def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: boo
 _hash_factors = functools.lru_cache(8)(torch_kernels.hash_factors)
 
 
-def hash_rows(values: list[Tensor], count: int) -> Tensor:
-    widths = [value.nbytes // (count or 1) for value in values]
-    highest = [1 if value.dtype is torch.bool else 255 for value in values]  # any other is true too
-    factors, out = _hash_factors(sum(widths), "cpu"), empty(count, REAL)
-    spans = array.array("q", [*map(Tensor.data_ptr, values), *widths, *highest])
+def hashable(value: Any) -> bool:
+    return type(value) is np.ndarray and value.flags.c_contiguous
+
+
+def hash_rows(values: list[Any], count: int) -> Tensor:
+    words: list[int] = []
+    total = 0
+    for value in values:
+        width = value.nbytes // (count or 1)
+        if type(value) is np.ndarray:
+            words += _values.data_of(id(value)), width, value.dtype.kind == "b"
+        else:
+            words += value.data_ptr(), width, value.dtype is torch.bool
+        total += width
+    spans, factors, out = array.array("q", words), _hash_factors(total, "cpu"), empty(count, REAL)
     given = spans.buffer_info()[0], len(values), factors.data_ptr()
     row_loops.hash_rows(*given, out.data_ptr(), count)
     return out

@@ -26,7 +26,7 @@ from rlblocks.kernels.numba_loops.values import (
 from rlblocks.kernels.structures import FILLER, STEP
 
 LEDGER, LINKS, FORMS, STREAM_FORMS, NEWEST, LENGTHS, STREAM_COUNT = range(7)
-"""The table: addresses, of which `LINKS` and `NEWEST` may be 0, and a count."""
+"""The table: addresses, of which `LINKS`, `NEWEST` and `LENGTHS` may be 0, and a count."""
 TERMINATED, TRUNCATED, COLUMN_COUNT, FRAME_COUNT = range(7, 11)
 """The forms of the flags, or 0; and two counts."""
 ROOM, STREAMS, ENDS, ROLES, SOURCES, FOLLOWS, POSITIONS, SLOTS, IDS, TARGETS = range(11, 21)
@@ -57,7 +57,7 @@ def check(plan_at: int, values: int, single: bool, streams: int) -> int:
         stream = i64(plan[STREAMS])[i] = i64(i64(form_at)[SOURCE])[0 if one_stream else i]
         if not 0 <= stream < plan[STREAM_COUNT]:
             return 0
-    if not plan[LINKS]:
+    if not plan[LENGTHS]:
         return count
     for i in range(count):
         ended = False

@@ -40,6 +40,12 @@ def inner(function: Callable[..., Any]) -> Any:
     return register_jitable(error_model="numpy", no_cfunc_wrapper=True, no_rewrites=True)(function)
 
 
+def vectorised(function: Callable[..., Any]) -> Any:
+    """As `inner`, and a sum may be taken in any order."""
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
+    return register_jitable(fastmath={"reassoc", "contract"}, **options)(function)
+
+
 def threaded(function: Callable[..., Any]) -> Any:
     """As `compiled`, and other threads run meanwhile."""
     return compiled(function, nogil=True)

@@ -170,12 +170,15 @@ def combine(
 
 @compiled
 def hash_rows(spans_at: int, parts: int, factors_at: int, out_at: int, count: int) -> None:
-    """`spans_at` points to the parts' addresses, their bytes a row, and their highest bytes."""
+    """`spans_at` points to each part's address, its bytes a row, and whether it holds bools."""
     spans = i64(spans_at)
     for i in range(count):
         total, own_at = np.uint64(0), factors_at
-        for part in range(parts):
-            width, highest = spans[parts + part], spans[2 * parts + part]
+        for part in range(0, 3 * parts, 3):
+            width, highest = (
+                spans[part + 1],
+                1 if spans[part + 2] else 255,
+            )  # any byte but 0 is true
             row, factors = i8(spans[part] + i * width), i64(own_at)
             for k in range(width):
                 total += np.uint64(min(row[k] & 255, highest)) * np.uint64(factors[k])

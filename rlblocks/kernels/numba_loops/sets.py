@@ -12,10 +12,9 @@ from rlblocks.kernels.numba_loops.common import (
     ORIGIN,
     SIZE,
     counter,
-    real_at,
 )
 from rlblocks.kernels.numba_loops.pointers import compiled, copy, f64, i8, i64, inner, prefetch
-from rlblocks.kernels.numba_loops.randomness import claim, mix, shuffle, unit, wrapped
+from rlblocks.kernels.numba_loops.randomness import claim, shuffle, unit, wrapped
 from rlblocks.kernels.numba_loops.sums import find, total
 from rlblocks.kernels.structures import GOLDEN
 
@@ -147,78 +146,3 @@ def shuffled_members(
             out[found] = -1
     if not one:
         progress[0], progress[1], progress[2] = epoch, done, size
-
-
-# `chains_at` points to the addresses of the heads and the entries, and to a mask for the buckets.
-# An entry is the next one, and the one before it or else `-1 - bucket`; 0 stands for none.
-
-
-@inner
-def _bucket(chains_at: int, key: float) -> int:
-    bits = np.float64(key + 0.0).view(np.int64)
-    return (mix(mix(bits)) >> 20) & i64(chains_at)[2]
-
-
-@compiled
-def rehash(ledger_at: int, chains_at: int, slots_at: int, count: int, column_at: int) -> None:
-    heads, entries = i64(i64(chains_at)[0]), i64(i64(chains_at)[1])
-    for i in range(count):
-        slot = i64(slots_at)[i]
-        entry = slot + 1
-        later, earlier = entries[2 * entry], entries[2 * entry + 1]
-        if earlier:
-            entries[2 * later + 1], entries[2 * entry + 1] = earlier, 0
-            if earlier > 0:
-                entries[2 * earlier] = later
-            else:
-                heads[-1 - earlier] = later
-        if slot < i64(ledger_at)[CAPACITY] and i64(i64(ledger_at)[ARRIVALS])[slot] >= 0:
-            bucket = _bucket(chains_at, f64(column_at)[slot])
-            entries[2 * entry], entries[2 * entry + 1] = heads[bucket], -1 - bucket
-            entries[2 * heads[bucket] + 1], heads[bucket] = entry, entry
-
-
-@compiled
-def look_up(
-    ledger_at: int, chains_at: int, column_at: int, keys_at: int, out_at: int, count: int
-) -> None:
-    heads, entries = i64(i64(chains_at)[0]), i64(i64(chains_at)[1])
-    arrivals = i64(i64(ledger_at)[ARRIVALS])
-    for i in range(count):
-        key, found, newest = f64(keys_at)[i], -1, -1
-        entry = heads[_bucket(chains_at, key)]
-        while entry:
-            if f64(column_at)[entry - 1] == key and arrivals[entry - 1] > newest:
-                found, newest = entry - 1, arrivals[entry - 1]
-            entry = entries[2 * entry]
-        i64(out_at)[i] = found
-
-
-@compiled
-def merge_alike(
-    column_at: int,
-    twins_at: int,
-    keys_at: int,
-    own_at: int,
-    double: bool,
-    add: bool,
-    out_at: int,
-    count: int,
-) -> None:
-    keys = f64(keys_at)
-    for i in range(count):
-        merged = 0.0 if add else -math.inf
-        for k in range(count):
-            if keys[k] == keys[i]:
-                value = real_at(own_at, double, k) if own_at else 1.0
-                merged = merged + value if add else _higher(merged, value)
-        if i64(twins_at)[i] >= 0:
-            held = f64(column_at)[i64(twins_at)[i]]
-            merged = merged + held if add else _higher(merged, held)
-        f64(out_at)[i] = merged
-
-
-@inner
-def _higher(one: float, other: float) -> float:
-    """Keeps a NaN, so that it is refused."""
-    return other if other > one or other != other else one

@@ -10,7 +10,7 @@ from rlblocks.kernels.torch_kernels.checks import (
     vouch,
 )
 from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
-from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows
+from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows, hashable
 from rlblocks.kernels.torch_kernels.links import (
     compare_frames,
     insert_fillers,
@@ -36,6 +36,7 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
+from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity, rarity_with
 from rlblocks.kernels.torch_kernels.rows import (
     combine,
     gather_rows,
@@ -44,6 +45,7 @@ from rlblocks.kernels.torch_kernels.rows import (
     write_rows,
 )
 from rlblocks.kernels.torch_kernels.sets import (
+    combine_alike,
     look_up,
     mark_flagged,
     mark_held,

@@ -1,5 +1,7 @@
 """A hash of each row: the top of a sum of its bytes, each times a random number of 64 bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,13 @@ def hash_factors(count: int, device: torch.device | str) -> Tensor:
     return values
 
 
-def hash_rows(values: list[Tensor], count: int) -> Tensor:
-    """float64 `[count]`, of contiguous tensors `[count, ...]`."""
+def hashable(value: Any) -> bool:
+    """Whether `hash_rows` takes a field's value as the caller gave it."""
+    return False
+
+
+def hash_rows(values: list[Any], count: int) -> Tensor:
+    """float64 `[count]`, of contiguous tensors `[count, ...]` and what is `hashable`."""
     data = torch.cat([_bytes(value) for value in values], 1)
     factors = hash_factors(data.shape[1], data.device)
     parts = data.split(1 + _BYTES_AT_ONCE // (1 + data.shape[1]))

@@ -130,8 +130,14 @@ def new_chains(ledger: Ledger) -> HashChains | None:
     return None
 
 
-def rehash(ledger: Ledger, chains: HashChains | None, slots: Tensor, column: Tensor) -> None:
-    """Files `slots` under their values in `column`."""
+def rehash(
+    ledger: Ledger, chains: HashChains | None, slots: Tensor, column: Tensor, new: Tensor | None
+) -> None:
+    """Files `slots` under their values in `column`, after writing any `new` ones there."""
+    if new is not None:
+        put(column, slots, new)
+    if chains is not None:  # numba's, which files them all at its next look
+        chains.stale.fill_(1)
 
 
 def look_up(ledger: Ledger, chains: HashChains | None, column: Tensor, keys: Tensor) -> Tensor:
@@ -147,15 +153,24 @@ def look_up(ledger: Ledger, chains: HashChains | None, column: Tensor, keys: Ten
 
 def merge_alike(
     ledger: Ledger,
+    chains: HashChains | None,
+    held_keys: Tensor,
     column: Tensor,
-    twins: Tensor,
     keys: Tensor,
     own: Tensor | None,
     mask: Tensor | None,
     add: bool,
 ) -> Tensor:
     """For each newcomer, the sum or else the maximum of `own` (1 if `None`) over those with its
-    key, and of `column` at its slot in `twins` unless that is -1."""
+    key, and of `column` at the newest held row that has it in `held_keys`."""
+    twins = look_up(ledger, chains, held_keys, keys)
+    return combine_alike(column, twins, keys, own, mask, add)
+
+
+def combine_alike(
+    column: Tensor, twins: Tensor, keys: Tensor, own: Tensor | None, mask: Tensor | None, add: bool
+) -> Tensor:
+    """As `merge_alike`, given the held rows' slots or -1."""
     keys = keys if mask is None else keys.masked_fill(~mask, torch.inf)
     ordered, order = keys.sort(stable=True)
     last = take(order, torch.searchsorted(ordered, keys, right=True) - 1)

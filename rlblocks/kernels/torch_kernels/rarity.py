@@ -1,0 +1,114 @@
+"""How crowded a table is around some rows: exact twins, and neighbours in a sample."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.structures import PROBES, RADIUS, Compared, HashChains, Ledger
+from rlblocks.storage.indexing import take
+
+_PAIRS_AT_ONCE = 2**22
+
+
+def evenly_spaced(ledger: Ledger, offsets: Tensor, count: int) -> Tensor:
+    """int64 `[count]`: slots spread over the written ones, shifted by the first of `offsets`.
+
+    While fewer are written, the others follow. They last only until the next such call.
+    """
+    places = (ledger.ramp(count) + offsets[:1]) * _stride(ledger, count)
+    return places.long().clamp_(max=ledger.capacity - 1)
+
+
+def _stride(ledger: Ledger, count: int) -> Tensor:
+    return (ledger.size.double() / count).clamp_(min=1)
+
+
+def rarity(
+    ledger: Ledger,
+    chains: HashChains | None,
+    held_hashes: Tensor,
+    compared: Compared,
+    distance: Callable[[Tensor, Tensor], Tensor] | None,
+) -> Tensor:
+    """float64 `[n]`: `1 / ((1 + twins) * (1 + neighbours))`, both scaled to a full table.
+
+    `held_hashes` is by slot. A distance that is not finite gives NaN. Sums are float64 and the
+    result is rounded to float32, so that rows with equal distances tie in any order of summing.
+    """
+    _, hashes, mask, _, _, step = compared
+    held = held_hashes[:-1].masked_fill(ledger.arrivals[:-1] < 0, -1)
+    twins = _occurrences(hashes, held) - 1
+    if step:
+        twins += _occurrences(hashes, hashes if mask is None else hashes.masked_fill(~mask, -1))
+    return rarity_with(ledger, twins.clamp_(min=0), held_hashes, compared, distance)
+
+
+def rarity_with(
+    ledger: Ledger,
+    twins: Tensor,
+    held_hashes: Tensor,
+    compared: Compared,
+    distance: Callable[[Tensor, Tensor], Tensor] | None,
+) -> Tensor:
+    """As `rarity`, given how many twins each row has."""
+    vectors, hashes, mask, others, slots, step = compared
+    # How many rows each of the sample stands for.
+    counts = (take(ledger.arrivals, slots) >= 0) * _stride(ledger, len(slots))
+    their_hashes = take(held_hashes, slots)
+    if step:
+        real = torch.ones_like(hashes) if mask is None else mask
+        others = torch.cat([others, vectors[::step]])
+        their_hashes = torch.cat([their_hashes, hashes[::step]])
+        counts = torch.cat([counts, real[::step] * step])
+    near = _neighbours(vectors, hashes, others, their_hashes, counts, distance or _euclidean)
+    scale = ledger.capacity / (counts.sum() - 1).clamp_(min=1)
+    return ((1 + scale * twins) * (1 + scale * near)).reciprocal_().float().double()
+
+
+def _occurrences(hashes: Tensor, among: Tensor) -> Tensor:
+    """int64 `[n]`: how often each of `hashes` `[n]` is in `among`."""
+    ordered = hashes.sort().values
+    places = torch.searchsorted(ordered, among).clamp_(max=len(ordered) - 1)
+    found = (take(ordered, places) == among).long()
+    totals = torch.zeros_like(ordered, dtype=torch.int64).index_add_(0, places, found)
+    return take(totals, torch.searchsorted(ordered, hashes))
+
+
+def _neighbours(
+    vectors: Tensor,
+    hashes: Tensor,
+    others: Tensor,
+    their_hashes: Tensor,
+    counts: Tensor,
+    distance: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """`[n]`: how many rows lie near each vector, twins aside."""
+    empty, ends = counts == 0, counts.cumsum(0)
+    # One radius for all rows: a row's own would be larger in a rare region.
+    parts = torch.arange(0.5, PROBES, dtype=torch.float64, device=ends.device) / PROBES
+    probes = torch.searchsorted(ends, parts * ends[-1])
+    probed, chunk = take(others, probes), max(1, _PAIRS_AT_ONCE // len(others))
+    near, radius = [], None
+    for part, own in zip(vectors.split(chunk), hashes.split(chunk), strict=True):
+        # Empty slots may hold anything, NaN included.
+        distances = distance(torch.cat([probed, part]), others).double().masked_fill(empty, 0)
+        if radius is None:
+            mean = (distances[:PROBES] @ counts).sum() / (PROBES * ends[-1].clamp(min=1))
+            same = empty | (take(their_hashes, probes)[:, None] == their_hashes)
+            nearest = distances[:PROBES].masked_fill(same, torch.inf).amin(1)
+            radius = nearest.sort().values[PROBES // 2].clamp(RADIUS[0] * mean, RADIUS[1] * mean)
+            radius = radius.clamp_(min=1e-30)
+        # A soft edge: a row counts fully well inside the radius, and by half on it.
+        edge = distances[PROBES:].div_(radius).clamp_(max=1e9)
+        edge = edge.square_().square_().square_().square_().add_(1).reciprocal_()
+        near.append(edge.mul_(own[:, None] != their_hashes) @ counts)
+    return torch.cat(near)
+
+
+def _euclidean(vectors: Tensor, others: Tensor) -> Tensor:
+    # Centred, as the fast way to distances loses small ones far from the origin.
+    ours, theirs = vectors - vectors[:1], others - vectors[:1]
+    squares = (ours * ours).sum(1, keepdim=True) + (theirs * theirs).sum(1)
+    squares = squares.addmm_(ours, theirs.T, alpha=-2).clamp_(min=0)
+    return squares.double().sqrt_().float()  # as float32 roots are not rounded alike everywhere
