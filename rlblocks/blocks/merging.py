@@ -58,7 +58,7 @@ class HashPriority:
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
         key = self.key
         if isinstance(key, TimeFields):
-            held = list(rows)
+            held = set(rows)
             usual = (key.obs, "action", key.reward, key.next_obs, key.terminated, "discount")
             key = [name for name in usual if name in held] if key.obs in held else sorted(held)
         if not callable(key):

@@ -39,7 +39,7 @@ def draw(
     if not store.on_host:
         return _counted(store, slots, weights, known_slots == RIGHT, known_weights == RIGHT)
     if known_weights == UNKNOWN:
-        weights = kernels.copy_as_float(weights)
+        weights = kernels.copy_reals(weights, torch.float32)
     right = known_slots == known_weights == RIGHT
     if not right and (at := kernels.first_bad_draw(ledger, store.gate, slots, weights)) >= 0:
         if kernels.undrawable(ledger, store.gate, slots)[at]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from rlblocks.kernels.structures import Compared
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
@@ -68,38 +69,44 @@ def rarity(
         hashes = rows.arrivals.double()
     else:
         hashes = hash_fields(store, rows._source, twins.keys)
-    ours = rows[field] if isinstance(field, str) else {name: rows[name] for name in field}
-    vectors = _vectors(store, field, ours, embedding)
-    slots = kernels.evenly_spaced(ledger, rows.random(), min(max_compared, store.capacity))
-    theirs = steps.as_given(steps.read(kernels, slots, twins.keys)[0])
-    others: Any = theirs[field] if isinstance(field, str) else theirs
-    if vectors is not ours or embedding is not None:  # else they are vectors as they are stored
-        others = _vectors(store, field, others, embedding)
-    length = vectors.shape[1]
-    if vectors.shape[0] != rows.count or others.shape != (slots.shape[0], length):
-        raise ValueError(
-            f"an embedding must give each row a vector of one length; got {list(vectors.shape)} "
-            f"for {rows.count} rows and {list(others.shape)} for {slots.shape[0]}"
-        )
+    vectors = _vectors(store, rows, field, rows.count, embedding)
+    sampled = min(max_compared, store.capacity)
+    slots = places = kernels.evenly_spaced(ledger, rows.random(), sampled)
+    others = steps.storage.tensors.get(field) if isinstance(field, str) else None
+    if others is None or embedding is not None or not _are_vectors(others):
+        theirs = steps.as_given(steps.read(kernels, slots, twins.keys)[0])
+        others, places = _vectors(store, theirs, field, sampled, embedding), ledger.ramp(sampled)
+    if others.shape[1] != vectors.shape[1]:
+        lengths = f"{vectors.shape[1]} and {others.shape[1]}"
+        raise ValueError(f"an embedding must give each row a vector of one length, got {lengths}")
     step = 0 if rows.refreshing else -(-rows.count // max_compared)
-    compared = vectors, hashes, rows.mask, others, slots, step
-    distance = distance and _checked(distance)
+    compared = Compared(vectors, hashes, rows.mask, step, slots, others, places)
+    distance = None if distance is None else _checked(distance)
     found = kernels.rarity(ledger, twins.chains, twins.hashes, compared, distance)
     if store.on_host and kernels.first_outside(found, 0.0, 1.0) >= 0:
         raise ValueError(f"coverage needs finite distances, which {field!r} does not give")
     return found
 
 
-def _vectors(store: Store, field: Any, values: Any, embedding: Any) -> Tensor:
-    """Contiguous float32 `[n, d]`."""
+def _are_vectors(values: Tensor) -> bool:
+    return values.ndim == 2 and values.dtype is torch.float32
+
+
+def _vectors(
+    store: Store, rows: Mapping[str, Any], field: str | tuple[str, ...], count: int, embedding: Any
+) -> Tensor:
+    """Contiguous float32 `[count, d]`."""
+    values = rows[field] if isinstance(field, str) else {name: rows[name] for name in field}
     if embedding is not None:
         with torch.no_grad():
             values = embedding(values)
     leaves = [values] if isinstance(values, Tensor) else tree_leaves(values)
     if type(values) is not Tensor and not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(f"coverage compares numbers: give {field!r} an embedding")
-    parts, count = as_rows("an embedding", leaves, store.device)
-    if len(parts) == 1 and parts[0].ndim == 2 and parts[0].dtype is torch.float32:
+    parts, given = as_rows("an embedding", leaves, store.device)
+    if given != count:
+        raise ValueError(f"an embedding must have one value for each row, got {given} for {count}")
+    if len(parts) == 1 and _are_vectors(parts[0]):
         return parts[0]
     return torch.cat([part.reshape(count, -1).float() for part in parts], 1)
 

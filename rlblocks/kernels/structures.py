@@ -6,7 +6,7 @@ stale ids, so that shapes never depend on values.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -48,9 +48,17 @@ Marks = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 """For new rows: what each follows, its position, whether it ends an episode, and its role (all are
 steps if `None`). Last, where to keep the length of each stream's open episode, if anywhere."""
 
-Compared = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, int]
-"""Rows, as float32 vectors `[n, d]`, hashes and any mask; a sample of the table, as vectors
-`[m, d]` and slots; and every how many of the rows join that sample, or 0 if they are held."""
+
+class Compared(NamedTuple):
+    """Some rows, and a sample of the table to compare them with."""
+
+    vectors: Tensor  # float32 `[n, d]`
+    hashes: Tensor
+    mask: Tensor | None
+    step: int  # every how many of the rows join the sample; 0 if they are held
+    slots: Tensor  # the sample's
+    others: Tensor  # float32 `[any, d]`, which has the sample's vectors at `places`
+    places: Tensor
 
 
 def wrap(value: int) -> int:

@@ -95,7 +95,8 @@ class Rows(Mapping[str, Any]):
         if name in source.fields:
             value = source.tensor(name)
         elif name in self._priorities:
-            return self._priorities[name].clone()
+            given = self._priorities[name]
+            return self._store.kernels.copy_reals(given, given.dtype)
         elif name in self._store.columns:
             raise ValueError(
                 f"the column {name!r} is not assigned yet: an assigner sees the columns that "

@@ -85,7 +85,7 @@ def test_a_distance_that_is_not_finite_is_refused(kit, bad):
 @pytest.mark.parametrize(
     ("embedding", "error", "message"),
     [
-        (lambda obs: obs[:1], ValueError, "a vector of one length"),
+        (lambda obs: obs[:1], ValueError, "one value for each row, got 1 for 3"),
         (lambda obs: obs[:, None].expand(-1, len(obs)), ValueError, "a vector of one length"),
         (lambda obs: obs.sum(), ValueError, "one value for each row"),
         (lambda obs: "text", TypeError, "compares numbers"),

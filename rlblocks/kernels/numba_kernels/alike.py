@@ -68,7 +68,7 @@ def rarity(
     compared: Compared,
     distance: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
-    vectors, hashes, _, others, slots, step = compared
+    vectors, hashes, _, step, slots, others, places = compared
     (count, length), sampled = vectors.shape, slots.numel()
     if count > _MOST_PAIRED:
         return torch_kernels.rarity(ledger, chains, held_hashes, compared, distance)
@@ -78,7 +78,7 @@ def rarity(
         return torch_kernels.rarity_with(ledger, out, held_hashes, compared, distance)
     ledger.vouched["priorities"] = out
     work = ledger.reused["sample", ((length + 5) * (count + sampled) + PROBES + 1) // 2]
-    rows = vectors.data_ptr(), hashes.data_ptr(), count
-    sample = others.data_ptr(), slots.data_ptr(), sampled, step
+    rows = vectors.data_ptr(), hashes.data_ptr(), count, step
+    sample = slots.data_ptr(), others.data_ptr(), 4 * others.stride(0), places.data_ptr(), sampled
     _rarity.rarity(*held, *rows, *sample, length, work[1], out.data_ptr())
     return out

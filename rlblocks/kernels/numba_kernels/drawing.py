@@ -46,10 +46,14 @@ def first_bad_draw(ledger: Ledger, drawable: Tensor | None, slots: Tensor, weigh
     )
 
 
-def copy_as_float(values: Tensor) -> Tensor:
-    count = values.numel()
-    out = empty(count, FLOAT)
-    _checks.copy_as_float(values.data_ptr(), values.dtype is torch.float64, out.data_ptr(), count)
+def copy_reals(values: Tensor, dtype: torch.dtype) -> Tensor:
+    count, was_double, double = (
+        values.numel(),
+        values.dtype is torch.float64,
+        dtype is torch.float64,
+    )
+    out = empty(count, REAL if double else FLOAT)
+    _checks.copy_reals(values.data_ptr(), was_double, out.data_ptr(), double, count)
     return out
 
 

@@ -129,8 +129,9 @@ def fair_drops(ledger: Ledger, counts: Tensor, values: Tensor, groups: Tensor) -
 
 def advance(ledger: Ledger, recent: Recent, slots: Tensor) -> Tensor:
     count = slots.numel()
-    out, state = empty(3 * count), (recent.count, at(recent.slots), at(recent.flags))
-    _groups.advance(ledger.address, *state, slots.data_ptr(), out.data_ptr(), count)
+    out, out_at = ledger.reused["advanced", 3 * count]
+    state = recent.count, recent.slots.data_ptr(), recent.flags.data_ptr()
+    _groups.advance(ledger.address, *state, slots.data_ptr(), out_at, count)
     return out
 
 

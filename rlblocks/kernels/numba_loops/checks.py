@@ -1,7 +1,7 @@
 """Checks of what blocks return. A check gives the position of the first bad value, or -1."""
 
 from rlblocks.kernels.numba_loops.common import SIZE, counter, real_at
-from rlblocks.kernels.numba_loops.pointers import compiled, f32, i8, i64
+from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i8, i64
 from rlblocks.kernels.structures import MOST_WEIGHT
 
 
@@ -37,6 +37,9 @@ def first_bad_draw(
 
 
 @compiled
-def copy_as_float(values_at: int, double: bool, out_at: int, count: int) -> None:
+def copy_reals(values_at: int, was_double: bool, out_at: int, double: bool, count: int) -> None:
     for i in range(count):
-        f32(out_at)[i] = real_at(values_at, double, i)
+        if double:
+            f64(out_at)[i] = real_at(values_at, was_double, i)
+        else:
+            f32(out_at)[i] = real_at(values_at, was_double, i)

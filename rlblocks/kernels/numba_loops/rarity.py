@@ -10,9 +10,19 @@ import numpy as np
 
 from rlblocks.kernels.numba_loops.chains import rows_with
 from rlblocks.kernels.numba_loops.common import ARRIVALS, CAPACITY, SIZE, counter
-from rlblocks.kernels.numba_loops.pointers import compiled, f32, f64, i32, i64, inner, vectorised
+from rlblocks.kernels.numba_loops.pointers import (
+    compiled,
+    f32,
+    f64,
+    i32,
+    i64,
+    inner,
+    prefetch,
+    vectorised,
+)
 from rlblocks.kernels.structures import PROBES, RADIUS
 
+_AHEAD = 24  # rows to prefetch
 _INFINITY_BITS = np.float32(np.inf).view(np.int32)
 
 
@@ -131,10 +141,12 @@ def rarity(
     vectors_at: int,
     hashes_at: int,
     count: int,
-    others_at: int,
-    slots_at: int,
-    sampled: int,
     step: int,
+    slots_at: int,
+    others_at: int,
+    others_stride: int,
+    places_at: int,
+    sampled: int,
     length: int,
     work_at: int,
     out_at: int,
@@ -149,12 +161,17 @@ def rarity(
     rest_at, stride = sample_at + 4 * length * size, max(counter(ledger_at, SIZE) / sampled, 1.0)
     at, total = 0, 0.0
     for i in range(sampled + joining):
+        if i + _AHEAD < sampled:
+            prefetch(held_hashes_at + 8 * slots[i + _AHEAD])
+            later_at = others_at + others_stride * i64(places_at)[i + _AHEAD]
+            prefetch(later_at)
+            prefetch(later_at + 4 * length - 1)
         if i >= sampled:
             row = (i - sampled) * step
             vector, own, stands_for = f32(vectors_at + 4 * length * row), hashes[row], float(step)
         elif arrivals[slots[i]] >= 0:
-            vector, own = f32(others_at + 4 * length * i), f64(held_hashes_at)[slots[i]]
-            stands_for = stride
+            vector = f32(others_at + others_stride * i64(places_at)[i])
+            own, stands_for = f64(held_hashes_at)[slots[i]], stride
         else:
             continue
         f64(their_hashes_at)[at], f64(counts_at)[at] = own, stands_for

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from rlblocks.kernels.torch_kernels.checks import (
-    copy_as_float,
+    copy_reals,
     first_bad_draw,
     first_outside,
     trust,

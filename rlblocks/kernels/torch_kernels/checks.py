@@ -53,6 +53,6 @@ def first_bad_draw(ledger: Ledger, drawable: Tensor | None, slots: Tensor, weigh
     return int(bad.argmax()) if bad.any() else first_outside(weights, 0.0, MOST_WEIGHT)
 
 
-def copy_as_float(values: Tensor) -> Tensor:
-    """float32, of float32 or float64 values."""
-    return values.to(torch.float32, copy=True)
+def copy_reals(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of `values` `[n]` as `dtype`. Each is float32 or float64."""
+    return values.to(dtype, copy=True)

@@ -9,7 +9,10 @@ from rlblocks.storage.indexing import lexical_order, put, take
 
 
 def advance(ledger: Ledger, recent: Recent, slots: Tensor) -> Tensor:
-    """Takes in written or emptied slots. Returns them, and those that are no longer the newest."""
+    """Takes in written or emptied slots. Returns them, and those that are no longer the newest.
+
+    The result lasts only until the next such call.
+    """
     oldest, arrivals = (ledger.arrived - recent.count).clamp(min=0), take(ledger.arrivals, slots)
     passed = (ledger.arrived - 1 - ledger.ramp(min(slots.shape[0], recent.count))) % recent.count
     new = (arrivals >= oldest) & (slots < ledger.capacity)

@@ -36,10 +36,10 @@ def rarity(
     `held_hashes` is by slot. A distance that is not finite gives NaN. Sums are float64 and the
     result is rounded to float32, so that rows with equal distances tie in any order of summing.
     """
-    _, hashes, mask, _, _, step = compared
+    hashes, mask = compared.hashes, compared.mask
     held = held_hashes[:-1].masked_fill(ledger.arrivals[:-1] < 0, -1)
     twins = _occurrences(hashes, held) - 1
-    if step:
+    if compared.step:
         twins += _occurrences(hashes, hashes if mask is None else hashes.masked_fill(~mask, -1))
     return rarity_with(ledger, twins.clamp_(min=0), held_hashes, compared, distance)
 
@@ -52,10 +52,10 @@ def rarity_with(
     distance: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
     """As `rarity`, given how many twins each row has."""
-    vectors, hashes, mask, others, slots, step = compared
+    vectors, hashes, mask, step, slots, others, places = compared
     # How many rows each of the sample stands for.
     counts = (take(ledger.arrivals, slots) >= 0) * _stride(ledger, len(slots))
-    their_hashes = take(held_hashes, slots)
+    others, their_hashes = take(others, places), take(held_hashes, slots)
     if step:
         real = torch.ones_like(hashes) if mask is None else mask
         others = torch.cat([others, vectors[::step]])
