@@ -3,6 +3,7 @@ again. Whatever comes in, the outcome must be that of the torch back end, which 
 
 import enum
 import pickle
+import sys
 import warnings
 
 import numpy as np
@@ -155,6 +156,31 @@ def test_what_a_block_keeps_never_changes(keep):
         buffer.extend({"x": np.arange(2)})
         buffer.update_items(buffer.sample(3).ids, {"p": torch.full((3,), 2.0 + time)})
     assert len(kept) == 18 and all(held.tolist() == values for held, values in kept)
+
+
+def test_a_draw_that_another_overtakes_at_any_point_gets_its_own_tensor():
+    """As two threads may, which read `buffer.table` without the lock."""
+    buffer, overtaken = presets.fifo(9, backend="numba"), 0
+    table = buffer.table
+
+    def trace(frame, event, argument):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(countdown, None) == 0:
+            others.append(table.ring_slots(3))
+        return trace
+
+    for point in range(200):
+        countdown, others, earlier = iter(range(point, -1, -1)), [], sys.gettrace()
+        buffer.extend({"x": np.arange(3)})  # which leaves a tensor to use again
+        sys.settrace(trace)
+        try:
+            own = table.ring_slots(3)
+        finally:
+            sys.settrace(earlier)
+        assert all(other.data_ptr() != own.data_ptr() for other in others)
+        overtaken += len(others)
+        del own
+    assert 20 < overtaken < 200  # so every point was tried
 
 
 def test_a_block_that_reshapes_its_slots_gets_whole_ones_next_time():
