@@ -208,7 +208,7 @@ def compared(experiment: Experiment) -> list[Method]:
 
 def _identity(task: Task) -> dict[str, Any]:
     shown = {key: getattr(task, key) for key in ("options", "max_steps", "solved_at")}
-    shown |= {key: getattr(task, key) for key in ("drift", "view") if getattr(task, key)}
+    shown |= {key: getattr(task, key) for key in ("drift", "view", "planes") if getattr(task, key)}
     shown |= {} if task.train else {"train": False}
     return fingerprint({"name": task.label, "env": task.source, **shown})
 

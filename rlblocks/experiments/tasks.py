@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlblocks.experiments.grid_view import VIEWS, GridView
@@ -35,6 +36,8 @@ class Task:
             episode. Evaluation uses the last values.
         train: If false, the task is only evaluated, and needs no `steps`.
         view: For MiniGrid, "navigation" or "objects". Default: the first that shows the grid.
+        planes: Pads the last axis of observations with zeros, to this length. Default: for grids
+            of flags `[height, width, planes]`, as MinAtar has, the most that any task has.
     """
 
     env: str | Callable[..., gym.Env]
@@ -46,6 +49,7 @@ class Task:
     drift: Mapping[str, Sequence[float]] = attrs.field(factory=dict, kw_only=True)
     train: bool = attrs.field(default=True, kw_only=True)
     view: str | None = attrs.field(default=None, kw_only=True)
+    planes: int | None = count_field(default=None, kw_only=True)
     # Resolved here, because a worker process does not see what this one has registered.
     source: EnvSpec | Callable[..., gym.Env] = attrs.field(init=False, repr=False, eq=False)
 
@@ -96,12 +100,29 @@ class Task:
         if _is_raw_minigrid(env):
             world: Any = env.unwrapped
             world.max_steps = max_steps or world.max_steps
-            return GridView(env, self.view)
+            return self._padded(GridView(env, self.view))
         if self.view is not None:
             raise ValueError(f"{self.label}: view is for MiniGrid without wrappers of your own")
         if not isinstance(env.observation_space, gym.spaces.Box):
             env = gym.wrappers.FlattenObservation(env)
-        return gym.wrappers.TimeLimit(env, max_steps or _FALLBACK_MAX_STEPS)
+        return gym.wrappers.TimeLimit(self._padded(env), max_steps or _FALLBACK_MAX_STEPS)
+
+    def _padded(self, env: gym.Env) -> gym.Env:
+        if self.planes is None:
+            return env
+        space: Any = env.observation_space
+        if not space.shape or space.shape[-1] > self.planes:
+            raise ValueError(
+                f"{self.label}: observations of shape {space.shape} cannot be padded to "
+                f"planes = {self.planes}"
+            )
+        zeros = np.zeros((*space.shape[:-1], self.planes - space.shape[-1]), space.dtype)
+
+        def pad(values: Any) -> np.ndarray:
+            return np.concatenate([values, zeros], -1)
+
+        padded = gym.spaces.Box(pad(space.low), pad(space.high), dtype=space.dtype)
+        return gym.wrappers.TransformObservation(env, pad, padded)
 
     def _make_raw(self, options: dict[str, Any]) -> gym.Env:
         creator: Any = self.source
@@ -131,17 +152,25 @@ class Task:
 
 
 def with_common_view(tasks: Sequence[Task]) -> list[Task]:
-    """If one MiniGrid task needs the view of objects, all get it, as one agent plays them."""
-    views = []
+    """Gives the tasks one shape of observation where that is plain, as one agent plays them.
+
+    If one MiniGrid task needs the view of objects, all get it. Grids of flags get the most planes.
+    """
+    views, planes = [], []
     for task in tasks:
         with task.make() as env:
+            space: Any = env.observation_space
             views.append(env.view if isinstance(env, GridView) else None)
-    return [
-        attrs.evolve(task, view="objects")
-        if "objects" in views and view and not task.view
-        else task
-        for task, view in zip(tasks, views, strict=True)
-    ]
+            is_grid = space.dtype == bool and len(space.shape) == 3 and not views[-1]
+            planes.append(space.shape[-1] if is_grid else 0)
+    common = []
+    for task, view, own in zip(tasks, views, planes, strict=True):
+        if "objects" in views and view and not task.view:
+            task = attrs.evolve(task, view="objects")
+        if 0 < own < max(planes) and not task.planes:
+            task = attrs.evolve(task, planes=max(planes))
+        common.append(task)
+    return common
 
 
 def _resolve(env: Any) -> EnvSpec | Callable[..., gym.Env]:
@@ -156,6 +185,8 @@ def _resolve(env: Any) -> EnvSpec | Callable[..., gym.Env]:
             return import_callable(env)
     if name not in gym.registry and name.lower().startswith("mini"):
         import_extra("minigrid", "experiments")
+    if name.lower().startswith("minatar") and "MinAtar/Breakout-v0" not in gym.registry:
+        import_extra("minatar.gym", "minatar").register_envs()
     if name not in gym.registry:
         raise unknown("environment", name, gym.registry)
     return gym.registry[name]

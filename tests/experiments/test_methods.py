@@ -186,6 +186,15 @@ def test_doors_and_plain_grids_share_a_curriculum():
     assert {row["obs"].shape for row in told["row"]} == {(7, 7, 16)}
 
 
+def test_minatars_games_share_a_curriculum():
+    pytest.importorskip("minatar")
+    tasks = [Task(f"MinAtar/{name}-v0", 9, max_steps=5) for name in ("Breakout", "Seaquest")]
+    told, _ = spied(tasks=tasks, evaluation_episodes=1, curve_episodes=1, score="return")
+    assert {row["obs"].shape for row in told["row"]} == {(10, 10, 10)}
+    used = [np.any([r["obs"] for r in told["row"] if r["task"] == k], (0, 1, 2)) for k in (0, 1)]
+    assert used[0].tolist() == [True] * 4 + [False] * 6 and used[1][4:].any()
+
+
 def test_several_capacities(tmp_path):
     changes = {"buffers": ["fifo", "reservoir", "unlimited"], "agent": AlwaysFirst}
     first = quietly(tiny(capacity=[5], forward_transfer=True, **changes), tmp_path)

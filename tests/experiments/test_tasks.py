@@ -58,6 +58,14 @@ def test_the_view_of_objects_follows_a_key_through_a_door():
     assert {(3, "key"), (2, "locked"), (2, "open"), (2, "closed")} <= seen
 
 
+def test_planes_are_padded_and_never_cut():
+    padded, plain = (Task("CartPole-v1", 1, planes=planes).make() for planes in (6, None))
+    obs = padded.reset(seed=0)[0]
+    assert obs in padded.observation_space and obs.tolist() == [*plain.reset(seed=0)[0], 0, 0]
+    with pytest.raises(ValueError, match=r"shape \(4,\) cannot be padded to planes = 3"):
+        Task("CartPole-v1", 1, planes=3).make()
+
+
 def test_the_view_for_navigation_refuses_a_door():
     with pytest.raises(ValueError, match='view = "objects"'):
         Task("MiniGrid-DoorKey-5x5-v0", 1, view="navigation").make().reset(seed=0)
