@@ -288,8 +288,9 @@ class TableView:
         the usual distance from a row to the nearest different one, but that radius is kept between
         a tenth and three tenths of the mean distance.
 
-        Takes a pass without numba, and for more than 256 rows. Raises `TypeError` for objects that
-        have no embedding, and on the CPU `ValueError` for a distance that is not finite.
+        Takes a pass without numba, for more than 256 rows, and for a row with many twins. The first
+        call builds its index. Raises `TypeError` for objects that have no embedding, and on the CPU
+        `ValueError` for a distance that is not finite.
 
         Args:
             field: What is compared: a name, or several. Nested fields are flattened and joined.
@@ -297,7 +298,7 @@ class TableView:
             embedding: Maps the field's values `[n, ...]`, or a dict of several, to `[n, d]`.
             distance: Maps vectors `[n, d]` and `[m, d]` to distances `[n, m]`; else Euclidean.
         """
-        if rows._store is not self._store:
+        if not isinstance(rows, Rows) or rows._store is not self._store:
             raise ValueError("rarity takes the rows that this table has asked a block about")
         field = field if isinstance(field, str) else field_names("field", field)
         if not field:

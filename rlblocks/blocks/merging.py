@@ -5,7 +5,7 @@ over from a row's twin, `MergeAlike` puts the row in its twin's place, and `Coun
 the counts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -55,22 +55,22 @@ class HashPriority:
         """What it reads, so that rows without it are refused at once."""
         return self.key if isinstance(self.key, tuple) else ()
 
-    def __call__(self, rows: Rows, table: TableView) -> Tensor:
+    def __call__(self, rows: Mapping[str, Any], table: TableView) -> Tensor:
         key = self.key
         if isinstance(key, TimeFields):
             held = set(rows)
             usual = (key.obs, "action", key.reward, key.next_obs, key.terminated, "discount")
             key = [name for name in usual if name in held] if key.obs in held else sorted(held)
-        if not callable(key):
+        if type(rows) is Rows and not callable(key):
             return rows.hashes(*key)
         with torch.no_grad():
-            values = key(rows)
+            values = key(rows) if callable(key) else [rows[name] for name in key]
         values = list(values) if isinstance(values, list | tuple) else [values]
         if not _TENSORS.issuperset(map(type, values)):  # in one order, however given
             found = sorted(tree_flatten_with_path(values)[0], key=lambda pair: str(pair[0]))
             values = [_tensor(leaf, table.device) for _, leaf in found]
         hashes = table.hashes(*values)
-        if rows.count != hashes.shape[0]:
+        if getattr(rows, "count", None) not in (None, hashes.shape[0]):
             shapes = [list(value.shape) for value in values]
             raise ValueError(f"a key must have one value for each row, got shapes {shapes}")
         return hashes

@@ -102,8 +102,8 @@ class MixedSampler:
 
     def __copy__(self) -> Self:
         """With copies of the samplers, so that it can serve another buffer."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), samplers=tuple(map(copy.copy, self.samplers)))
+        twin, copies = object.__new__(type(self)), {id(s): copy.copy(s) for s in self.samplers}
+        vars(twin).update(vars(self), samplers=tuple(copies[id(s)] for s in self.samplers))
         if "on_change" in vars(self):
             twin.on_change = twin._tell_samplers
         return twin

@@ -121,8 +121,7 @@ class Engine:
         if store.changes is not None:
             self.listeners.tell(store, self.view)
         if type(fused) is FusedJoin:
-            counts = fused.receive(data, single, streams)
-            if counts is None or store.schema is None:
+            if store.schema is None or not (counts := fused.receive(data, single, streams)):
                 return DECLINED
             return self._offer(store.schema, eviction, fused.join, counts, single)
         bound, draws = store.id_bound, store.draws.item()

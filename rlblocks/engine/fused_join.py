@@ -61,8 +61,7 @@ class FusedJoin:
     def receive(self, data: dict[Any, Any], single: bool, streams: Any) -> tuple[int, int] | None:
         """Takes steps in, which changes nothing that waits; `None` if they need `Staged.join`."""
         waiting = self._joiner.waiting
-        if waiting is None or self._store.schema is None:
-            return None
+        assert waiting is not None
         if self._steps is not waiting.steps or self._arrays is not self._streams.arrays:
             self._renew()
         plan = self._plan

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rlblocks.checks import not_among, one_of
 from rlblocks.engine.writing import assign
-from rlblocks.indexes.groups import Membership
 from rlblocks.kernels.structures import FILLER, REMOVED
 from rlblocks.storage.fields import cast
 from rlblocks.storage.indexing import put, take
@@ -171,7 +170,7 @@ def _plan_field(
     store: Store, key: Key, slots: Tensor, value: Any, fixed: Collection[str], reduce: str | None
 ) -> tuple[Tensor, Any]:
     storage = store.steps.storage
-    grouped = [index.field for index in store.indexes.values() if type(index) is Membership]
+    grouped = [getattr(index, "fixed_field", None) for index in store.indexes.values()]
     if root(key) in fixed or root(key) in grouped:
         raise ValueError(
             f"field {label(key)} cannot be updated: the buffer's episodes or tasks are built on it"
@@ -205,13 +204,9 @@ def _write(
 ) -> None:
     for key, (slots, values) in fields.items():
         put(store.steps.storage[key], slots, values)
-        for index in store.indexes.values():
-            if root(key) in index.reads:
-                index.update(store, slots, False)
+        store.revalue(root(key), slots)
     for column, slots, values in priorities:
         store.kernels.set_priorities(
             store.ledger, column.values, column.highest, slots, values, False
         )
-        for index in store.indexes.values():
-            if column.name in index.reads:
-                index.update(store, slots, False)
+        store.revalue(column.name, slots)

@@ -36,6 +36,7 @@ class Membership:
     def __init__(self, store: Store, field: str, limit: int, drawable: bool) -> None:
         self.reads = frozenset([field])
         self.field, self.limit, self._drawable = field, limit, drawable
+        self.fixed_field = field  # as an update could bring more values than there is room for
         # A table that small never holds too many values, but a call may bring as many again.
         self.room = 2 * store.capacity if store.capacity <= limit else limit
         require_room(256 * limit, store.device)

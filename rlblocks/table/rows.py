@@ -1,14 +1,15 @@
 """The rows that an assigner or an eviction policy is asked about."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import as_rows
-from rlblocks.storage.nesting import Key, keys_under, label, names, nest, path
+from rlblocks.storage.nesting import Key, flatten, keys_under, label, names, nest, path
 from rlblocks.table.store import Store
 
 
@@ -77,16 +78,21 @@ class Rows(Mapping[str, Any]):
         return store.kernels.vouch(store.ledger, "priorities", numbers)
 
     def hashes(self, *names: str) -> Tensor:
-        """float64 `[count]`: what `table.hashes` gives for these fields, nested or not.
+        """float64 `[count]`: what `table.hashes` gives for these fields, nested or not, or columns.
 
         Raises `TypeError` for a field of objects.
         """
-        source = self._source
-        if not names:
-            raise ValueError("hashes needs the name of a field")
-        if not all(map(source.fields.__contains__, names)):
-            return hash_fields(self._store, source, _leaves(names, source.fields))
-        return hash_fields(self._store, source, names)
+        store, source = self._store, self._source
+        if {*map(type, names)} != {str}:
+            raise TypeError(f"hashes takes one or more names, got {names!r}")
+        if all(map(source.fields.__contains__, names)):
+            return hash_fields(store, source, names)
+        values: dict[Key, Any] = {}
+        for name in names:  # with its leaves in one order, however the first row was nested
+            leaves = flatten({name: self[name]}, lambda *_: False)
+            values |= sorted(leaves.items(), key=lambda leaf: [*map(repr, path(leaf[0]))])
+        fields = {key: Field.of(value) for key, value in values.items()}
+        return hash_fields(store, Incoming(values, fields, self.count, store.device), [*values])
 
     def __getitem__(self, name: str) -> Any:
         source = self._source
@@ -117,11 +123,6 @@ class Rows(Mapping[str, Any]):
         return len(names(self._source.fields))
 
 
-def _leaves(fields: Iterable[str], keys: Iterable[Key]) -> list[Key]:
-    """In one order, however the first row was nested."""
-    return [key for name in fields for key in sorted(keys_under(name, keys), key=path)]
-
-
 def hash_fields(store: Store, rows: Incoming | HeldRows, keys: Sequence[Key]) -> Tensor:
     kernels, parts = store.kernels, []
     for key in keys:
@@ -131,7 +132,7 @@ def hash_fields(store: Store, rows: Incoming | HeldRows, keys: Sequence[Key]) ->
                 "key that makes them"
             )
         value = rows.values.get(key)
-        if not kernels.hashable(value):
+        if not kernels.hashes_in_place(value):
             value = as_rows("a key", (rows.tensor(key),), store.device)[0][0]
         parts.append(value)
     return kernels.vouch(store.ledger, "priorities", kernels.hash_rows(parts, rows.count))

@@ -238,6 +238,12 @@ class Store:
         if self.changes is not None:
             self.changes.append(slots)
 
+    def revalue(self, name: str, slots: Tensor) -> None:
+        """After a column or field was written at `slots`."""
+        for index in self.indexes.values():
+            if name in index.reads:
+                index.update(self, slots, False)
+
     def fill(self, index: Index) -> None:
         index.clear()
         for slots in self._written_slots():

@@ -98,6 +98,7 @@ def end_newest(
         if in_slice:
             flags, target = {name: flag[:, -1] for name, flag in flags.items()}, target[:, -1]
         put(target, slots, as_truncated(time, flags))
+        store.revalue(time.truncated, slots)
     if store.links is None:
         return None
     store.links.ended.index_fill_(0, slots, True)

@@ -67,7 +67,8 @@ class Staged:
         self.waiting: Waiting | None = None
         self.carries = not store.on_host  # whether a waiting step may carry a priority
         self.flags: list[str] = []
-        self.last_flags, self.windows_at_once = True, 0
+        self.last_flags = True  # whether a row has its last step's flags, which a cut then sets
+        self.windows_at_once = 0
         self.checks_rewards = bool(store.columns and self.reach.after)
 
     def prepare(self, fields: Mapping[Key, Field], sample: Incoming | None) -> Steps:

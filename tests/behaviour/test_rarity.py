@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Buffer, CoveragePriority, FrameStack
+from rlblocks import Buffer, CoveragePriority, FrameStack, HashPriority
 
 
 def by_definition(new, held, capacity):
@@ -61,6 +61,22 @@ def test_a_sample_gives_the_same_scores_on_every_back_end(kit, count):
         for buffer in buffers:
             buffer.extend(rows)
     np.testing.assert_allclose(buffers[0].held("c"), buffers[1].contents().c, rtol=1e-3)
+
+
+def test_many_twins_are_all_counted_and_removed_ones_are_not(kit):
+    buffer = kit.preset("coverage", 100)
+    buffer.remove(buffer.extend({"obs": np.arange(90.0) // 60 * 100})[:10])
+    buffer.refresh("coverage")
+    twins = np.repeat([49, 29], [50, 30])
+    np.testing.assert_allclose(buffer.held("coverage"), 1 / (1 + twins * 100 / 79), rtol=1e-4)
+
+
+def test_a_row_that_a_cut_changes_is_no_longer_a_twin(kit):
+    buffer = kit.preset("coverage", 5, ["obs", "truncated"])
+    buffer.extend({"obs": np.zeros(5), "truncated": np.zeros(5, bool)})
+    buffer.end_episode()
+    buffer.refresh("coverage")
+    np.testing.assert_allclose(buffer.held("coverage"), [1 / (1 + 3 * 5 / 4)] * 4 + [1], rtol=1e-4)
 
 
 def test_frames_that_are_stored_once_find_their_twins(kit):
@@ -130,3 +146,16 @@ def test_rows_hash_as_their_tensors_do_however_they_are_laid_out(kit, single):
             buffer.extend(rows)
     buffer.refresh("difference", buffer.contents().ids[:1])
     assert set(buffer.held("difference")) == {0}
+
+
+@pytest.mark.parametrize("names", [("bin",), ("obs", "bin"), ("parts",), ("odd", "obs")])
+def test_a_hash_is_the_same_of_rows_and_of_a_mapping(kit, names):
+    def difference(rows, table):
+        block = HashPriority(names)
+        return block(rows, table) - block({name: rows[name] for name in names}, table)
+
+    priorities = {"bin": lambda rows, table: rows["obs"].round(), "difference": difference}
+    buffer, obs = kit.buffer(9, priorities=priorities), np.arange(3) / 2
+    odd = {"a": obs, "a b": obs + 1}
+    buffer.extend({"obs": obs, "parts": tuple(obs + k for k in range(12)), "odd": odd})
+    assert buffer.held("difference") == [0, 0, 0]

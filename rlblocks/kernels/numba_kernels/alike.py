@@ -75,7 +75,7 @@ def rarity(
     out, held = empty(count, REAL), (ledger.address, chains.address, held_hashes.data_ptr())
     if distance is not None or length > _LONGEST:
         _rarity.count_twins(*held, hashes.data_ptr(), count, step > 0, out.data_ptr())
-        return torch_kernels.rarity_with(ledger, out, held_hashes, compared, distance)
+        return torch_kernels.rarity_given_twins(ledger, out, held_hashes, compared, distance)
     ledger.vouched["priorities"] = out
     work = ledger.reused["sample", ((length + 5) * (count + sampled) + PROBES + 1) // 2]
     rows = vectors.data_ptr(), hashes.data_ptr(), count, step

@@ -109,7 +109,7 @@ def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: boo
 _hash_factors = functools.lru_cache(8)(torch_kernels.hash_factors)
 
 
-def hashable(value: Any) -> bool:
+def hashes_in_place(value: Any) -> bool:
     return type(value) is np.ndarray and value.flags.c_contiguous
 
 

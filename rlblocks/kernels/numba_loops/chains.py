@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.common import ARRIVALS, CAPACITY, real_at
+from rlblocks.kernels.numba_loops.common import ARRIVALS, CAPACITY, SIZE, counter, real_at
 from rlblocks.kernels.numba_loops.pointers import compiled, f64, i64, inner
 from rlblocks.kernels.numba_loops.randomness import mix
 
 HEADS, ENTRIES, STALE, MASK = range(4)
+_SLOTS_A_HOP = 256  # that are read in the time of one cache miss
 
 
 @inner
@@ -48,21 +49,41 @@ def rehash(
 
 
 @inner
-def rows_with(ledger_at: int, chains_at: int, column_at: int, key: float) -> tuple[int, int]:
-    """The slot of the newest row with a key, or -1; and how many rows have it."""
-    chains, arrivals = i64(chains_at), i64(i64(ledger_at)[ARRIVALS])
+def _first_entry(ledger_at: int, chains_at: int, column_at: int, key: float) -> int:
+    chains = i64(chains_at)
     if i64(chains[STALE])[0]:
         for slot in range(i64(ledger_at)[CAPACITY]):
             _file(ledger_at, chains_at, slot, column_at)
         i64(chains[STALE])[0] = 0
-    entry, found, newest, count = i64(chains[HEADS])[_bucket(chains_at, key)], -1, -1, 0
+    return i64(chains[HEADS])[_bucket(chains_at, key)]
+
+
+@inner
+def _newest_with(ledger_at: int, chains_at: int, column_at: int, key: float) -> int:
+    """The slot of the newest row with a key, or -1."""
+    entry, arrivals = _first_entry(ledger_at, chains_at, column_at, key), i64(ledger_at)[ARRIVALS]
+    found, newest = -1, -1
     while entry:
-        if f64(column_at)[entry - 1] == key:
-            count += 1
-            if arrivals[entry - 1] > newest:
-                found, newest = entry - 1, arrivals[entry - 1]
-        entry = i64(chains[ENTRIES])[2 * entry]
-    return found, count
+        if f64(column_at)[entry - 1] == key and i64(arrivals)[entry - 1] > newest:
+            found, newest = entry - 1, i64(arrivals)[entry - 1]
+        entry = i64(i64(chains_at)[ENTRIES])[2 * entry]
+    return found
+
+
+@inner
+def count_with(ledger_at: int, chains_at: int, column_at: int, key: float) -> int:
+    """How many rows have a key. A long chain is slower to walk than the column is to read."""
+    entry, size = _first_entry(ledger_at, chains_at, column_at, key), counter(ledger_at, SIZE)
+    count = 0
+    for _ in range(8 + size // _SLOTS_A_HOP):
+        if not entry:
+            return count
+        count += f64(column_at)[entry - 1] == key
+        entry = i64(i64(chains_at)[ENTRIES])[2 * entry]
+    count, arrivals = 0, i64(i64(ledger_at)[ARRIVALS])
+    for slot in range(size):
+        count += (f64(column_at)[slot] == key) & (arrivals[slot] >= 0)
+    return count
 
 
 @compiled
@@ -70,7 +91,7 @@ def look_up(
     ledger_at: int, chains_at: int, column_at: int, keys_at: int, out_at: int, count: int
 ) -> None:
     for i in range(count):
-        i64(out_at)[i] = rows_with(ledger_at, chains_at, column_at, f64(keys_at)[i])[0]
+        i64(out_at)[i] = _newest_with(ledger_at, chains_at, column_at, f64(keys_at)[i])
 
 
 @compiled
@@ -93,7 +114,7 @@ def merge_alike(
             if keys[k] == keys[i]:
                 value = real_at(own_at, double, k) if own_at else 1.0
                 merged = merged + value if add else _higher(merged, value)
-        twin = rows_with(ledger_at, chains_at, held_keys_at, keys[i])[0]
+        twin = _newest_with(ledger_at, chains_at, held_keys_at, keys[i])
         if twin >= 0:
             held = f64(column_at)[twin]
             merged = merged + held if add else _higher(merged, held)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from rlblocks.kernels.numba_loops.chains import rows_with
+from rlblocks.kernels.numba_loops.chains import count_with
 from rlblocks.kernels.numba_loops.common import ARRIVALS, CAPACITY, SIZE, counter
 from rlblocks.kernels.numba_loops.pointers import (
     compiled,
@@ -126,10 +126,10 @@ def count_twins(
         for k in range(count):
             if hashes[k] == hashes[i]:
                 first, in_call = min(first, k), in_call + newcomers
-        if first < i:  # a chain of twins may be long, and is walked once
+        if first < i:  # counting many twins takes a pass
             out[i] = out[first]
         else:
-            held = rows_with(ledger_at, chains_at, held_hashes_at, hashes[i])[1]
+            held = count_with(ledger_at, chains_at, held_hashes_at, hashes[i])
             out[i] = max(held + in_call - 1, 0)
 
 

@@ -10,7 +10,7 @@ from rlblocks.kernels.torch_kernels.checks import (
     vouch,
 )
 from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
-from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows, hashable
+from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows, hashes_in_place
 from rlblocks.kernels.torch_kernels.links import (
     compare_frames,
     insert_fillers,
@@ -36,7 +36,7 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
-from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity, rarity_with
+from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity, rarity_given_twins
 from rlblocks.kernels.torch_kernels.rows import (
     combine,
     gather_rows,

@@ -18,13 +18,13 @@ def hash_factors(count: int, device: torch.device | str) -> Tensor:
     return values
 
 
-def hashable(value: Any) -> bool:
+def hashes_in_place(value: Any) -> bool:
     """Whether `hash_rows` takes a field's value as the caller gave it."""
     return False
 
 
 def hash_rows(values: list[Any], count: int) -> Tensor:
-    """float64 `[count]`, of contiguous tensors `[count, ...]` and what is `hashable`."""
+    """float64 `[count]`, of contiguous tensors `[count, ...]` and any `hashes_in_place` arrays."""
     data = torch.cat([_bytes(value) for value in values], 1)
     factors = hash_factors(data.shape[1], data.device)
     parts = data.split(1 + _BYTES_AT_ONCE // (1 + data.shape[1]))

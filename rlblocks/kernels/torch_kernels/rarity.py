@@ -41,10 +41,10 @@ def rarity(
     twins = _occurrences(hashes, held) - 1
     if compared.step:
         twins += _occurrences(hashes, hashes if mask is None else hashes.masked_fill(~mask, -1))
-    return rarity_with(ledger, twins.clamp_(min=0), held_hashes, compared, distance)
+    return rarity_given_twins(ledger, twins.clamp_(min=0), held_hashes, compared, distance)
 
 
-def rarity_with(
+def rarity_given_twins(
     ledger: Ledger,
     twins: Tensor,
     held_hashes: Tensor,
