@@ -77,6 +77,7 @@ PRESETS = [
     "surprise",
     "reward",
     "coverage",
+    {"use": "coverage", "name": "coverage of pairs", "field": ["obs", "action"]},
     "dual_memory",
     "task_balanced",
     "unlimited",

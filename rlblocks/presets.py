@@ -114,8 +114,8 @@ def coverage(
 ) -> Buffer:
     """Keeps the rows with the fewest neighbours in `field`, by default `obs`; replays uniformly.
 
-    `field` may list several, such as `["obs", "action"]`. After each write, `refresh` held rows
-    have their neighbours counted again.
+    `field` may list several. Where observations repeat, `["obs", "action"]` tells the actions in one
+    apart. After each write, `refresh` held rows have their neighbours counted again.
     """
     return _buffer(
         capacity,
