@@ -114,7 +114,7 @@ def coverage(
 ) -> Buffer:
     """Keeps the rows with the fewest neighbours in `field`, by default `obs`; replays uniformly.
 
-    `field` may list several. Where observations repeat, `["obs", "action"]` tells the actions in one
+    `field` may list several. Where observations repeat, `["obs", "action"]` tells their actions
     apart. After each write, `refresh` held rows have their neighbours counted again.
     """
     return _buffer(
