@@ -52,7 +52,7 @@ class Rows(Mapping[str, Any]):
     @property
     def refreshing(self) -> bool:
         """Whether the table holds these rows already, and is having them scored again."""
-        return isinstance(self._source, HeldRows)
+        return type(self._source) is HeldRows
 
     @property
     def arrivals(self) -> Tensor:

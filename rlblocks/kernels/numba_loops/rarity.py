@@ -34,10 +34,10 @@ def evenly_spaced(ledger_at: int, offset_at: int, out_at: int, count: int) -> No
 
 
 @vectorised
-def _distances(
+def _squares(
     vector_at: int, stride: int, sample_at: int, size: int, length: int, out_at: int
 ) -> None:
-    """To each of a sample `[length, size]`, from a vector whose numbers are `stride` apart."""
+    """Of the distances to a sample `[length, size]`, from a vector with numbers `stride` apart."""
     vector, out, rest = f32(vector_at), f32(out_at), length % 4
     for j in range(size):
         out[j] = 0
@@ -52,30 +52,28 @@ def _distances(
             p, q = axes[j] - a, axes[size + j] - b
             r, s = axes[2 * size + j] - c, axes[3 * size + j] - d
             out[j] += p * p + q * q + r * r + s * s
-    for j in range(size):
-        out[j] = np.sqrt(out[j])
 
 
 @vectorised
 def _probe(
-    distances_at: int, counts_at: int, hashes_at: int, own: float, size: int
+    squares_at: int, counts_at: int, hashes_at: int, own: float, size: int
 ) -> tuple[float, np.int32]:
-    """The sum of the distances, and the bits of the least one to a row that is no twin."""
+    """The sum of the distances, and the bits of the least square to a row that is no twin."""
     total, least = 0.0, _INFINITY_BITS
     for j in range(size):
-        total += f64(counts_at)[j] * f32(distances_at)[j]
-        bits = i32(distances_at)[j]  # such floats are in the order of their bits
+        total += f64(counts_at)[j] * np.sqrt(f32(squares_at)[j])
+        bits = i32(squares_at)[j]  # such floats are in the order of their bits
         least = min(least, _INFINITY_BITS if f64(hashes_at)[j] == own else bits)
     return total, least
 
 
 @vectorised
 def _within(
-    distances_at: int, counts_at: int, hashes_at: int, own: float, size: int, radius: float
+    squares_at: int, counts_at: int, hashes_at: int, own: float, size: int, radius: float
 ) -> float:
     total, unit = 0.0, 1 / radius
     for j in range(size):
-        edge = f32(distances_at)[j] * unit
+        edge = np.sqrt(f32(squares_at)[j]) * unit
         edge = 1e9 if edge > 1e9 else edge  # which keeps a NaN
         edge = edge * edge
         edge = edge * edge
@@ -95,18 +93,19 @@ def _radius(
     work_at: int,
 ) -> float:
     """`work_at` has room for a float32 for each probe and each of the sample."""
-    nearest, distances_at = i32(work_at), work_at + 4 * PROBES
+    nearest, squares_at = i32(work_at), work_at + 4 * PROBES
     at, end, mean = 0, f64(counts_at)[0], 0.0
     for probe in range(PROBES):
         while end < (probe + 0.5) / PROBES * total and at + 1 < size:
             at, end = at + 1, end + f64(counts_at)[at + 1]
-        _distances(sample_at + 4 * at, size, sample_at, size, length, distances_at)
-        whole, least = _probe(distances_at, counts_at, hashes_at, f64(hashes_at)[at], size)
+        _squares(sample_at + 4 * at, size, sample_at, size, length, squares_at)
+        whole, least = _probe(squares_at, counts_at, hashes_at, f64(hashes_at)[at], size)
         mean, place = mean + whole / (PROBES * max(total, 1.0)), probe
         while place and nearest[place - 1] > least:
             nearest[place], place = nearest[place - 1], place - 1
         nearest[place] = least
-    radius = min(max(f32(work_at)[PROBES // 2], RADIUS[0] * mean), RADIUS[1] * mean)
+    usual = np.sqrt(f32(work_at)[PROBES // 2])
+    radius = min(max(usual, RADIUS[0] * mean), RADIUS[1] * mean)
     return max(radius, 1e-30) if math.isfinite(mean) else math.nan
 
 
@@ -184,6 +183,6 @@ def rarity(
     scale, out = i64(ledger_at)[CAPACITY] / max(total - 1, 1.0), f64(out_at)
     count_twins(ledger_at, chains_at, held_hashes_at, hashes_at, count, step > 0, out_at)
     for i in range(count):
-        _distances(vectors_at + 4 * length * i, np.int64(1), sample_at, size, length, rest_at)
+        _squares(vectors_at + 4 * length * i, np.int64(1), sample_at, size, length, rest_at)
         near = _within(rest_at, counts_at, their_hashes_at, hashes[i], size, radius)
         out[i] = np.float32(1 / ((1 + scale * out[i]) * (1 + scale * near)))
