@@ -3,6 +3,7 @@
 Each line is tried once. With RLBLOCKS_THOROUGH=1, it is tried for each call, kind and back end.
 """
 
+import gc
 import itertools
 import os
 import sys
@@ -31,11 +32,13 @@ def traced(call, on_line):
         return trace
 
     earlier = sys.gettrace()
+    gc.disable()  # collecting an earlier buffer would run lines of the package too
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(earlier)
+        gc.enable()
 
 
 def interrupt(call, moment):
@@ -103,8 +106,9 @@ def check_every_line(name, kind, backend, calls, covered, path):
 
     def fresh():
         # What earlier calls have left here would change which lines run.
-        ledger = buffer.table._store.ledger
-        ledger.shared.sliced_ramps.clear()
+        store = buffer.table._store
+        store.ledger.shared.sliced_ramps.clear()
+        store.steps.storage.plans.clear()
         if not calls:
             return build(kind, **options)
         buffer.load_state_dict(state)

@@ -74,9 +74,14 @@ def refresh(store: Store, view: TableView, name: str, ids: Any, limit: int | Non
     if slots.numel() and store.steps.keys:
         rows = Rows(store, HeldRows(store, slots, None if store.on_host else mask))
         rows._priorities = {other: take(c.values, slots) for other, c in store.columns.items()}
-        priorities.append(
-            _screened(store, column, slots, assign(store, view, column, rows)[0], rows.mask)
-        )
+        draws = store.draws.item() if store.on_host else None
+        try:
+            scores = assign(store, view, column, rows)[0]
+            priorities.append(_screened(store, column, slots, scores, rows.mask))
+        except BaseException:
+            if draws is not None:
+                store.draws[...] = draws
+            raise
 
     def change() -> None:
         _write(store, priorities, {})

@@ -312,3 +312,18 @@ def test_coverage_compares_several_fields_and_may_be_shared(kit):
         buffer.load_state_dict(buffer.state_dict())
         buffer.refresh("c")
         np.testing.assert_allclose(buffer.held("c"), 1 / (1 + np.array(twins) * 4 / 3), atol=0.01)
+
+
+def test_a_refused_refresh_takes_its_random_numbers_back(kit):
+    if not kit.on_cpu:
+        pytest.skip("a device refuses nothing")
+
+    def assigner(rows, table):
+        return rows.random() * (np.nan if rows.refreshing else 1)
+
+    refused, untouched = (kit.buffer(9, priorities={"p": assigner}) for _ in range(2))
+    for buffer in refused, untouched:
+        buffer.extend({"x": np.arange(9)})
+    with pytest.raises(ValueError, match="must be finite"):
+        refused.refresh("p")
+    assert torch.equal(refused.sample(50).ids, untouched.sample(50).ids)

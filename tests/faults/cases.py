@@ -99,6 +99,7 @@ SOME_KINDS = [
     ("epochs", "plain"),
     ("crossing", "write"),
     ("lifelong", "plain"),
+    ("coverage", "plain"),
     ("Table", "write"),
 ]
 """One for each way of storing steps, and for each index."""
