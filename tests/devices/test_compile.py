@@ -38,7 +38,7 @@ def test_one_graph_serves_new_rows_and_a_new_beta(case, device):
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_default_compiler_reads_windows_in_a_large_batch(device):
-    case = "fifo", {"gamma": 0.9, "n_step": 3}
+    case = "fifo", {"gamma": 0.9, "n_step": 3, "frame_stack": 3}
     buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
     for each in (buffer, twin):
         each.extend(*feed(0, device))

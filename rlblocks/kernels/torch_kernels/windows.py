@@ -16,8 +16,7 @@ def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
     past, future = walk(links.previous, slots, before), walk(links.next, slots, after)
     places = torch.stack([*past[::-1], slots, *future])
     if links.shares_frames and before:  # the earliest slot may hold only an observation
-        earlier = places[:before]
-        earlier.copy_(torch.where(take(links.steps, earlier), earlier, take(links.next, earlier)))
+        return torch.where(take(links.steps, places), places, take(links.next, places))
     return places
 
 
@@ -40,12 +39,13 @@ def discounted_sum(
     """
     places = places[start : start + steps]
     values = take(storage[key], places)
-    powers = gamma ** torch.arange(steps, dtype=torch.float64, device=places.device)
-    terms = values * widened(powers, values)
-    terms[1:].masked_fill_(widened(_beyond(places), values), 0)
+    order = torch.arange(steps, dtype=torch.float64, device=places.device)
+    terms = values * widened(gamma**order, values)
+    # Whole tensors are masked, as torch 2.11 compiles bad C++ for a part of `terms`, or a padding.
+    terms.masked_fill_(widened((places == places.roll(1, 0)) & (order[:, None] > 0), values), 0)
     if stop is not None:
-        stopped = take(storage[stop], places[:-1]).ne(0).cumsum(0) > 0
-        terms[1:].masked_fill_(widened(stopped, values), 0)
+        stops = take(storage[stop], places).ne(0)
+        terms.masked_fill_(widened(stops.cumsum(0) > stops, values), 0)
     return terms.sum(0).to(torch.promote_types(values.dtype, torch.float32))  # float16 may overflow
 
 
