@@ -1,6 +1,7 @@
 """One batch from several samplers."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -38,7 +39,7 @@ class MixedSampler:
             raise ValueError(f"the samplers must draw the same slices, got {list(readers)}")
         self.slice_reader = next(iter(readers), None)
         if self._having("on_change"):
-            self.on_change = self._tell_samplers
+            self.on_change = functools.partial(_tell, self.samplers)
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -75,10 +76,6 @@ class MixedSampler:
     def _having(self, name: str) -> list[Any]:
         return [sampler for sampler in self.samplers if hasattr(sampler, name)]
 
-    def _tell_samplers(self, slots: Tensor, table: TableView) -> None:
-        for sampler in self._having("on_change"):
-            sampler.on_change(slots, table)
-
     def setup(self, table: TableView) -> None:
         """Sets up each sampler."""
         for sampler in self._having("setup"):
@@ -105,12 +102,18 @@ class MixedSampler:
         twin, copies = object.__new__(type(self)), {id(s): copy.copy(s) for s in self.samplers}
         vars(twin).update(vars(self), samplers=tuple(copies[id(s)] for s in self.samplers))
         if "on_change" in vars(self):
-            twin.on_change = twin._tell_samplers
+            twin.on_change = functools.partial(_tell, twin.samplers)
         return twin
 
     def __repr__(self) -> str:
         shares = [round(share, 4) for share in self._shares]
         return f"MixedSampler({list(self.samplers)}, shares={shares})"
+
+
+def _tell(samplers: tuple[Any, ...], slots: Tensor, table: TableView) -> None:
+    for sampler in samplers:
+        if hasattr(sampler, "on_change"):
+            sampler.on_change(slots, table)
 
 
 def _without_surplus(wanted: list[float], counts: list[int], size: int, table: TableView) -> Tensor:
