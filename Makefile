@@ -30,7 +30,7 @@ bench: .venv/demo.installed
 # uv fetches a Python that is not on PATH. On Linux each environment takes 5 GB, for torch.
 VERSIONS ?= .venv-versions
 UV ?= $(BIN)/uv
-CORE_TESTS ?= tests $(addprefix --ignore=tests/,adapters distributed experiments released/test_programs.py \
+CORE_TESTS ?= tests $(addprefix --ignore=tests/,adapters distributed experiments \
 	test_benchmarks.py test_docs.py test_plots.py test_structure.py test_tutorials.py)
 
 test-versions: test-lowest test-newest

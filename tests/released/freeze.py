@@ -1,9 +1,7 @@
 """Wrote the files in this folder, which never change. See README.md for how it was run."""
 
-import gzip
 import json
 import pickle
-import shutil
 from pathlib import Path
 
 import ray
@@ -11,12 +9,10 @@ import torch
 
 import rlblocks
 from tests.released import others
-from tests.released.buffers import BUFFERS, CAPACITY, STORED, build, every_block
-from tests.released.script import END, SAVED_AT, after_loading, as_lists, play, seen, whole_run
-from tests.test_docs import python_blocks
+from tests.released.buffers import CAPACITY, STORED, build, every_block
+from tests.released.script import END, SAVED_AT, after_loading, as_lists, play, seen
 
-HERE, RELEASE = Path(__file__).parent, Path(rlblocks.__file__).parent.parent
-FILES = HERE / "stored"
+FILES = Path(__file__).with_name("stored")
 MANY = 30_000  # draws, so that the recorded shares are nearly exact
 
 
@@ -42,11 +38,6 @@ def buffers():
             other.load(FILES / f"{name}.ckpt")
             expected[f"capacity {capacity}"] = seen(other, MANY, ids=False)
         record(name, expected)
-
-
-def traces():
-    runs = {name: whole_run(build(name), MANY) for name in BUFFERS}
-    (HERE / "traces.json.gz").write_bytes(gzip.compress(json.dumps(runs).encode(), mtime=0))
 
 
 def blocks():
@@ -89,16 +80,7 @@ def the_others():
     record("others", expected)
 
 
-def programs():
-    shutil.copytree(RELEASE / "tutorials", HERE / "tutorials", ignore=lambda *_: ["README.md"])
-    (HERE / "manual").mkdir()
-    for page in [RELEASE / "README.md", *RELEASE.glob("docs/*.md")]:
-        if codes := [code.strip() for code in python_blocks(page.read_text())]:
-            text = "\n".join(f"```python\n{code}\n```\n" for code in codes)
-            (HERE / "manual" / page.name.lower()).write_text(text)
-
-
 if __name__ == "__main__":
     FILES.mkdir()  # which refuses to write over what is frozen
-    for write in buffers, traces, blocks, the_others, programs:
+    for write in buffers, blocks, the_others:
         write()

@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -97,18 +96,6 @@ def play(buffer, start, stop, draws=DRAWS):
         entry["len"] = len(buffer)
         trace.append(entry | (seen(buffer, draws) if draws and number % 6 == 5 else {}))
     return trace
-
-
-def whole_run(buffer, draws=DRAWS):
-    """All calls; then steps that do not go on from the last; then a start after `clear`."""
-    trace = play(buffer, 0, END, draws)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trace += play(buffer, 0, 6, draws)
-    trace.append({"warned": bool(caught)})
-    buffer.clear()
-    # No further than the capacity: a row's random numbers now depend on the draws so far.
-    return trace + play(buffer, 0, 3, draws)
 
 
 def listed(values):
