@@ -20,8 +20,8 @@ PACKAGE = Path(rlblocks.__file__).parent
 RECORDED = Path(__file__).with_name("public_names.txt")
 
 # A part may import those before it. The longest name that fits a module is its part.
-ORDER = """extras checks batch storage kernels table indexes view time blocks engine composition
-summary
+ORDER = """extras checks claims batch storage kernels table indexes view time blocks engine
+    composition summary
     checkpoint writers buffer bare_table old_pickles presets learning prefetch routing mix plots
     testing distributed adapters experiments"""
 PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rlblocks.experiments
