@@ -1,7 +1,9 @@
 """Q-learning losses over any batch that has the fields as attributes."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
@@ -12,6 +14,8 @@ from rlblocks.learning.checks import check_fraction, full_precision, one_a_row
 from rlblocks.learning.returns import td_targets
 
 QFunction = Callable[[Any], Tensor]
+
+_checked_gammas: WeakKeyDictionary[Any, float] = WeakKeyDictionary()  # by loss
 
 
 @attrs.frozen(eq=False)
@@ -31,8 +35,9 @@ def _huber(prediction: Tensor, target: Tensor) -> Tensor:
 class _Settings:
     model: QFunction
     target_model: QFunction
-    gamma: float = attrs.field(
-        default=0.99, validator=lambda _, field, value: check_fraction(field.name, value)
+    gamma: float | None = attrs.field(
+        default=None,
+        validator=attrs.validators.optional(lambda _, __, value: check_fraction("gamma", value)),
     )
     criterion: Callable[[Tensor, Tensor], Tensor] = _huber
     floor: str | None = attrs.field(default=None, kw_only=True)
@@ -42,12 +47,17 @@ class QLoss(_Settings):
     """The DQN loss, whose target is `reward + discount * max(target_model(next_obs))`.
 
     The models map observations, nested or not, to `[batch, actions]`. A batch has `obs`,
-    `action`, `reward`, `next_obs`, and either `discount`, which then replaces `gamma`, or
-    `terminated`. It may have `weights`. Fields are tensors or arrays, and all but the
-    observations are `[batch]` or `[batch, 1]`. `criterion(prediction, target)` returns `[batch]`;
-    the default is the Huber loss. `floor` names a field, such as a stored return, that the target
-    is raised to. A missing or misshapen field raises ValueError.
+    `action`, `reward`, `next_obs`, and either `discount` or `terminated`. It may have `weights`.
+    Fields are tensors or arrays, and all but the observations are `[batch]` or `[batch, 1]`.
+    `gamma` discounts a batch without `discount`, by 0.99 if it is not given.
+    `criterion(prediction, target)` returns `[batch]`; the default is the Huber loss. `floor` names
+    a field, such as a stored return, that the target is raised to.
+
+    Raises ValueError for a missing or misshapen field, and for a `discount` that was not made with
+    the given `gamma`. Off the CPU only the first batch is checked for that, which waits once.
     """
+
+    __slots__ = ()
 
     def __call__(self, batch: Any) -> LossResult:
         return _evaluate(self, batch, lambda next_obs: self.target_model(next_obs).amax(dim=1))
@@ -55,6 +65,8 @@ class QLoss(_Settings):
 
 class DoubleQLoss(_Settings):
     """As `QLoss`, but `model` picks the next action and `target_model` values it."""
+
+    __slots__ = ()
 
     def __call__(self, batch: Any) -> LossResult:
         return _evaluate(self, batch, self._next_values)
@@ -75,8 +87,10 @@ def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult
     with torch.no_grad():
         if _has(batch, "discount"):
             discount = _vector(batch, "discount", prediction)
+            _require_own_gamma(loss, _field(batch, "discount"))
         else:
-            discount = loss.gamma * (1 - _vector(batch, "terminated", prediction))
+            gamma = 0.99 if loss.gamma is None else loss.gamma
+            discount = gamma * (1 - _vector(batch, "terminated", prediction))
         future = next_values(_as_input(_field(batch, "next_obs"), parameter))
         if future.shape != prediction.shape:
             raise ValueError(f"next_obs must have {len(prediction)} rows, got {len(future)}")
@@ -95,6 +109,30 @@ def _evaluate(loss: _Settings, batch: Any, next_values: QFunction) -> LossResult
     if _has(batch, "weights"):
         weighted = unreduced * _vector(batch, "weights", prediction)
     return LossResult(weighted.mean(), unreduced, target - prediction.detach())
+
+
+def _require_own_gamma(loss: _Settings, discount: Any) -> None:
+    """A discount is 0, or `gamma ** k` for the k steps that its row covers."""
+    gamma = loss.gamma
+    if gamma is None or torch.compiler.is_dynamo_compiling():
+        return
+    if not isinstance(discount, Tensor):
+        discount = torch.from_numpy(np.array(discount))
+    if not discount.is_cpu:
+        if _checked_gammas.get(loss) == gamma:
+            return
+        discount = discount.cpu()
+    precision = torch.finfo(discount.dtype).eps if discount.is_floating_point() else 0.0
+    for value in set(discount.flatten().tolist()) - {0}:
+        steps = 1
+        if 0 < gamma < 1 and 0 < value < 1:
+            steps = max(1, round(math.log(value, gamma)))
+        if not abs(value - gamma**steps) <= max(precision, steps * 2**-23):
+            raise ValueError(
+                f"the loss has gamma={gamma}, but the batch has a discount of {value:.6g}, made "
+                "with another: give the buffer the same gamma=, or leave it out of the loss"
+            )
+    _checked_gammas[loss] = gamma
 
 
 def _lookup(batch: Any, name: str) -> Any:

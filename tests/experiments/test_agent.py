@@ -36,7 +36,7 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
     agent = copy.deepcopy(DoubleDQN(*SPACES, hidden=[7, 5], target_every=10, **options))
     model = as_module(agent.model)
     target, first = copy.deepcopy(model), agent.model.weights.clone()
-    loss = DoubleQLoss(model, target, 0.8, floor=floor)
+    loss = DoubleQLoss(model, target, None if "discount" in extras else 0.8, floor=floor)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     random = {"generator": torch.Generator().manual_seed(0)}
     for update in range(1, 26):

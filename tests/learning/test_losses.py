@@ -53,9 +53,24 @@ def test_float64_array_weights_are_used():
     assert result.unreduced_loss.tolist() == [2.5, 0.5, 1 / 32]
 
 
-def test_discount_replaces_gamma_and_the_flag():
-    result = evaluate(discount=torch.tensor([0.25, 1.0, 0.0]), terminated=None)
-    assert result.td_error.tolist() == [1.5, 1.0, 0.25]
+def test_discount_replaces_the_default_gamma_and_the_flag():
+    batch = fields(discount=torch.tensor([0.25, 1.0, 0.0]), terminated=None)
+    assert DoubleQLoss(table(ONLINE), table(TARGET))(batch).td_error.tolist() == [1.5, 1.0, 0.25]
+
+
+@pytest.mark.parametrize("kind", [QLoss, DoubleQLoss])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("gamma", "other"), [(0.9, 0.5), (0.99, 1), (1, 0.99), (0, 0.9), (0.5, 0)])
+def test_a_discount_made_with_another_gamma_is_refused(kind, dtype, gamma, other):
+    batch = fields(discount=torch.tensor([gamma, gamma**5, 0], dtype=dtype))
+    loss = kind(table(ONLINE), table(TARGET), gamma)
+    assert loss(batch).loss == kind(table(ONLINE), table(TARGET))(batch).loss
+    loss.gamma = other
+    if gamma:  # zeros are what any gamma gives to terminal steps
+        with pytest.raises(ValueError, match="give the buffer the same gamma="):
+            loss(batch)
+    with pytest.raises(AttributeError):
+        loss.discount = 0.5
 
 
 def test_truncation_bootstraps():
@@ -64,7 +79,7 @@ def test_truncation_bootstraps():
 
 @pytest.mark.parametrize("name", ["action", "reward", "terminated", "weights", "discount"])
 def test_a_column_is_never_broadcast(name):
-    extra = {"weights": torch.tensor([1.0, 0.5, 0.1]), "discount": torch.tensor([0.5, 0.1, 0.0])}
+    extra = {"weights": torch.tensor([1.0, 0.5, 0.1]), "discount": torch.tensor([0.5, 0.25, 0.0])}
     value = fields(**extra)[name]
     flat, column = evaluate(**{name: value}), evaluate(**{name: value[:, None]})
     assert torch.equal(flat.td_error, column.td_error)

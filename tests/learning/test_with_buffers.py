@@ -71,8 +71,7 @@ def test_learns_the_true_values_of_a_chain(preset, options):
     buffer.extend(chain([1.0, 0.0, 0.0, 0.0, 2.0]))
     model = zero_model(5)
     target = copy.deepcopy(model)
-    # The buffer's discount, where there is one, must replace this gamma.
-    loss = DoubleQLoss(model, target, gamma=0.99 if options else 0.5)
+    loss = DoubleQLoss(model, target, gamma=None if options else 0.5)
     optimizer = torch.optim.SGD(model.parameters(), lr=2.0)
     for _ in range(80):
         optimizer.zero_grad()
