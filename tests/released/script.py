@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import numpy as np
+from torch.utils._pytree import tree_leaves_with_path
 
 STREAMS = 3
 SAVED_AT, END = 30, 42  # calls before a file is stored, and in all
@@ -45,10 +46,9 @@ class Streams:
         return {name: np.array([step[name] for step in steps]) for name in steps[0]}
 
 
-def calls():
+def calls(env, count):
     """Each call as a method's name and its arguments. The same list every time."""
-    env = Streams()
-    for number in range(END):
+    for number in range(count):
         kind = number % 10
         if kind in (0, 2, 6, 9):
             yield "extend", {"rows": env.rows([0, 1, 2]), "streams": [0, 1, 2]}
@@ -70,7 +70,34 @@ def calls():
             yield "end_episode", {"streams": streams, "discard": number // 10 == 1}
 
 
-CALLS = list(calls())
+def steps_on():
+    """Five more steps of each stream after the save. None ends, so no episode is too short."""
+    env = Streams()
+    list(calls(env, SAVED_AT))
+    for _ in range(5):
+        obs = np.array(env.obs)
+        env.reset(range(STREAMS))
+        rows = {"obs": obs, "action": obs % 4, "reward": obs % 7 + 9.0, "task": obs % 2 * 3}
+        rows |= dict.fromkeys(["terminated", "truncated"], np.zeros(STREAMS, bool))
+        yield rows | {"next_obs": np.array(env.obs)}
+
+
+CALLS = list(calls(Streams(), END))
+TWIN = {"obs": 2000, "action": 1, "reward": 1.0, "next_obs": 2001, "task": 0}
+TWIN |= {"terminated": True, "truncated": False}
+
+
+def shaped(rows, case):
+    """The rows with the kind of observation that the case needs."""
+
+    def shape(obs):
+        if "hindsight" in case:
+            return {"achieved_goal": obs, "desired_goal": obs * 0}
+        if "compressed" in case:
+            return np.stack([obs // 256, obs % 256, *[obs * 0] * 14], -1).astype(np.uint8)
+        return obs
+
+    return rows | {name: shape(rows[name]) for name in ("obs", "next_obs")}
 
 
 def update(buffer, values, known):
@@ -82,14 +109,16 @@ def update(buffer, values, known):
     buffer.update_items(ids, written | dict.fromkeys(buffer.columns, values))
 
 
-def play(buffer, start, stop, draws=DRAWS):
+def play(buffer, start, stop, draws=DRAWS, case=""):
     """Makes these calls. Returns what each gave, and after every sixth all that can be seen."""
     trace, known = [], []
     for number in range(start, stop):
         name, arguments = CALLS[number]
         entry = {"call": f"{number} {name}"}
+        arguments = {k: shaped(v, case) if "row" in k else v for k, v in arguments.items()}
         if name == "update":
-            update(buffer, arguments["values"], known)
+            if "lifelong" not in case and "as_rows" not in case:  # these values would not suit
+                update(buffer, arguments["values"], known)
         elif (ids := getattr(buffer, name)(**arguments)) is not None:
             entry["ids"] = ids.tolist()
             known += entry["ids"]
@@ -108,7 +137,8 @@ def listed(values):
 
 
 def columns(batch):
-    fields = {"ids": batch.ids, "weights": batch.weights} | batch.fields
+    leaves = tree_leaves_with_path({"ids": batch.ids, "weights": batch.weights} | batch.fields)
+    fields = {".".join(part.key for part in path): values for path, values in leaves}
     return {name: np.asarray(fields[name]) for name in sorted(fields)}
 
 
@@ -147,8 +177,23 @@ def seen(buffer, draws=DRAWS, ids=True):
     }
 
 
-def after_loading(buffer, draws=DRAWS):
-    return [seen(buffer, draws), *play(buffer, SAVED_AT, END, draws)]
+def before_saving(buffer, case):
+    play(buffer, 0, SAVED_AT, 0, case)
+    if "removed" in case:
+        buffer.remove(buffer.contents().ids[2::5])
+    if "lifelong" in case:
+        for _ in range(2):
+            buffer.add(TWIN, STREAMS)
+
+
+def after_loading(buffer, release, case, draws=DRAWS):
+    """What can be seen at once, and after further calls."""
+    yield seen(buffer, draws)
+    if release == "4ca79cc":
+        yield from play(buffer, SAVED_AT, END, draws)
+    else:
+        ids = [buffer.extend(shaped(rows, case), [0, 1, 2]).tolist() for rows in steps_on()]
+        yield seen(buffer, draws) | {"ids": ids}
 
 
 def assert_as_released(got, released, where=""):
