@@ -6,7 +6,7 @@ import torch
 from minari.data_collector import EpisodeBuffer
 
 from rlblocks import presets
-from rlblocks.adapters.offline import fill_from_d4rl, fill_from_minari
+from rlblocks.adapters.offline import fill_from_dataset, fill_from_minari
 from tests.adapters.walk import Walk, assert_true_to_walk, length, outcomes, pay, places, seen
 
 LENGTHS = [length(0, 0), length(0, 1), 3, length(0, 3)]  # The third episode just stops.
@@ -103,7 +103,7 @@ def without(arrays, *names):
 @pytest.mark.parametrize("absent", [(), ("timeouts",)])
 def test_d4rl_with_next_observations(absent):
     arrays, buffer = without(d4rl(), *absent), presets.fifo(100, n_step=3, gamma=0.5, seed=0)
-    assert fill_from_d4rl(buffer, arrays) == len(arrays["rewards"])
+    assert fill_from_dataset(buffer, arrays) == len(arrays["rewards"])
     batch = buffer.sample(1000)
     assert_true_to_walk(batch, 3, 0.5, cuts={(0, 4): 3})
     assert len(seen(batch)) == len(arrays["rewards"])
@@ -115,7 +115,7 @@ def test_d4rl_without_next_observations(episodes, tmp_path):
     buffer = presets.fifo(10_000)
     with h5py.File(tmp_path / "walk.hdf5", "w") as file:
         file.update(without(d4rl(episodes), "next_observations"))
-        written = fill_from_d4rl(buffer, file, task=5, again=file["actions"])
+        written = fill_from_dataset(buffer, file, task=5, again=file["actions"])
 
     expected = []
     for episode in range(episodes + 1):
@@ -137,14 +137,9 @@ def test_d4rl_without_next_observations(episodes, tmp_path):
 def test_d4rl_slices_stay_within_episodes_and_datasets():
     buffer = presets.slices(100, 2, seed=0)
     for _ in range(2):
-        fill_from_d4rl(buffer, without(d4rl(), "next_observations"))
+        fill_from_dataset(buffer, without(d4rl(), "next_observations"))
     obs = buffer.sample(1000)["obs"]
     assert (obs[:, 1] - obs[:, 0]).unique(dim=0).tolist() == [[0, 0, 1]]
-
-
-def test_d4rl_warns_when_time_limits_cannot_be_found():
-    with pytest.warns(UserWarning, match="neither 'timeouts' nor 'next_observations'"):
-        fill_from_d4rl(presets.fifo(100), without(d4rl(), "timeouts", "next_observations"))
 
 
 @pytest.mark.parametrize(
@@ -161,5 +156,5 @@ def test_d4rl_warns_when_time_limits_cannot_be_found():
 def test_bad_arrays_write_nothing(arrays, fields, message):
     buffer = presets.fifo(100)
     with pytest.raises(ValueError, match=message):
-        fill_from_d4rl(buffer, arrays, **fields)
+        fill_from_dataset(buffer, arrays, **fields)
     assert len(buffer) == 0

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from rlblocks import presets
-from rlblocks.adapters.offline import fill_from_d4rl, fill_from_dataset
+from rlblocks.adapters.offline import fill_from_dataset
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 # Each episode's steps, and whether it terminates. Step t of episode e sees 10 e + t + 1.
 EPISODES = [(3, False), (2, True), (1, False), (1, True), (4, True), (2, False)]
+LENGTHS = [steps for steps, _ in EPISODES]
 
 
 def episodes(count=6):
@@ -59,6 +60,10 @@ def expected(count=6, after_terminal=None, terminal=True):
             last = t == len(seen) - 2
             rows.append([seen[t], seen[t + 1], last and ends, last and not ends])
     return rows
+
+
+def all_terminal(rows):
+    return [[obs, later, end or cut, False] for obs, later, end, cut in rows]
 
 
 def own_obs(obs):
@@ -115,7 +120,7 @@ def test_a_gap_ends_an_episode_whatever_the_timeouts_say(timeouts, preset):
     arrays |= {"rewards": [1, 1, 1, 100, 100, 100], "terminals": [0] * 6, "timeouts": timeouts}
     buffer = preset(10, n_step=2, gamma=1.0, seed=0)
     with pytest.warns(UserWarning, match="1 of 6 steps, first at row 2") as said:
-        fill_from_d4rl(buffer, arrays)
+        fill_from_dataset(buffer, arrays)
     assert said[0].filename == __file__
     batch = buffer.sample(200)
     assert set(batch.reward[batch.obs == 2].tolist()) == {1}
@@ -150,6 +155,8 @@ FLAGS = {
     "dones beside timeouts": table(dones="last", timeouts="truncated"),
     "empty timeouts": table(terminals="terminated", truncations="truncated")
     | {"timeouts": [0] * 13},
+    "ids": table(terminals="terminated") | {"episode_id": np.repeat([*"abcdef"], LENGTHS)},
+    "capitals": {key.title(): v for key, v in table(terminals="terminated", done="last").items()},
     "starts": starts(table(terminals="terminated", episode_starts="last")),
     "jaxrl": table(dones_float="last") | {"masks": 1.0 - joined(x="terminated")["x"]},
     "masks of actions": table(terminals="terminated", dones="last") | {"masks": np.ones((13, 2))},
@@ -160,11 +167,6 @@ FLAGS = {
 def test_ends_under_other_names(arrays):
     assert found(arrays) == expected(after_terminal=own_obs)
     assert found(arrays | joined(next_observations="next_obs")) == expected()
-
-
-def test_dones_alone_are_terminal():
-    rows = found(table(dones="last", next_observations="next_obs"))
-    assert rows == [[obs, later, end or cut, False] for obs, later, end, cut in expected()]
 
 
 def test_ends_under_an_unknown_name_are_refused():
@@ -179,7 +181,7 @@ def test_d4rl_files(hdf5, npz):
     arrays = FLAGS["d4rl"] | {"infos": {"qpos": np.zeros(13)}, "metadata": {"iteration": 5}}
     for path in hdf5(arrays), str(npz(arrays)):
         assert found(path) == expected(after_terminal=own_obs)
-        assert fill_from_d4rl(presets.fifo(20), path) == 10
+        assert fill_from_dataset(presets.fifo(20), path) == 10
 
 
 @pytest.mark.parametrize("parts", [False, True])
@@ -242,10 +244,9 @@ def test_ogbench(npz):
     compact = raw | {"valids": 1.0 - stops, "terminals": np.maximum(stops, np.roll(stops, -1))}
     regular = joined(observations="obs", actions="action", next_observations="next_obs")
     regular |= joined(terminals="last")
-    for dataset in npz(raw), compact:
+    for dataset in npz(raw), compact, regular:
         assert found(dataset) == expected(terminal=False)
-    with pytest.warns(UserWarning, match="lacks 'rewards', so it is read as OGBench's"):
-        assert found(regular) == expected(terminal=False)
+        assert found(dataset, dones="terminated") == all_terminal(expected())
 
     # For one task, it has rewards, and `masks` is 0 at a success.
     masks = 1.0 - joined(x="terminated")["x"]
@@ -279,10 +280,9 @@ def test_lists_of_episodes():
         for e in made
     ]
     assert found(dicts) == expected()
-    fill_from_dataset(buffer := presets.fifo(20), dicts, place=np.arange(13), task=2)
-    assert buffer.contents().place.tolist() == list(range(13))
-    with pytest.raises(ValueError, match="pass a list of episodes"):
-        found(iter(dicts), place=np.arange(13))
+    for dataset in dicts, iter(dicts):
+        fill_from_dataset(buffer := presets.fifo(20), dataset, place=np.arange(13), task=2)
+        assert buffer.contents().place.tolist() == list(range(13))
 
 
 NESTINGS = {
@@ -329,15 +329,6 @@ def test_observations_declared_as_objects_stay_whole():
 # What goes wrong
 
 
-@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
-def test_a_buffer_that_is_too_small(preset):
-    arrays = dict.fromkeys(["observations", "next_obs", "actions", "rewards"], np.zeros(9000))
-    with pytest.warns(
-        UserWarning, match="9,000 steps were written, but the buffer holds only 100;"
-    ):
-        assert fill_from_d4rl(preset(100), arrays | {"terminals": np.zeros(9000)}) == 9000
-
-
 @pytest.mark.parametrize(
     "damage, message",
     [
@@ -362,11 +353,12 @@ def test_a_damaged_episode_is_named_and_nothing_is_written(hdf5, damage, message
     assert len(buffer) == 0
 
 
-def test_an_iterator_of_episodes_says_how_far_it_came():
-    demos = list(robomimic()["data"].values())
+def test_an_iterator_of_episodes_is_checked_before_anything_is_written():
+    demos, buffer = list(robomimic()["data"].values()), presets.fifo(100)
     demos[2]["dones"] = [7]
-    with pytest.raises(ValueError, match=r"^episode 2: .*the 5 steps before were written"):
-        found(iter(demos))
+    with pytest.raises(ValueError, match=r"^episode 2: 'dones' must hold only 0 and 1"):
+        fill_from_dataset(buffer, iter(demos))
+    assert len(buffer) == 0
 
 
 def test_rows_that_the_buffer_refuses_are_located():
@@ -382,8 +374,20 @@ def test_bytes_that_cannot_be_read_are_located(hdf5):
         actions = demo.create_dataset("packed", data=demo.pop("actions")[:], compression="gzip")
         actions.id.write_direct_chunk((0, 0), b"not gzip")
         demo.move("packed", "actions")
-    with pytest.raises(ValueError, match=r"^'demo_4', rows 0 to 3: .*7 steps before were written"):
-        found(path)
+    with pytest.raises(ValueError, match=r"^'demo_4': .*data\.h5"):
+        fill_from_dataset(buffer := presets.fifo(100), path)
+    assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("start", [8, 100, 200, 700, 1000, 1500])
+@pytest.mark.parametrize("tree", [FLAGS["d4rl"], robomimic()], ids=["table", "episodes"])
+def test_a_zeroed_hdf5_file_is_named(hdf5, tree, start):
+    whole = (path := hdf5(tree)).read_bytes()
+    path.write_bytes(whole[:start].ljust(len(whole), b"\0"))
+    for dataset in path, [path]:
+        with pytest.raises(ValueError, match=r"data\.h5"):
+            fill_from_dataset(buffer := presets.fifo(100), dataset)
+        assert len(buffer) == 0
 
 
 def test_a_buffer_that_cannot_fit_raises_its_own_error():
@@ -397,9 +401,6 @@ def test_a_damaged_row_is_named():
     rows[5] = [1, 2]
     with pytest.raises(ValueError, match="row 5 of 'observations'"):
         found(FLAGS["d4rl"] | {"observations": rows})
-    rewards = np.where(np.arange(13) == 4, np.nan, 0)
-    with pytest.warns(UserWarning, match="rewards that are not finite, first at row 4"):
-        fill_from_dataset(presets.fifo(20), FLAGS["d4rl"] | {"rewards": rewards})
 
 
 @pytest.mark.parametrize(
@@ -427,8 +428,9 @@ def test_paths_that_cannot_be_read(tmp_path, hdf5, npz):
     for name in "data.pkl", "data.pt":
         with pytest.raises(ValueError, match="if you trust it, load it yourself"):
             found(tmp_path / name)
+    (tmp_path / "empty").mkdir()
     with pytest.raises(ValueError, match="is a folder"):
-        found(tmp_path)
+        found(tmp_path / "empty")
     with pytest.raises(FileNotFoundError):
         found(tmp_path / "absent.h5")
     with pytest.raises(TypeError, match="must be a path, a mapping of arrays or a list"):

@@ -12,13 +12,21 @@ from rlblocks.adapters.offline.steps import Steps, named_leaves, require_rows, r
 # The names that each thing goes by. Of a field the first that is present counts, of a flag all.
 NAMES = {
     "obs": ("observations", "observation", "obs"),
-    "next_obs": ("next_observations", "next_observation", "next_obs"),
+    "next_obs": ("next_observations", "next_observation", "next_obs", "new_obs"),
     "action": ("actions", "action", "acts"),
     "reward": ("rewards", "reward", "rews"),
-    "terminated": ("terminals", "terminations", "terminated", "terminal"),
-    "truncated": ("timeouts", "truncations", "truncated", "timeout"),
+    "terminated": (
+        "terminals",
+        "terminations",
+        "terminated",
+        "terminal",
+        "terminateds",
+        "is_terminal",
+    ),
+    "truncated": ("timeouts", "truncations", "truncated", "timeout", "truncateds"),
     "ended": ("dones", "done", "dones_float", "episode_terminals", "is_last"),
     "began": ("episode_starts", "is_first"),
+    "episode": ("eps_id", "episode_id", "episode_ids", "episode_index"),
 }
 
 
@@ -33,11 +41,23 @@ class Arrays:
         self._read: dict[str, Any] = {}
         self._count, self._reason = 0, ""  # The number of steps and its source; `steps` sets both.
 
-    def keys(self, role: str) -> list[str]:
-        return [name for name in NAMES[role] if name in self.names]
+    def as_one_episode(self) -> "Arrays":
+        return Arrays(self._group, self._declared, one_episode=True)
 
-    def has(self, role: str) -> bool:
-        return bool(self.keys(role))
+    def keys(self, role: str) -> list[str]:
+        return [key for name in NAMES[role] for key in self.names if key.lower() == name]
+
+    def has(self, *roles: str) -> bool:
+        """Whether it has any of them."""
+        return any(map(self.keys, roles))
+
+    def has_flags(self) -> bool:
+        return self.has("terminated", "truncated", "ended", "began") or self.has_masks()
+
+    def has_final_obs(self) -> bool:
+        """Whether there is one more observation than there are actions."""
+        obs, action = (len(leaves(self.field(role))[0]) for role in ("obs", "action"))
+        return obs == action + 1 and not self.has("next_obs")
 
     def has_masks(self) -> bool:
         """Whether `masks` is 0 at terminal steps, as in jaxrl and OGBench, and nothing else."""
@@ -64,7 +84,7 @@ class Arrays:
     def _is_by_row(self, value: tuple[Any, ...]) -> bool:
         """As `zip(*rows)` gives, and not the parts of a nested field."""
         flags = [*self.keys("terminated"), *self.keys("ended"), "masks"]
-        return len(value) == len(self._entry(flags[0]))
+        return flags[0] in self.names and len(value) == len(self._entry(flags[0]))
 
     def steps(self) -> Steps:
         obs, action, reward, next_obs = map(self.field, ("obs", "action", "reward", "next_obs"))
@@ -86,7 +106,7 @@ class Arrays:
             require_shapes(shapes, expected, repr(self.keys("obs")[0]))
         if reward is not None:  # Minari's may be vectors
             reward = np.asarray(reward) if final_obs else _column(reward, self.keys("reward")[0])
-        terminated, truncated = self._ends()
+        terminated, truncated, unexplained = self._ends()
         if not final_obs:
             truncated &= ~terminated
         return Steps(
@@ -96,18 +116,45 @@ class Arrays:
             next_obs=next_obs,
             terminated=terminated,
             truncated=truncated,
+            unexplained=unexplained,
             final_obs=final_obs,
         )
 
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+    def _ends(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The steps that are terminated, truncated, and of those the unexplained."""
         stated, limited, ended = map(self.flag, ("terminated", "truncated", "ended"))
+        marked = stated | limited | ended
+        marked[:-1] |= self.flag("began")[1:]
+        stops = marked | self._changes_of_episode(marked)
+        # Stable-Baselines' expert files, which have the returns, hold only whole episodes.
+        stops[-1:] |= self._one_episode or "episode_returns" in self.names
+        terminated, unexplained = stated, None
         if self.has_masks():
             terminated = ~self.flags("masks") & ~limited
-        else:
-            terminated = stated if self.has("terminated") else ended & ~limited
-        ended |= stated
-        ended[:-1] |= self.flag("began")[1:]
-        return terminated, limited | (ended & ~terminated)
+        elif not self.has("terminated", "truncated"):
+            unexplained = ended if self.has("ended") else stops
+        elif not self.has("terminated"):
+            terminated = ended & ~limited
+        return terminated, limited | (stops & ~terminated), unexplained
+
+    def _changes_of_episode(self, marked: np.ndarray) -> np.ndarray:
+        """bool `[n]`: the rows after which the episode's id is another."""
+        changes = np.zeros(self._count, bool)
+        for key in filter(lambda key: np.size(self._entry(key)) > 1, self.keys("episode")):
+            ids = self.column(key)
+            changes[:-1] |= ids[1:] != ids[:-1]
+            if self.has("next_obs"):
+                continue
+            interrupted = set()
+            for row in [*np.flatnonzero(changes), len(ids) - 1]:
+                if ids[row] in interrupted:
+                    raise ValueError(
+                        f"by {key!r}, episode {ids[row]} goes on at row {row} after another, and "
+                        "there are no next observations; sort the rows by episode"
+                    )
+                if not marked[row]:
+                    interrupted.add(ids[row])
+        return changes
 
     def flag(self, role: str) -> np.ndarray:
         return np.any([np.zeros(self._count, bool), *map(self.flags, self.keys(role))], axis=0)
@@ -119,6 +166,11 @@ class Arrays:
         flags = as_flags(value, key)
         require_rows({key: flags}, self._count, self._reason)
         return flags
+
+    def column(self, key: str) -> np.ndarray:
+        values = _column(self._entry(key), key)
+        require_rows({key: values}, self._count, self._reason)
+        return values
 
     def _entry(self, key: str) -> Any:
         if key not in self._read:

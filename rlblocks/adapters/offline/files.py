@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -15,31 +16,60 @@ from rlblocks.adapters.common import to_numpy
 from rlblocks.adapters.observations import declared_part, is_object, object_array
 from rlblocks.extras import import_extra
 
-READ_ERRORS = (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
+READ_ERRORS = (
+    ValueError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 """What numpy, h5py and Minari raise for damaged data."""
 
 
 @contextlib.contextmanager
 def opened(source: Any) -> Iterator[Any]:
-    """An open HDF5 or .npz file, or a `MinariDataset`, for a path; anything else as it is."""
+    """For a path, an open HDF5 or .npz file, a `MinariDataset` or a list of files."""
     # Minari's own file cannot be read without its spaces, which say what is a JPEG or a tuple.
     if (file := getattr(source, "filename", None)) and (folder := minari_folder(file)):
         source = folder
-    if not isinstance(source, str | os.PathLike):
+    if not is_path(source):
         yield source
     elif folder := minari_folder(source):
-        yield import_extra("minari", "minari").MinariDataset(folder)
+        with naming_file(source):
+            dataset = import_extra("minari", "minari").MinariDataset(folder)
+        yield dataset
+    elif (path := Path(source).expanduser()).is_dir():
+        yield _npz_files(path)
     else:
-        with _open(Path(source).expanduser()) as file:
+        with _open(path) as file:
             yield file
 
 
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
 @contextlib.contextmanager
-def located(where: str) -> Iterator[None]:
-    """Says where in a dataset an error arose."""
+def naming_file(source: Any) -> Iterator[None]:
+    """Adds to an error the name of `source`, if that is a path or is open."""
     try:
         yield
     except READ_ERRORS as error:
+        file = getattr(source, "zip", None) or getattr(source, "file", None)  # numpy's, or h5py's
+        name = source if is_path(source) else getattr(file, "filename", None)
+        if not name or str(name) in str(error):
+            raise
+        raise ValueError(f"{error} (in {name})") from error
+
+
+@contextlib.contextmanager
+def located(where: str, errors: Any = READ_ERRORS) -> Iterator[None]:
+    """Says where in a dataset an error arose."""
+    try:
+        yield
+    except errors as error:
         if not where or isinstance(error, MemoryError | ConnectionError):  # not the data's fault
             raise
         raise ValueError(f"{where}: {error}") from error
@@ -53,12 +83,19 @@ def minari_folder(path: Any) -> Path | None:
     return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
 
 
-def _open(path: Path) -> Any:
-    if path.is_dir():
+def _npz_files(folder: Path) -> list[Path]:
+    """In the order of the numbers in their names."""
+    # Hidden files include the "._name.npz" that macOS leaves beside each file.
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    if not (files := [path for path in visible if path.suffix.lower() == ".npz"]):
         raise ValueError(
-            f"{path} is a folder, and holds no Minari dataset; name one file, or load it with its "
-            "own library and pass the arrays or the list of episodes"
+            f"{folder} is a folder, and holds no Minari dataset and no .npz file; name one file, "
+            "or load it with its own library and pass the arrays or the list of episodes"
         )
+    return sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(32), path.name))
+
+
+def _open(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(4)
     try:
@@ -98,7 +135,7 @@ def as_tree(value: Any, name: str, declared: Any = None) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object and not is_object(declared):
         value = value.tolist()  # np.savez wraps a dict in an array without axes
     if isinstance(value, list) and value and not is_object(declared):
-        value = _stacked(value, name)
+        value = stacked(value, name)
     if keys := getattr(getattr(value, "dtype", None), "names", None):
         value = {key: value[key] for key in keys}
     if isinstance(value, Mapping):
@@ -122,7 +159,7 @@ def as_tree(value: Any, name: str, declared: Any = None) -> Any:
     return value
 
 
-def _stacked(steps: list[Any], name: str) -> Any:
+def stacked(steps: list[Any], name: str) -> Any:
     """A list of dicts as a dict of lists."""
     if not isinstance(first := steps[0], Mapping):
         return steps
@@ -133,7 +170,7 @@ def _stacked(steps: list[Any], name: str) -> Any:
 
 
 def _array(steps: list[Any], name: str, whole: bool) -> np.ndarray:
-    if whole or (steps and isinstance(steps[0], str)):
+    if whole or (steps and isinstance(steps[0], str | bytes)):
         return object_array(steps)
     with contextlib.suppress(ValueError):
         return np.asarray(steps)

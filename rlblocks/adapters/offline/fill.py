@@ -1,139 +1,226 @@
 """Checks a whole dataset, and then writes it to a buffer."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
-from rlblocks.adapters.common import map_leaves, per_row, with_extra_fields
+from rlblocks import FIFO, claims
+from rlblocks.adapters.common import map_leaves, per_row, take, with_extra_fields
 from rlblocks.adapters.observations import as_field, declared_fields
-from rlblocks.adapters.offline.files import as_tree, located, minari_folder, opened
+from rlblocks.adapters.offline.conventions import Conventions
+from rlblocks.adapters.offline.ends import Ends
+from rlblocks.adapters.offline.files import (
+    as_tree,
+    is_path,
+    located,
+    minari_folder,
+    naming_file,
+    opened,
+)
 from rlblocks.adapters.offline.layouts import Layouts
 from rlblocks.adapters.offline.steps import Steps, read, require_rows, require_shapes
-from rlblocks.checks import warn
+from rlblocks.checks import warn, whole_number
 from rlblocks.extras import import_extra
 
 
-def fill_from_dataset(buffer: Any, dataset: Any, *, stream: int = 0, **fields: Any) -> int:
-    """Writes a dataset's transitions, and returns how many. Warns if the buffer holds fewer.
-
-    `dataset` is the path of an HDF5 or .npz file or of a Minari folder, a mapping of arrays
-    `[n, ...]`, or a list of episodes. The layouts of D4RL, d3rlpy, robomimic, OGBench, imitation
-    and Minari are told by their keys. Each of `fields` is one value, or has one for each step.
+def fill_from_dataset(
+    buffer: Any,
+    dataset: Any,
+    *,
+    stream: int | None = None,
+    dones: str | None = None,
+    time_limit: float | None = None,
+    dummy_first: bool | None = None,
+    allow_nonfinite: bool = False,
+    allow_overflow: bool = False,
+    **fields: Any,
+) -> int:
+    """Writes a dataset's transitions, and returns how many.
 
     An episode ends at a flag, and wherever a step's next observation is not the following step's.
     If no observation follows an episode's last step, that step is left out and the one before it
     is marked truncated; a terminal step is kept, as its `next_obs` is not used.
 
+    Args:
+        dataset: The path of an HDF5 or .npz file, of a folder of .npz files or of a Minari folder;
+            a mapping of arrays `[n, ...]`; or a list of episodes or paths. Its layout is told by
+            its keys.
+        stream: By default, one that no recorder or writer holds.
+        dones: `"terminated"` or `"truncated"`: what the ends are whose kind the data does not say.
+        time_limit: The most steps of an episode, or `math.inf`. An episode is truncated there, and
+            an earlier end whose kind the data does not say is terminal.
+        dummy_first: Whether an episode's first action and reward are dummies, so that each later
+            one led to the observation of its row. By default, only in ExORL's layout.
+        allow_nonfinite: Whether to write rewards that are NaN or infinite.
+        allow_overflow: Whether to write more steps than a FIFO holds, which keeps the last.
+        fields: Stored with the rows. Each is one value, or has one for each row of the data.
+
     Raises:
-        ValueError: Naming the episode and the key, if an array is missing or has another length or
-            shape, or a flag is neither 0 nor 1. Nothing is written, unless `dataset` is an iterator
-            or the buffer refuses a later row; the message then says how much was.
+        ValueError: Naming the file, episode and key, if the data is damaged, or is ambiguous
+            without one of the arguments above. Nothing is written, unless the buffer refuses a
+            later row; the message then says how much was.
     """
-    return _fill(buffer, dataset, stream, fields, {})
-
-
-def fill_from_d4rl(buffer: Any, arrays: Any, *, stream: int = 0, **fields: Any) -> int:
-    """`fill_from_dataset`, for D4RL's arrays or file.
-
-    They are `observations` and `actions` `[n, ...]`, `rewards` and `terminals` `[n]` or `[n, 1]`,
-    and perhaps `timeouts` and `next_observations`.
-    """
-    return _fill(buffer, arrays, stream, fields, {})
-
-
-def fill_from_minari(buffer: Any, dataset: Any, *, stream: int = 0, **fields: Any) -> int:
-    """`fill_from_dataset`, for a `MinariDataset`, some of its episodes, its folder or its id.
-
-    Each of `fields` is one value of any shape, stored with every row. An episode that just stops
-    is marked truncated. Raises `FileNotFoundError` for an id that is not on this machine.
-    """
-    if isinstance(dataset, str) and not (minari_folder(dataset) or os.path.isfile(dataset)):
-        dataset = import_extra("minari", "minari").load_dataset(dataset)
-    return _fill(buffer, dataset, stream, {}, fields)
-
-
-def _fill(
-    buffer: Any, dataset: Any, stream: int, fields: dict[str, Any], constants: dict[str, Any]
-) -> int:
+    if not isinstance(dummy_first, bool | None):
+        raise TypeError(f"dummy_first must be a bool, got {dummy_first!r:.60}")
     declared = declared_fields(buffer)
-    layouts = Layouts(declared)
+    conventions = Conventions(Ends(dones, time_limit), dummy_first)
+    layouts, survey = Layouts(declared, conventions), _Survey(allow_nonfinite)
     with opened(dataset) as source:
-        parts: Iterable[Steps] = _checked(layouts.steps(source), layouts.notes)
-        if isinstance(source, Iterator):
-            fields, constants = {}, constants | _one_value_each(fields)
+        source = list(source) if isinstance(source, Iterator) else source
+        # Many files, or Minari's episodes, are read twice: they need not fit in memory together.
+        files = isinstance(source, list | tuple) and any(map(is_path, source))
+        once = isinstance(source, Mapping | list | tuple) and not files
+        with naming_file(dataset):
+            parts = list(layouts.steps(source)) if once else []
+            for steps in parts or layouts.steps(source):
+                survey.add(steps)
+            conventions.require_clear()
+        if not allow_overflow:
+            _require_room(buffer, survey)
+        fields = {key: _for_each_row(fields[key], key, survey.rows, declared) for key in fields}
+        require_rows(fields, survey.rows, f"the dataset has {survey.rows} steps")
+        if stream is None:
+            stream = claims.take_free(buffer, layouts)[0]
         else:
-            # Minari's episodes are read twice, so that they need not fit in memory together.
-            if isinstance(source, Mapping | list):
-                parts = list(parts)
-            count = sum(map(len, parts))
-            parts = parts if isinstance(parts, list) else Layouts(declared).steps(source)
-            fields = {key: _for_each_step(fields[key], key, count, declared) for key in fields}
-            require_rows(fields, count, f"the dataset has {count} steps")
-        written = _write(buffer, parts, stream, fields, constants)
+            claims.take(buffer, layouts, [whole_number("stream", stream, 0)])
+        try:
+            written = _write(buffer, parts or layouts.steps(source), stream, fields)
+        finally:
+            claims.release(buffer, layouts)
     if hasattr(buffer, "flush"):
         buffer.flush()
-    notes = layouts.notes + layouts.gap_notes[:1] * getattr(buffer, "tracks_episodes", True)
-    if isinstance(buffer, Sized) and len(buffer) < written:
-        notes.append(
-            f"{written:,} steps were written, but the buffer holds only {len(buffer):,}; "
-            "raise its capacity to keep them all"
+    if written != survey.steps:
+        raise ValueError(
+            f"the dataset had {survey.steps:,} steps when it was checked, and {written:,} when it "
+            "was read again and written; pass list(dataset)"
         )
-    for note in notes:
-        warn(note)
+    if survey.gaps and getattr(buffer, "tracks_episodes", True):
+        warn(survey.gaps)
     return written
 
 
-def _for_each_step(value: Any, name: str, count: int, declared: Mapping[str, Any]) -> Any:
+def fill_from_minari(buffer: Any, dataset: Any, **options: Any) -> int:
+    """`fill_from_dataset`, which here also takes a dataset's id.
+
+    Each extra field is one value of any shape, stored with every row. Raises `FileNotFoundError`
+    for an id that is not on this machine.
+    """
+    if isinstance(dataset, str) and not (minari_folder(dataset) or os.path.isfile(dataset)):
+        dataset = import_extra("minari", "minari").load_dataset(dataset)
+    settings = fill_from_dataset.__kwdefaults__ or {}
+    fields = {name: _Constant(options[name]) for name in options if name not in settings}
+    return fill_from_dataset(buffer, dataset, **options | fields)
+
+
+@attrs.frozen
+class _Constant:
+    """One value for all rows, though it may have axes."""
+
+    value: Any
+
+
+@attrs.define
+class _Survey:
+    """Checks each part against the first, and counts."""
+
+    allow_nonfinite: bool
+    rows: int = 0
+    steps: int = 0  # The rows that are transitions.
+    episodes: int = 0
+    gaps: str = ""  # Where the first episode was cut against its flags.
+    _first: tuple[dict[str, Any], str] | None = None
+
+    def add(self, steps: Steps) -> None:
+        if not len(steps):
+            return
+        kept, truncated = steps.transitions()
+        self._first = self._first or (steps.shapes(), steps.where)
+        with located(steps.where):
+            require_shapes(steps.shapes(), *self._first)
+            steps.require_readable()
+            if not self.allow_nonfinite:
+                _require_finite(steps.reward, kept)
+        self.rows += len(steps)
+        self.steps += int(kept.sum())
+        self.episodes += int((kept & (steps.terminated | truncated)).sum())
+        if not self.gaps and len(gaps := steps.unmarked_gaps):
+            self.gaps = (
+                f"{steps.where}{': ' * bool(steps.where)}at {len(gaps):,} of {len(steps):,} "
+                f"steps, first at row {gaps[0]}, the next observation is not the following "
+                "step's, though no flag ends the episode; it was cut there"
+            )
+
+
+def _require_finite(reward: np.ndarray | None, kept: np.ndarray) -> None:
+    if reward is None or reward.dtype.kind != "f":
+        return
+    if (odd := kept & ~np.isfinite(reward).reshape(len(kept), -1).all(1)).any():
+        raise ValueError(
+            f"the reward of step {odd.argmax()} is {reward[odd.argmax()]}, which is not finite; "
+            "mend it, or pass allow_nonfinite=True to write it as it is"
+        )
+
+
+def _require_room(buffer: Any, survey: _Survey) -> None:
+    """Other policies are there to choose among more rows than they hold."""
+    if not isinstance(getattr(buffer, "eviction", None), FIFO):
+        return
+    needed = survey.steps
+    if needed + survey.episodes > buffer.capacity:
+        needed += survey.episodes * _stores_first_frames(buffer)
+    if needed > buffer.capacity:
+        raise ValueError(
+            f"the dataset's {survey.steps:,} steps need a capacity of {needed:,}, and the buffer's "
+            f"is {buffer.capacity:,}; raise it, or pass allow_overflow=True to keep only the last"
+        )
+
+
+def _stores_first_frames(buffer: Any) -> bool:
+    """Whether each episode takes one more slot, as with frame stacks that are joined on read."""
+    if not any(getattr(reader, "stacks_frames", False) for reader in buffer.readers):
+        return False
+    try:
+        next(iter(buffer.episodes()), None)
+    except ValueError:  # joined on write
+        return False
+    return True
+
+
+def _for_each_row(value: Any, name: str, count: int, declared: Mapping[str, Any]) -> Any:
+    def repeated(leaf: Any) -> np.ndarray:
+        once = np.array([leaf], object if isinstance(leaf, str) else None)
+        return np.broadcast_to(once, (count, *once.shape[1:]))
+
+    if isinstance(value, _Constant):
+        return map_leaves(repeated, value.value)
     value = list(value) if isinstance(value, tuple) and len(value) == count else value
     value = map_leaves(lambda leaf: leaf if isinstance(leaf, list) else per_row(leaf, count), value)
     return as_tree(value, name, declared.get(name))
 
 
-def _one_value_each(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, value in fields.items():
-        if np.ndim(value):
-            raise ValueError(f"for {name!r} to have a value for each step, pass a list of episodes")
-    return fields
-
-
-def _checked(parts: Iterable[Steps], notes: list[str]) -> Iterator[Steps]:
-    """Those with steps, each held against the first."""
-    first, odd_rewards = None, False
-    for steps in filter(len, parts):
-        first = first or steps
-        with located(steps.where):
-            require_shapes(steps.shapes(), first.shapes(), first.where)
-        if steps.reward is not None and steps.reward.dtype.kind == "f" and not odd_rewards:
-            rows = np.nonzero(~np.isfinite(steps.reward))[0]
-            if odd_rewards := len(rows) > 0:
-                place = f"row {rows[0]}{' of ' * bool(steps.where)}{steps.where}"
-                notes.append(f"the dataset has rewards that are not finite, first at {place}")
-        yield steps
-
-
-def _write(
-    buffer: Any,
-    parts: Iterable[Steps],
-    stream: int,
-    fields: dict[str, Any],
-    constants: dict[str, Any],
-) -> int:
+def _write(buffer: Any, parts: Iterable[Steps], stream: int, fields: dict[str, Any]) -> int:
     declared, written, passed = declared_fields(buffer), 0, 0
     try:
         for steps in parts:
             chunks = steps.chunks()
             for span in steps.spans():
-                place = f"rows {span.start} to {span.stop - 1}"
-                with located(f"{steps.where}, {place}" if steps.where else place):
+                place = (
+                    f"{steps.where}{', ' * bool(steps.where)}rows {span.start} to {span.stop - 1}"
+                )
+                with located(place):
                     rows, kept = next(chunks)
                     extra = read(fields, slice(passed + span.start, passed + span.stop))
-                    rows = with_extra_fields(rows, extra | _repeated(constants, len(kept)))
+                    rows = with_extra_fields(rows, map_leaves(np.array, extra))
+                    rows = rows if kept.all() else take(rows, kept)
                     rows = {name: as_field(rows[name], declared.get(name), True) for name in rows}
+                with located(place, ValueError):
                     if not written:
                         buffer.end_episode(stream)
-                    buffer.extend(rows, stream, mask=None if kept.all() else kept)
+                    if kept.any():
+                        buffer.extend(rows, stream)
                 written += int(kept.sum())
             passed += len(steps)
     except BaseException as error:
@@ -143,7 +230,3 @@ def _write(
                 raise ValueError(f"{error} (the {written:,} steps before were written)") from error
         raise
     return written
-
-
-def _repeated(values: dict[str, Any], count: int) -> dict[str, Any]:
-    return map_leaves(lambda value: np.repeat([value], count, axis=0), values)

@@ -1,4 +1,4 @@
-"""How each library lays a dataset out, and what its flags mean."""
+"""How each library lays its episodes out."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,22 +9,21 @@ import numpy as np
 
 from rlblocks.adapters.common import leaves, take
 from rlblocks.adapters.offline.arrays import NAMES, Arrays, as_flags
-from rlblocks.adapters.offline.files import entry, located
+from rlblocks.adapters.offline.conventions import Conventions
+from rlblocks.adapters.offline.files import entry, is_path, located, naming_file, opened, stacked
 from rlblocks.adapters.offline.steps import Steps, require_rows
 
-_OGBENCH_ONLY = {"valids", "qpos", "qvel", "button_states", "oracle_reps"}
 _EPISODE_GROUP = re.compile(r"(?:demo|episode|traj|trajectory)_(\d+)")
 
 
 @attrs.define
 class Layouts:
-    """Reads a dataset as `Steps`, and notes what its user should be warned of."""
+    """Finds a dataset's tables or episodes, and reads each as `Steps`."""
 
     declared: Mapping[str, Any]
-    notes: list[str] = attrs.Factory(list)
-    gap_notes: list[str] = attrs.Factory(list)  # which matter only where steps are joined
+    conventions: Conventions
 
-    def steps(self, source: Any) -> Iterator[Steps]:
+    def steps(self, source: Any, of_many: bool = False) -> Iterator[Steps]:
         """Raises `ValueError`, naming the episode and the key, for what it cannot read."""
         if not isinstance(source, Mapping):
             if not isinstance(source, Iterable) or hasattr(source, "read"):
@@ -36,7 +35,11 @@ class Layouts:
         elif "indices" in source and "acts" in source:
             yield from self._imitation(source)
         elif (arrays := Arrays(source, self.declared)).has("action"):
-            yield self._table(arrays)
+            # A file among many that marks no ends is one episode.
+            alone = of_many and not (arrays.has_flags() or arrays.has("episode"))
+            yield self._episode(source, "") if alone else self.conventions.table(arrays)
+        elif "steps" in source:
+            yield self._episode(source, "")
         elif "data" in source and isinstance(source["data"], Mapping):  # robomimic
             yield from self.steps(source["data"])
         elif "num_episodes" in source and "columns" in source:
@@ -44,7 +47,7 @@ class Layouts:
         elif groups := [found for name in source if (found := _EPISODE_GROUP.fullmatch(str(name)))]:
             for group in sorted(groups, key=lambda found: int(found[1])):
                 with located(repr(group[0])):
-                    steps = self._episode(source[group[0]], repr(group[0]))
+                    steps = self._episode(source[group[0]], repr(group[0]), group[0])
                 yield steps
         else:
             arrays.require("obs", "action")
@@ -56,10 +59,15 @@ class Layouts:
                 episode = next(remaining, remaining)
             if episode is remaining:
                 return
-            where = f"episode {getattr(episode, 'id', number)}"
-            with located(where):
-                steps = self._episode(_as_mapping(episode), where)
-            yield steps
+            if is_path(episode):
+                with opened(episode) as file, located(str(episode)):
+                    for steps in self.steps(file, of_many=True):
+                        yield attrs.evolve(steps, where=f"{episode} {steps.where}".strip())
+            else:
+                where = f"episode {getattr(episode, 'id', number)}"
+                with located(where), naming_file(episode):
+                    steps = self._episode(_as_mapping(episode), where, getattr(episode, "name", ""))
+                yield steps
             number += 1
 
     def _d3rlpy(self, file: Mapping[str, Any]) -> Iterator[Steps]:
@@ -100,76 +108,34 @@ class Layouts:
             episode["obs"] = take(obs, slice(start + number, stop + number + 1))
             yield self._episode(episode, f"episode {number}")
 
-    def _episode(self, group: Mapping[str, Any], where: str) -> Steps:
+    def _episode(self, group: Any, where: str, name: Any = "") -> Steps:
         """One episode. Its flags may be absent, or be one value that speaks of its last step."""
         if not isinstance(group, Mapping):
             raise ValueError("it is an array, and no group of arrays")
+        if "steps" in group and not Arrays(group, self.declared).has("action"):  # RLDS
+            group = group["steps"]
+            if isinstance(group, Iterable) and not isinstance(group, Mapping):
+                group = stacked(rows, "steps") if (rows := list(group)) else {}
+            if not isinstance(group, Mapping):
+                raise ValueError("'steps' must be a dict of arrays, or a dict for each step")
         arrays = Arrays(group, self.declared, one_episode=True)
-        arrays.require("obs", "action")
-        steps = attrs.evolve(arrays.steps(), where=where)
-        if "terminated" in group and np.ndim(group["terminated"]) == 0:  # as d3rlpy has it
-            steps = attrs.evolve(steps, zeros_after_end=True)
-        return self._cut_at_gaps(steps, expected=False)
-
-    def _table(self, arrays: Arrays) -> Steps:
-        """Many episodes, end to end."""
-        names = set(arrays.names)
-        plain = {"observations", "actions", "terminals"}
-        extras = _OGBENCH_ONLY | {"next_observations"}
-        compact = {"terminals", "valids"} <= names and not arrays.has("truncated")
-        if compact or plain <= names <= plain | extras:
-            return self._ogbench(arrays)
-        arrays.require("obs", "action", "reward")
-        if not (arrays.has("terminated") or arrays.has("ended") or arrays.has_masks()):
-            arrays.require("terminated")
-        steps = arrays.steps()
-        marks_limits = any(map(arrays.has, ("truncated", "ended", "began"))) or arrays.has_masks()
-        if "episode_terminals" in names and steps.next_obs is None:
-            # d3rlpy's first format. Its reader leaves out a last episode that has no end.
-            ends = np.flatnonzero(steps.terminated | steps.truncated)
-            unfinished = np.arange(len(steps)) > (ends[-1] if len(ends) else len(steps))
-            steps = attrs.evolve(
-                steps, truncated=steps.truncated | unfinished, zeros_after_end=True
-            )
-        if not marks_limits and steps.next_obs is None and len(steps):
-            self.notes.append(
-                "the dataset has neither 'timeouts' nor 'next_observations', so episodes that hit "
-                "a time limit will be joined; if none did, pass zeros as 'timeouts'"
-            )
-        return self._cut_at_gaps(steps, expected=not marks_limits)
-
-    def _ogbench(self, arrays: Arrays) -> Steps:
-        """`terminals` marks where a trajectory stops, and only `masks` says what is terminal."""
-        arrays.require("obs", "action")
-        if not _OGBENCH_ONLY & set(arrays.names):
-            self.notes.append(
-                "the dataset lacks 'rewards', so it is read as OGBench's: rows have no reward, and "
-                "'terminals' marks where a trajectory stops"
-            )
-        steps, stops = arrays.steps(), arrays.flag("terminated")
-        terminated = steps.terminated if arrays.has_masks() else np.zeros_like(stops)
-        steps = attrs.evolve(steps, terminated=terminated, truncated=stops & ~terminated)
-        if steps.next_obs is not None:
-            return self._cut_at_gaps(steps, expected=False)
-        last = ~arrays.flags("valids") if "valids" in arrays.names else stops
-        last[-1:] = True
-        return attrs.evolve(steps, terminated=terminated & ~last, only_obs=last)
-
-    def _cut_at_gaps(self, steps: Steps, expected: bool) -> Steps:
-        unmarked = steps.gaps() & ~(steps.terminated | steps.truncated)
-        if unmarked.sum() > (len(steps) / 2 if expected else 0):
-            self.gap_notes.append(
-                f"{steps.where}{': ' * bool(steps.where)}at {unmarked.sum():,} of {len(steps):,} "
-                f"steps, first at row {unmarked.argmax()}, the next observation is not the "
-                "following step's, though no flag ends the episode; it was cut there"
-            )
-        return attrs.evolve(steps, truncated=steps.truncated | unmarked)
+        robomimic = "states" in group or re.search(r"(^|/)demo_\d+$", str(name))
+        steps = self.conventions.episode(arrays, "terminated" if robomimic else None)
+        d3rlpy = "terminated" in group and np.ndim(group["terminated"]) == 0
+        return attrs.evolve(steps, where=where, zeros_after_end=d3rlpy)
 
 
 def _as_mapping(episode: Any) -> Mapping[str, Any]:
-    """An episode of Minari, d3rlpy or imitation, or a dict."""
+    """An episode of Minari, d3rlpy, imitation or RLlib, or a dict."""
     if isinstance(episode, Mapping):
         return episode
+    if hasattr(episode, "get_observations"):  # RLlib's
+        return {
+            "obs": episode.get_observations(),
+            "actions": episode.get_actions(),
+            "rewards": episode.get_rewards(),
+            "terminateds": episode.is_terminated,
+        }
     found: dict[str, Any]
     found = {name: getattr(episode, name, None) for names in NAMES.values() for name in names}
     found = {name: value for name, value in found.items() if value is not None}

@@ -29,8 +29,10 @@ class Steps:
     next_obs: Any = None
     terminated: np.ndarray
     truncated: np.ndarray
+    unexplained: np.ndarray | None = None  # Of `truncated`: ends that may be terminal instead.
     final_obs: bool = False
     only_obs: np.ndarray | None = None  # Rows that hold an episode's last observation, and no step.
+    unmarked_gaps: Any = ()  # Rows at which it was cut, against what its flags say.
     zeros_after_end: bool = False  # A terminal step's unknown `next_obs`; else its own `obs`.
 
     def __len__(self) -> int:
@@ -46,8 +48,8 @@ class Steps:
         rows = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, _CHUNK_ROWS))
         return (slice(start, min(start + rows, len(self))) for start in range(0, len(self), rows))
 
-    def gaps(self) -> np.ndarray:
-        """bool `[n]`: the steps whose `next_obs` is not the following step's `obs`."""
+    def cut_at_gaps(self, marks_limits: bool) -> "Steps":
+        """Truncated where `next_obs` is not the following step's `obs`, and no flag says so."""
         found = np.zeros(len(self), bool)
         for span in self.spans() if self.next_obs is not None else ():
             start, stop = span.start, min(span.stop, len(self) - 1)
@@ -55,18 +57,57 @@ class Steps:
                 reached = read(self.next_obs, slice(start, stop))
                 resumed = read(self.obs, slice(start + 1, stop + 1))
                 found[start:stop] = rows_that_differ(reached, resumed)
-        return found
+        found &= ~(self.terminated | self.truncated)
+        # A few gaps are the time limits of data that marks none.
+        surprising = found.sum() > (0 if marks_limits else len(self) / 2)
+        gaps = np.flatnonzero(found) if surprising else ()
+        return attrs.evolve(self, truncated=self.truncated | found, unmarked_gaps=gaps)
+
+    def ending_in_observations(self, last: np.ndarray) -> "Steps":
+        """Takes the rows `last` for no steps: a row's flags speak of the step that led to it."""
+        last = last | (np.arange(len(self)) == len(self) - 1)
+
+        def earlier(flags: np.ndarray) -> np.ndarray:
+            return np.roll(flags, -1) & ~last
+
+        terminated = earlier(self.terminated)
+        return attrs.evolve(
+            self,
+            terminated=terminated,
+            truncated=last | (earlier(last) & ~terminated),
+            unexplained=None if self.unexplained is None else earlier(self.unexplained),
+            only_obs=last,
+        )
+
+    def after_dummies(self) -> "Steps":
+        """Takes each action and reward for those of the row before."""
+        action, reward = (
+            tree if tree is None else map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), tree)
+            for tree in (self.action, self.reward)
+        )
+        return attrs.evolve(self, action=action, reward=reward)
+
+    def transitions(self) -> tuple[np.ndarray, np.ndarray]:
+        """bool `[n]` each: the rows that are stored, and those stored as truncated."""
+        truncated = self.truncated.copy()
+        truncated[-1:] |= ~self.terminated[-1:]
+        if self.next_obs is not None or self.final_obs:
+            return np.ones(len(self), bool), truncated
+        kept = ~(truncated & ~self.terminated if self.only_obs is None else self.only_obs)
+        return kept, np.append(~kept[1:], False) & kept & ~self.terminated
+
+    def require_readable(self) -> None:
+        """Reads what lies on disk, so that damage shows before anything is written."""
+        # Observations that have a `next_obs` were read to find the gaps.
+        unread = leaves((self.action, self.obs) if self.next_obs is None else self.action)
+        on_disk = tuple(leaf for leaf in unread if not isinstance(leaf, np.ndarray))
+        for span in self.spans() if on_disk else ():
+            read(on_disk, span)
 
     def chunks(self) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
         """For each of the `spans`, its rows for a buffer and which of them to keep."""
-        terminated, truncated = self.terminated, self.truncated.copy()
-        truncated[-1:] |= ~terminated[-1:]
-        kept, followed = np.ones(len(self), bool), np.ones(len(self), bool)
-        if self.next_obs is None and not self.final_obs:
-            kept = ~(truncated & ~terminated if self.only_obs is None else self.only_obs)
-            kept[-1:] &= terminated[-1:]
-            truncated = np.append(~kept[1:], False) & ~terminated
-            followed = ~terminated if self.only_obs is None else followed
+        terminated, (kept, truncated) = self.terminated, self.transitions()
+        followed = ~terminated | self.final_obs | (self.only_obs is not None)
         for span in self.spans():
             if self.next_obs is None:
                 ahead = read(self.obs, slice(span.start, span.stop + 1))

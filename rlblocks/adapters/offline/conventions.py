@@ -1,0 +1,149 @@
+"""What each library means by its rows and flags."""
+
+import attrs
+import numpy as np
+
+from rlblocks.adapters.common import leaves
+from rlblocks.adapters.offline.arrays import Arrays
+from rlblocks.adapters.offline.ends import Ends
+from rlblocks.adapters.offline.steps import Steps, read
+
+_OGBENCH = {"observations", "actions", "terminals"}
+_OGBENCH_EXTRAS = {"next_observations", "valids", "qpos", "qvel", "button_states", "oracle_reps"}
+_EXORL = {"observation", "action", "reward"}
+_PASS_DUMMY_FIRST = (
+    "pass dummy_first=True if each action and reward led to the observation of its row, as in "
+    "ExORL, or dummy_first=False if they follow it"
+)
+
+
+@attrs.define
+class Conventions:
+    """Reads arrays as their library does, unless `ends` or `dummy_first` says otherwise."""
+
+    ends: Ends
+    dummy_first: bool | None
+    _may_be_dummies: list[bool] = attrs.field(init=False, factory=list)  # One for each episode.
+
+    def table(self, arrays: Arrays) -> Steps:
+        """Many episodes, end to end."""
+        arrays.require("obs", "action")
+        names = set(arrays.names)
+        compact = {"terminals", "valids"} <= names and not arrays.has("truncated")
+        if compact or _OGBENCH <= names <= _OGBENCH | _OGBENCH_EXTRAS:
+            return self._ogbench(arrays)
+        if _is_rlds(arrays) or _is_exorl(arrays):
+            return self._read(arrays, arrays.steps(), None)
+        if arrays.has_final_obs():
+            steps = self.episode(arrays.as_one_episode(), None)
+            if not (steps.terminated | steps.truncated)[:-1].any():
+                return steps
+        arrays.require("reward")
+        marks_limits = arrays.has("truncated", "ended", "began", "episode") or arrays.has_masks()
+        if not (arrays.has("ended", "began", "episode") or arrays.has_masks() or self.dummy_first):
+            arrays.require("terminated")
+        steps = arrays.steps()
+        if "episode_terminals" in names and steps.next_obs is None:
+            # d3rlpy's first format. Its reader leaves out a last episode that has no end.
+            ends = np.flatnonzero(steps.terminated | steps.truncated)
+            unfinished = np.arange(len(steps)) > (ends[-1] if len(ends) else len(steps))
+            steps = attrs.evolve(
+                steps, truncated=steps.truncated | unfinished, zeros_after_end=True
+            )
+        return self._read(arrays, steps, None, marks_limits)
+
+    def episode(self, arrays: Arrays, usual: str | None) -> Steps:
+        """One episode. `usual` is what its library means by `dones`."""
+        arrays.require("obs", "action")
+        steps = arrays.steps()
+        if {"acts", "terminal"} <= set(arrays.names):  # imitation sets it at a time limit too
+            ends, usual = steps.terminated, "terminated"
+            steps = attrs.evolve(
+                steps, terminated=ends & False, truncated=steps.truncated | ends, unexplained=ends
+            )
+        plain = not (arrays.has_flags() or steps.final_obs or arrays.has("next_obs"))
+        if plain and len(steps) and set(arrays.names) >= _EXORL and not _is_exorl(arrays):
+            self._may_be_dummies.append(_are_dummies((steps.action, steps.reward), 0))
+        return self._read(arrays, steps, usual)
+
+    def require_clear(self) -> None:
+        """Raises `ValueError` if all episodes together leave open whether they have dummies."""
+        if self.dummy_first is None and self._may_be_dummies and all(self._may_be_dummies):
+            raise ValueError(
+                f"every episode begins with an action and a reward of zero; {_PASS_DUMMY_FIRST}"
+            )
+
+    def _read(
+        self, arrays: Arrays, steps: Steps, usual: str | None, marks_limits: bool = True
+    ) -> Steps:
+        steps, dummy_first = steps.cut_at_gaps(marks_limits), self.dummy_first
+        if not marks_limits:
+            steps = self.ends.with_time_limits(steps, extra_rows=bool(dummy_first))
+        last = steps.terminated | steps.truncated
+        if dummy_first and (steps.next_obs is not None or steps.final_obs):
+            raise ValueError("dummy_first is for data with one observation for each action")
+        if _is_exorl(arrays) and not steps.final_obs:
+            if "step_type" in arrays.names:  # dm_env's, where 0 begins an episode
+                last[:-1] |= arrays.column("step_type")[1:] == 0
+            first = np.flatnonzero(np.roll(last, 1) | (np.arange(len(steps)) == 0))
+            if dummy_first is None and not all(_are_dummies(steps.action, row) for row in first):
+                raise ValueError(
+                    f"the keys are ExORL's, but a first action is no dummy; {_PASS_DUMMY_FIRST}"
+                )
+            dummy_first = dummy_first is not False
+            steps = attrs.evolve(steps, truncated=last)
+        if _is_exorl(arrays):
+            terminated = ~arrays.flags("discount")
+            truncated = steps.truncated & ~terminated
+            steps = attrs.evolve(
+                steps, terminated=terminated, truncated=truncated, unexplained=None
+            )
+        rlds = _is_rlds(arrays) and not steps.final_obs
+        if dummy_first or rlds:
+            steps = steps.ending_in_observations(last)
+        if dummy_first:
+            steps = steps.after_dummies()
+        elif rlds and steps.unexplained is not None and "discount" in arrays.names:
+            terminated = steps.unexplained & (arrays.column("discount") == 0)
+            steps = attrs.evolve(steps, terminated=terminated, unexplained=None)
+        if not arrays.has("ended"):  # It shows only where episodes begin or stop.
+            usual = usual or "truncated"
+        elif "new_obs" in arrays.names:  # RLlib reads its old `dones` as `terminateds`.
+            usual = "terminated"
+        return self.ends.settled(steps, usual)
+
+    def _ogbench(self, arrays: Arrays) -> Steps:
+        """`terminals` marks where a trajectory stops, and only `masks` says what is terminal."""
+        if self.dummy_first:
+            raise ValueError("the keys are OGBench's, which has no dummies; leave out dummy_first")
+        steps, stops = arrays.steps(), arrays.flag("terminated")
+        terminal = steps.terminated
+        steps = attrs.evolve(steps, terminated=stops & False, truncated=stops, unexplained=stops)
+        if steps.next_obs is None:
+            last = ~arrays.flags("valids") if "valids" in arrays.names else stops
+            steps = attrs.evolve(steps, unexplained=last).ending_in_observations(last)
+            terminal = terminal & steps.transitions()[0]
+        if arrays.has_masks():
+            truncated = steps.truncated & ~terminal
+            steps = attrs.evolve(steps, terminated=terminal, truncated=truncated, unexplained=None)
+        return self.ends.settled(steps.cut_at_gaps(True), "truncated")
+
+
+def _is_rlds(arrays: Arrays) -> bool:
+    """An episode's last row holds only its last observation, and is the one with the flags."""
+    flags = {key for role in ("terminated", "truncated", "ended") for key in arrays.keys(role)}
+    marks = {"is_first", "is_last"} & set(arrays.names)
+    return (
+        bool(flags and marks) and flags <= {"is_last", "is_terminal"} and not arrays.has("next_obs")
+    )
+
+
+def _is_exorl(arrays: Arrays) -> bool:
+    """Each row is a `TimeStep` of dm_env with the action that led to it. No flag but `discount`."""
+    others = arrays.has_flags() or arrays.has("next_obs") or "next_step_type" in arrays.names
+    return set(arrays.names) >= _EXORL | {"discount"} and not others
+
+
+def _are_dummies(tree: object, row: int) -> bool:
+    values = leaves(read(tree, slice(row, row + 1)))
+    return all(((leaf == 0) | (leaf != leaf)).all() for leaf in values)

@@ -1,0 +1,309 @@
+"""What each library's rows and flags mean, and what must be said where the data does not."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rlblocks import Buffer, FrameStack, presets
+from rlblocks.adapters.gymnasium import Recorder
+from rlblocks.adapters.offline import fill_from_dataset
+from tests.adapters.test_offline_files import (
+    FLAGS,
+    LENGTHS,
+    all_terminal,
+    episodes,
+    expected,
+    found,
+    imitation,
+    joined,
+    own_obs,
+    starts,
+    table,
+)
+from tests.adapters.walk import Walk
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def refused(dataset, message, buffer=None, **options):
+    buffer = presets.fifo(100) if buffer is None else buffer
+    with pytest.raises(ValueError, match=message):
+        fill_from_dataset(buffer, dataset, **options)
+    assert len(buffer) == 0
+
+
+def end_to_end(parts):
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def with_limit(limit):
+    """Of `expected`, if every episode shorter than `limit` terminates."""
+    lengths = np.repeat(LENGTHS, LENGTHS)
+    rows = zip(all_terminal(expected()), lengths, strict=True)
+    return [[a, b, end and n < limit, end and n == limit] for (a, b, end, _), n in rows]
+
+
+# ExORL and DrQ-v2
+
+
+def exorl(episode, dummy=0.0):
+    return {
+        "observation": episode.seen,
+        "action": np.insert(episode.action, 0, dummy, axis=0),
+        "reward": np.insert(episode.reward, 0, 7 + dummy)[:, None],  # ExORL relabels the first too.
+        "discount": 1.0 - np.insert(episode.terminated, 0, False)[:, None],
+        "physics": episode.seen,
+    }
+
+
+@pytest.mark.parametrize("dummy", [0.0, np.nan])
+def test_exorl_episodes(dummy):
+    made = [exorl(episode, dummy) for episode in episodes()]
+    assert found(made) == found(iter(made)) == expected()
+    assert found(made[0]) == expected(1)
+
+
+def test_exorl_files(tmp_path):
+    for number, episode in enumerate(episodes(12)):
+        np.savez_compressed(tmp_path / f"episode_{number}_{len(episode.obs)}", **exorl(episode))
+    (tmp_path / "._episode_0_3.npz").write_bytes(b"left by macOS")
+    (tmp_path / "notes.txt").write_text("no data")
+    assert found(tmp_path) == expected(12)
+    assert found(tmp_path / "episode_0_3.npz") == expected(1)
+    assert found(map(str, sorted(tmp_path.glob("episode_[01]_*")))) == expected(2)
+    np.savez(tmp_path / "episode_99_2", **exorl(episodes()[0]) | {"action": np.zeros((2, 1))})
+    refused(tmp_path, r"episode_99_2\.npz: 'action' has 2 rows")
+
+
+def test_time_steps_of_many_episodes():
+    arrays = end_to_end([exorl(episode) for episode in episodes()])
+    step_type = np.concatenate([[0, *[1] * (steps - 1), 2] for steps in LENGTHS])
+    assert found(arrays | {"step_type": step_type}) == expected()
+    assert found(arrays | {"episode_id": np.cumsum(step_type == 0)}) == expected()
+
+
+def test_dummies_that_are_not_certain_must_be_named():
+    made = [exorl(episode, dummy=5) for episode in episodes()]
+    refused(made, "pass dummy_first=True")
+    assert found(made, dummy_first=True) == expected()
+
+    bare = [{key: exorl(e)[key] for key in ("observation", "action")} for e in episodes()]
+    bare = [each | {"reward": -2 * each["action"]} for each in bare]
+    refused(bare, "pass dummy_first=True")
+    assert found(bare, dummy_first=True) == expected(terminal=False)
+    assert fill_from_dataset(presets.fifo(20), bare, dummy_first=False) == 13
+
+
+def test_episodes_without_dummies():
+    made = [{"observation": e.obs, "action": e.action, "reward": e.reward} for e in episodes()]
+    assert found(made) == expected(after_terminal=own_obs, terminal=False)
+    made[0] |= {"action": 0 * made[0]["action"], "reward": 0 * made[0]["reward"]}
+    assert fill_from_dataset(presets.fifo(20), made) == 7
+
+    made = [{"observation": e.obs, "action": e.action, "reward": e.reward} for e in episodes()]
+    made = [each | {"discount": 1 - e.terminated} for each, e in zip(made, episodes(), strict=True)]
+    assert found(made, dummy_first=False) == expected(after_terminal=own_obs)
+    refused(FLAGS["d4rl"] | joined(next_obs="next_obs"), "dummy_first is for", dummy_first=True)
+
+
+# RLDS
+
+
+def rlds(episode):
+    rows = np.arange(len(episode.seen))
+    return {
+        "observation": episode.seen,
+        "action": np.append(episode.action, [[np.nan]], axis=0),
+        "reward": np.append(episode.reward, np.nan),
+        "discount": np.append(1.0 - episode.terminated, 0),
+        "is_first": rows == 0,
+        "is_last": rows == rows[-1],
+        "is_terminal": (rows == rows[-1]) & episode.terminal,
+    }
+
+
+@pytest.mark.parametrize("absent", ["", "is_first", "is_last", "is_terminal", "discount"])
+def test_rlds(absent):
+    made = [{key: v for key, v in rlds(e).items() if key != absent} for e in episodes()]
+    by_step = [[dict(zip(m, row, strict=True)) for row in zip(*m.values(), strict=True)] for m in made]
+    assert found(end_to_end(made)) == found(made) == expected()
+    assert found([{"steps": steps, "episode_id": 3} for steps in made]) == expected()
+    assert found({"steps": iter(steps)} for steps in by_step) == expected()
+
+
+def test_rlds_that_does_not_say_what_is_terminal():
+    arrays = end_to_end([rlds(episode) for episode in episodes()])
+    del arrays["is_terminal"], arrays["discount"]
+    refused(arrays, "dones='terminated'")
+    assert found(arrays, dones="truncated") == expected(terminal=False)
+    assert found(arrays, time_limit=4) == with_limit(4)
+
+
+def test_rlds_with_one_row_episodes_and_an_unfinished_one():
+    obs = np.array([[5.0], [1], [2], [7], [8], [9]])
+    arrays = {"observation": obs, "action": -obs, "is_last": [1, 0, 1, 0, 0, 0]}
+    assert found(arrays | {"is_terminal": [1, 0, 1, 0, 0, 0]}) == [
+        [1, 2, True, False],
+        [7, 8, False, False],
+        [8, 9, False, True],
+    ]
+
+
+# RLlib and Stable-Baselines
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"dones": "terminated"}, {"terminateds": "terminated"}]
+    + [{"terminateds": "terminated", "truncateds": "truncated"}],
+)
+@pytest.mark.parametrize("ids", [[7, 8, 9, 7, 8, 9], [*"abcdef"]])
+def test_rllib(flags, ids):
+    arrays = joined(obs="obs", new_obs="next_obs", actions="action", rewards="reward", **flags)
+    arrays["eps_id"] = np.repeat(ids, LENGTHS)
+    assert found(arrays) == expected()
+    batches = [{key: v[part].tolist() for key, v in arrays.items()} for part in np.s_[:6, 6:]]
+    assert found([batch | {"type": "SampleBatch"} for batch in batches]) == expected()
+
+
+def test_an_id_ends_an_episode_where_the_observations_show_no_gap():
+    arrays = dict.fromkeys(["obs", "new_obs", "actions"], np.zeros((4, 1)))
+    arrays |= {"rewards": [0] * 4, "eps_id": [7, 7, 8, 8]}
+    for flags in {}, {"dones": [0] * 4}:
+        assert [row[3] for row in found(arrays | flags)] == [False, True, False, True]
+    del arrays["new_obs"]
+    refused(arrays | {"eps_id": [7, 8, 7, 8]}, "sort the rows by episode")
+
+
+def test_rllibs_episode_objects():
+    made = [
+        SimpleNamespace(
+            get_observations=lambda e=e: list(e.seen),
+            get_actions=lambda e=e: list(e.action),
+            get_rewards=lambda e=e: list(e.reward),
+            is_terminated=e.terminal,
+        )
+        for e in episodes()
+    ]
+    assert found(made) == expected()
+
+
+def test_stable_baselines_expert_files(tmp_path):
+    arrays = starts(joined(obs="obs", actions="action", rewards="reward", episode_starts="last"))
+    np.savez(path := tmp_path / "expert.npz", episode_returns=np.zeros(6), **arrays)
+    assert found(path) == expected(after_terminal=own_obs, terminal=False)
+    ends = [row[0] for row in found(path, dones="terminated") if row[2]]
+    assert ends == [3, 12, 21, 31, 44, 52]
+    assert [row[0] for row in found(path, time_limit=4) if row[2]] == [3, 12, 21, 31, 52]
+
+
+def test_imitations_time_limits():
+    assert found(imitation(6, obs="seen", acts="action") | {"terminal": [1] * 6}, time_limit=4) == (
+        with_limit(4)
+    )
+
+
+def test_files_of_one_episode_each(tmp_path):
+    for number, e in enumerate(episodes()):
+        np.savez(tmp_path / str(number), obs=e.seen, actions=e.action, terminated=e.terminated)
+    assert found(tmp_path) == expected()
+    assert found(tmp_path / "0.npz") == expected(1)
+
+
+# What the data leaves open
+
+
+@pytest.mark.parametrize("key", ["dones", "done", "dones_float", "episode_terminals", "is_last"])
+def test_dones_alone(key):
+    arrays = table(next_observations="next_obs", **{key: "last"})
+    edges = np.cumsum(LENGTHS)[:-1]
+    listed = [{k: np.split(v, edges)[i] for k, v in arrays.items()} for i in range(6)]
+    for dataset in arrays, listed, iter(listed):
+        refused(dataset, "dones='terminated' or dones='truncated'")
+    for dataset in arrays, listed:
+        assert found(dataset, dones="terminated") == all_terminal(expected())
+        assert found(dataset, time_limit=math.inf) == all_terminal(expected())
+        assert found(dataset, dones="truncated") == expected(terminal=False)
+        assert found(dataset, time_limit=4) == with_limit(4)
+        refused(dataset, "time_limit is 3, but the episode", time_limit=3)
+    assert found(listed[0] | {key: [0, 0, 0]}) == expected(1)  # No end, so nothing to ask.
+
+
+def test_no_next_observations_and_no_timeouts():
+    obs = np.array([[1.0], [2], [3], [11], [12], [21], [22], [23], [31], [32], [33]])
+    terminals = np.isin(obs, (12, 33))
+    arrays = {"observations": obs, "actions": -obs, "rewards": 2 * obs, "terminals": terminals}
+    refused(arrays, "time_limit=math.inf")
+    timeouts = np.isin(obs, (3, 23))
+    assert found(arrays, time_limit=3) == found(arrays | {"timeouts": timeouts})
+    assert found(arrays, time_limit=math.inf) == found(arrays | {"timeouts": 0 * timeouts})
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"dones": "terminated"}, "leave out dones="),
+        ({"dones": np.zeros(13)}, "dones must be"),
+        *[({"time_limit": limit}, "time_limit must be") for limit in (0, -1, 2.5, True, "9")],
+    ],
+)
+def test_arguments_that_cannot_take_effect(options, message):
+    refused(FLAGS["d4rl"], message, **options)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_rewards_that_are_not_finite(value):
+    arrays = FLAGS["d4rl"] | {"rewards": np.where(np.arange(13) == 4, value, 0)}
+    refused(arrays, r"step 4 is .*allow_nonfinite=True")
+    fill_from_dataset(buffer := presets.fifo(20), arrays, allow_nonfinite=True)
+    assert (~buffer.contents().reward.isfinite()).sum() == 1
+    made = [exorl(episode) for episode in episodes()]
+    made[-1]["reward"][-1] = value
+    refused(iter(made), r"^episode 5: .*allow_nonfinite=True")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        presets.fifo,
+        lambda capacity: presets.prioritized(capacity, n_step=3, gamma=0.5),
+        lambda capacity: presets.fifo(capacity, frame_stack=2),
+        lambda capacity: Buffer(capacity, readers=[FrameStack(2)], join="write"),
+    ],
+)
+def test_a_fifo_holds_every_step_or_refuses(make):
+    for capacity in range(9, 16):
+        fill_from_dataset(forced := make(capacity), FLAGS["d4rl"], allow_overflow=True)
+        if len(forced) < 10:
+            refused(FLAGS["d4rl"], "allow_overflow=True", make(capacity))
+        else:
+            assert fill_from_dataset(make(capacity), FLAGS["d4rl"]) == 10
+
+
+def test_a_reservoir_chooses_among_more_steps_than_it_holds():
+    assert fill_from_dataset(buffer := presets.reservoir(4), FLAGS["d4rl"]) == 10
+    assert len(buffer) == 4
+
+
+def test_a_dataset_that_can_be_read_only_once_is_not_taken_for_empty():
+    class Once:
+        remaining = map(exorl, episodes())
+
+        def __iter__(self):
+            return self.remaining
+
+    refused(Once(), r"pass list\(dataset\)")
+
+
+def test_a_recorders_episode_goes_on_across_a_fill():
+    env = Recorder(Walk(), buffer := presets.fifo(50, n_step=2, gamma=0.5))
+    env.reset()
+    env.step(0)
+    arrays = {"obs": np.ones((2, 3), "f"), "actions": [0], "rewards": [0.0]}
+    with pytest.raises(ValueError, match="stream 0 is in use"):
+        fill_from_dataset(buffer, arrays, stream=0)
+    fill_from_dataset(buffer, arrays)
+    env.step(0)
+    assert buffer.contents().truncated.tolist() == [False, True, False]
