@@ -178,12 +178,11 @@ def test_simulator_on_a_device_is_never_read_by_the_host():
 @pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
 def test_simulator_that_hides_its_final_observations(vector, preset):
     simulator = TensorWalks(vector(AutoresetMode.SAME_STEP), hide_final_obs=True)
-    env = Recorder(simulator, preset(200, n_step=3, gamma=0.5, seed=0), autoreset_mode="SameStep")
+    buffer = preset(200, n_step=3, gamma=0.5, seed=0)
+    env = Recorder(simulator, buffer, autoreset_mode="SameStep", drop_truncated=True)
     env.reset()
-    with pytest.warns(UserWarning, match=r"environment 0 was truncated .* no 'final_obs'") as said:
-        for _ in range(44):  # Eight whole episodes of each.
-            env.step(torch.zeros(3).long())
-    assert [warning.filename for warning in said] == [__file__]
+    for _ in range(44):  # Eight whole episodes of each.
+        env.step(torch.zeros(3).long())
     batch = env.buffer.sample(3000)
     cuts = {(k, episode): length(k, episode) - 1 for k in range(3) for episode in (1, 3, 5, 7)}
     everything = [place for k in range(3) for place in history(k, 44, False)]
@@ -191,6 +190,15 @@ def test_simulator_that_hides_its_final_observations(vector, preset):
     # A terminated step repeats its own observation, and never shows the next episode's.
     batch["next_obs"][:, 2] += batch["terminated"]
     assert_true_to_walk(batch, 3, 0.5, cuts)
+
+
+def test_a_truncated_step_without_its_final_observation_is_refused(vector):
+    simulator = TensorWalks(vector(AutoresetMode.SAME_STEP), hide_final_obs=True)
+    env = Recorder(simulator, presets.fifo(99), autoreset_mode="SameStep")
+    env.reset()
+    with pytest.raises(ValueError, match=r"environment 0 was truncated .*drop_truncated=True"):
+        for _ in range(44):
+            env.step(torch.zeros(3).long())
 
 
 def test_extra_fields_are_shared_or_per_environment(vector):
@@ -201,18 +209,6 @@ def test_extra_fields_are_shared_or_per_environment(vector):
     assert rows["task"].tolist() == places(rows["obs"])[:, 0].tolist()
     assert set(rows["phase"].tolist()) == {2}
     assert set(rows["log_prob"].tolist()) == {0.5}
-
-
-def test_recorders_share_a_buffer():
-    buffer = presets.fifo(100, n_step=2, gamma=0.5, seed=0)
-    envs = [Recorder(Walk(env), buffer, first_stream=env) for env in range(2)]
-    for env in envs:
-        env.reset()
-    for _ in range(20):
-        for env in envs:
-            if any(env.step(0)[2:4]):
-                env.reset()
-    assert_true_to_walk(buffer.sample(500), 2, 0.5)
 
 
 def test_a_refused_step_cuts_the_episode():
@@ -473,19 +469,20 @@ def test_actions_of_a_tuple_space_given_as_lists():
 # Environments that stack frames
 
 
-def stacking(env, kind="box"):
-    return gym.wrappers.FrameStackObservation(Walk(env, kind), 3)
+def stacking(env, kind="box", padding="reset"):
+    return gym.wrappers.FrameStackObservation(Walk(env, kind), 3, padding_type=padding)
 
 
-def stacking_unseen(env, layout):
+def stacking_unseen(env, layout, padding="reset", source=None):
     """As a wrapper of the user's own would, which the Recorder cannot know."""
 
     class Hidden(gym.Env):
-        inner, action_space = stacking(env), spaces.Discrete(2)
-        observation_space = spaces.Box(0, 1e4, layout(np.zeros((3, 3))).shape)
+        inner = gym.wrappers.FrameStackObservation(source or Walk(env), 3, padding_type=padding)
+        action_space = spaces.Discrete(2)
+        observation_space = spaces.Box(0, 1e4, layout(inner.observation_space.low).shape)
 
         def reset(self, **arguments):
-            return layout(self.inner.reset()[0]), {}
+            return layout(self.inner.reset(seed=0)[0]), {}
 
         def step(self, action):
             obs, *rest = self.inner.step(action)
@@ -530,20 +527,70 @@ def test_the_newest_frame_of_stacked_text(mode):
 
 
 @pytest.mark.parametrize("backend", [None, "sync", "async"])
-def test_stacks_of_stacks_are_warned_of(backend):
+def test_stacks_of_stacks_are_refused_unless_asked_for(backend):
     inner = VECTORS[backend]([lambda: stacking(0)] * 2) if backend else stacking(0)
-    with pytest.warns(UserWarning, match="stacks of stacks; pass newest_frame=True") as said:
-        Recorder(inner, presets.fifo(50, frame_stack=2)).close()
-    assert said[0].filename == __file__
+    buffer = presets.fifo(50, frame_stack=2)
+    with pytest.raises(ValueError, match="stacks of stacks; pass newest_frame=True"):
+        Recorder(inner, buffer)
+    with Recorder(inner, buffer, newest_frame=False) as env:
+        play(env, 2, backend)
+    assert buffer.sample(1).obs.shape == (1, 2, 3, 3)
 
 
 @pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
 @pytest.mark.parametrize("layout", [np.asarray, np.transpose, np.ravel])
-def test_stacks_that_no_known_wrapper_made_are_warned_of_once(mode, layout):
+def test_stacks_that_no_known_wrapper_made_are_refused(mode, layout):
     inner = one_or_three(functools.partial(stacking_unseen, layout=layout), mode)
-    with pytest.warns(UserWarning, match="stacks of stacks") as said:
+    with pytest.raises(ValueError, match="stacks of stacks"):
         play(Recorder(inner, presets.fifo(200, frame_stack=2)), 40, mode)
-    assert [warning.filename for warning in said] == [__file__]
+
+
+@pytest.mark.parametrize("padding", ["reset", "zero"])
+@pytest.mark.parametrize("layout", [np.asarray, np.transpose, np.ravel])
+def test_stacks_of_varied_frames_are_refused_before_the_first_is_written(layout, padding):
+    inner = stacking_unseen(0, layout, padding, gym.make("CartPole-v1"))
+    with pytest.raises(ValueError, match=r"stacks of stacks.*as they are$"):
+        play(Recorder(inner, buffer := presets.fifo(200, frame_stack=3)), 1, None)
+    assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("padding", ["zero", np.ones(3, "f")])
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
+def test_other_padding_than_the_buffers_is_refused(mode, padding):
+    inner = one_or_three(functools.partial(stacking, padding=padding), mode)
+    buffer = presets.fifo(50, frame_stack=3)
+    for target in buffer, buffer.writer():
+        with pytest.raises(ValueError, match="padding_type='reset'"):
+            Recorder(inner, target, newest_frame=True)
+    play(Recorder(inner, single := presets.fifo(50), newest_frame=True), 3, mode)
+    assert_true_to_walk(single.contents())
+
+
+LAYOUTS = {
+    "first axis": (np.asarray, True),
+    "last axis": (np.transpose, lambda obs: obs[..., -1]),
+    "flat": (np.ravel, lambda obs: obs[..., -3:]),
+    "interleaved": (lambda obs: obs.T.ravel(), lambda obs: obs[..., 2::3]),
+}
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize(("layout", "newest"), LAYOUTS.values(), ids=LAYOUTS)
+def test_zeros_of_an_unknown_wrapper_are_refused_before_they_are_lost(mode, layout, newest):
+    def recorder(padding):
+        inner = one_or_three(lambda _: stacking_unseen(0, layout, padding), mode)
+        return Recorder(inner, presets.fifo(200, frame_stack=3), newest_frame=newest)
+
+    play(recorder("reset"), 20, mode)
+    # The first episode's first frame is all zeros, so only the second's shows the padding.
+    with pytest.raises(ValueError, match="what the agent saw"):
+        play(env := recorder("zero"), 20, mode)
+    assert len(env.buffer) == length(0, 0) * (3 if mode else 1)
+
+
+def test_stacks_of_another_size_than_the_buffers_are_refused():
+    with pytest.raises(ValueError, match="give it frame_stack=3"):
+        play(Recorder(stacking(0), presets.fifo(9, frame_stack=4), newest_frame=True), 1, None)
 
 
 @pytest.mark.filterwarnings("error")
@@ -576,7 +623,7 @@ def test_an_episode_with_a_flag_for_each_agent_ends_when_all_have(convert):
 
 @pytest.mark.parametrize(
     "outcome, message",
-    [((0, 0.0, False, {}), "returned 4 values"), ((0, 0.0, {"a": 0}, {"a": 0}, {}), "by agent")],
+    [((0, 0.0, False, {}), "returned 4 values"), ((0, 0.0, "no", "no", {}), "hold bools")],
 )
 def test_steps_of_other_interfaces_are_refused(outcome, message):
     inner = SimpleNamespace(reset=lambda **_: (0, {}), step=lambda action: outcome)
@@ -587,10 +634,10 @@ def test_steps_of_other_interfaces_are_refused(outcome, message):
 
 def test_a_with_block_cuts_its_own_episodes_and_closes(vector):
     buffer, inner = presets.reservoir(50, n_step=3, gamma=0.5), vector(AutoresetMode.NEXT_STEP)
-    play(Recorder(Walk(3), buffer, first_stream=3), 2, None)
+    play(other := Recorder(Walk(3), buffer, first_stream=3), 2, None)
     with Recorder(inner, buffer) as env:
         play(env, 2, AutoresetMode.NEXT_STEP)
-    assert inner.closed and len(buffer) == 6
+    assert inner.closed and len(buffer) == 6 and other.streams == [3]
     assert_true_to_walk(buffer.contents(), 3, 0.5, cuts={(k, 0): 2 for k in range(3)})
 
 
@@ -609,8 +656,11 @@ def test_a_writer_stands_in_for_the_buffer(mode):
     env = Recorder(one_or_three(Walk, mode), SimpleNamespace(flush=flush, **calls))
     play(env, 9, mode)
     assert len(buffer) == 0
-    env.close()
+    flush()
     assert_holds_history(buffer, range(3 if mode else 1), 9, mode)
+    queued.clear()
+    env.close()
+    assert buffer.contents().truncated[-1]
 
 
 def test_a_real_writer(vector):

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from rlblocks.adapters.common import map_leaves, per_row, to_numpy
+from rlblocks.adapters.gymnasium import simulators
+from rlblocks.adapters.gymnasium.simulators import DISABLED, NEXT_STEP, SAME_STEP, PartialReset
+from rlblocks.adapters.gymnasium.teams import Team
 from rlblocks.adapters.observations import as_columns, copied, rows_that_differ
-from rlblocks.checks import warn
 
-_NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("NextStep", "SameStep", "Disabled")
-_NOT_RESET = "call reset() on the Recorder before step()"
-_ENDED = f"an episode has ended: {_NOT_RESET}"
+NOT_RESET = "call reset() on the Recorder before step()"
+_ENDED = f"an episode has ended: {NOT_RESET}"
+_DROP_TRUNCATED = "pass drop_truncated=True to the Recorder to leave such steps out"
 
 
 class Write(NamedTuple):
@@ -29,13 +31,11 @@ class Write(NamedTuple):
 
 
 def kind_of(
-    env: Any, first_stream: int, autoreset_mode: Any, declared: Mapping[str, Any]
+    env: Any, autoreset_mode: Any, drop_truncated: bool, declared: Mapping[str, Any]
 ) -> "Single | Vector | Agents":
-    """Raises `ValueError` for an environment that cannot be recorded."""
-    inner = getattr(env, "unwrapped", env)
-    count = getattr(env, "num_envs", getattr(inner, "num_envs", None))
-    if count is not None:
-        return Vector(env, first_stream + np.arange(count), autoreset_mode, declared)
+    """Its `streams` count from 0. Raises `ValueError` for what cannot be recorded."""
+    if (count := simulators.count_of(env)) is not None:
+        return Vector(env, count, autoreset_mode, drop_truncated, declared)
     if autoreset_mode is not None:
         raise ValueError("autoreset_mode is for vector environments; this has no num_envs")
     if hasattr(env, "agent_iter"):
@@ -45,8 +45,8 @@ def kind_of(
         )
     # PettingZoo's spaces are methods that take an agent.
     if callable(getattr(env, "observation_space", None)) and hasattr(env, "possible_agents"):
-        return Agents(env, first_stream)
-    return Single(first_stream)
+        return Agents(env)
+    return Single(env)
 
 
 class Single:
@@ -54,24 +54,27 @@ class Single:
 
     fields = ()
 
-    def __init__(self, stream: int) -> None:
-        self.streams = np.array([stream])
+    def __init__(self, env: Any) -> None:
+        self.streams = np.arange(1)
+        self._team = Team(env)
         self._obs: Any = None
         self._ended = False
 
-    def reset(self, obs: Any, chosen: Any) -> np.ndarray:
+    def reset(self, obs: Any, partial: PartialReset | None) -> np.ndarray:
         self._obs, self._ended = copied(obs), False
+        self._team.reset()
         return self.streams
 
     def prepare(self, env: Any, action: Any) -> Any:
-        if self._obs is None:
-            raise ValueError(_NOT_RESET)
         if self._ended and not _resets_itself(env):
             raise ValueError(_ENDED)
         return copied(action)
 
     def writes(self, action: Any, fields: dict[str, Any], outcome: tuple[Any, ...]) -> list[Write]:
         obs, reward, terminated, truncated, _ = outcome
+        if isinstance(terminated, dict) or isinstance(truncated, dict):
+            reward, terminated, truncated = self._team.joined(reward, terminated, truncated)
+            obs, action = self._team.completed(self._obs, obs, action)
         before, self._obs, was_reset = self._obs, copied(obs), self._ended
         terminated, truncated = _own_flag(terminated), _own_flag(truncated)
         done = terminated | truncated
@@ -86,53 +89,68 @@ class Vector:
     fields = ()
 
     def __init__(
-        self, env: Any, streams: np.ndarray, autoreset_mode: Any, declared: Mapping[str, Any]
+        self,
+        env: Any,
+        count: int,
+        autoreset_mode: Any,
+        drop_truncated: bool,
+        declared: Mapping[str, Any],
     ) -> None:
-        inner = getattr(env, "unwrapped", env)
-        self.streams = streams
-        self._mode = _autoreset_mode(env, inner, autoreset_mode)
+        if simulators.withholds_final_obs(env) and not drop_truncated:
+            raise ValueError(
+                "the environment gives no last observation of a truncated episode; set "
+                f"compute_final_obs=True in its cfg, or {_DROP_TRUNCATED}"
+            )
+        self.streams = np.arange(count)
+        self._mode = simulators.autoreset_mode_of(env, autoreset_mode)
+        self._drop_truncated = drop_truncated
         self._declared = declared
         self._spaces = {
             "obs": getattr(env, "single_observation_space", None),
             "action": getattr(env, "single_action_space", None),
         }
         # AsyncVectorEnv(shared_memory=False) still makes a pending autoreset after a manual reset.
-        self._reset_stays_pending = self._mode == _NEXT_STEP and not getattr(
-            inner, "shared_memory", True
+        self._reset_stays_pending = self._mode == NEXT_STEP and not getattr(
+            simulators.unwrapped(env), "shared_memory", True
         )
+        self._team = Team(env)
         self._obs: Any = None
         self._ended: Any = None  # Whose episode is over and not yet reset; None for nobody's.
-        self._warned = False
 
-    def reset(self, obs: Any, chosen: Any) -> np.ndarray:
+    def reset(self, obs: Any, partial: PartialReset | None) -> np.ndarray:
         before, self._obs = self._obs, self._columns("obs", obs)
-        if self._ended is not None and not self._reset_stays_pending:
-            self._ended = None if chosen is None else self._ended & ~_like(chosen, self._ended)
-        if chosen is None or before is None:
+        if partial is None or before is None:
+            self._ended = self._ended if self._reset_stays_pending else None
             return self.streams
-        # Some environments ignore the mask and reset them all, which their observations show.
-        return self.streams[to_numpy(chosen) | rows_that_differ(before, self._obs)]
+        chosen = partial.mask(len(self.streams))
+        if self._ended is not None and not self._reset_stays_pending:
+            self._ended = self._ended & ~_like(chosen, self._ended)
+        if not partial.obeyed:
+            return self.streams[chosen | rows_that_differ(before, self._obs)]
+        # The others are observed again, with new noise. Their episodes go on from where they were.
+        self._obs = _select(chosen, self._obs, before)
+        return self.streams[chosen]
 
     def prepare(self, env: Any, action: Any) -> Any:
-        if self._obs is None:
-            raise ValueError(_NOT_RESET)
         # Tensors are not read: their finished environments are masked until they are reset.
-        if self._mode == _DISABLED and isinstance(self._ended, np.ndarray) and self._ended.any():
+        if self._mode == DISABLED and isinstance(self._ended, np.ndarray) and self._ended.any():
             raise ValueError(_ENDED)
         return self._columns("action", action)
 
     def writes(self, action: Any, fields: dict[str, Any], outcome: tuple[Any, ...]) -> list[Write]:
         obs, reward, terminated, truncated, info = outcome
+        if isinstance(terminated, dict) or isinstance(truncated, dict):
+            reward, terminated, truncated = self._team.joined(reward, terminated, truncated)
         before, self._obs = self._obs, self._columns("obs", obs)
         terminated, truncated = _flags(terminated), _flags(truncated)
         rows = _step(before, action, reward, self._obs, terminated, truncated)
         done = _of_every_agent(terminated | truncated)
         mask, cut = None if self._ended is None else ~self._ended, None
-        if self._mode == _SAME_STEP:
+        if self._mode == SAME_STEP:
             rows["next_obs"], unknown = _with_final_obs(before, self._obs, done, info)
             if unknown.any():
                 mask, cut = self._leave_out(unknown & ~to_numpy(_of_every_agent(terminated)))
-        elif self._mode == _DISABLED and self._ended is not None:
+        elif self._mode == DISABLED and self._ended is not None:
             self._ended = self._ended | done
         else:
             self._ended = done
@@ -148,12 +166,10 @@ class Vector:
         """The mask and the cut for steps whose `next_obs` is needed and unknown."""
         if not lost.any():
             return None, None
-        if not self._warned:
-            self._warned = True
-            warn(
+        if not self._drop_truncated:
+            raise ValueError(
                 f"environment {lost.argmax()} was truncated and reset in the same step, and its "
-                "info has no 'final_obs'. Such steps are left out, and their episodes end a step "
-                "early; terminated steps are stored"
+                f"info has no 'final_obs', so the step has no next_obs; {_DROP_TRUNCATED}"
             )
         return ~lost, self.streams[lost]
 
@@ -163,9 +179,9 @@ class Agents:
 
     fields = ("agent",)
 
-    def __init__(self, env: Any, first_stream: int) -> None:
+    def __init__(self, env: Any) -> None:
         self._numbers = {agent: number for number, agent in enumerate(env.possible_agents)}
-        self.streams = first_stream + np.arange(len(self._numbers))
+        self.streams = np.arange(len(self._numbers))
         self._obs: dict[Any, Any] | None = None  # Of the agents whose episode is open.
         for name in "observation_space", "action_space":
             spaces = {agent: getattr(env, name)(agent) for agent in self._numbers}
@@ -176,13 +192,13 @@ class Agents:
                     f"{shapes}; pad them with a wrapper"
                 )
 
-    def reset(self, obs: Any, chosen: Any) -> np.ndarray:
+    def reset(self, obs: Any, partial: PartialReset | None) -> np.ndarray:
         self._obs = {agent: copied(obs[agent]) for agent in self._numbers if agent in obs}
         return self.streams
 
     def prepare(self, env: Any, action: Any) -> Any:
         if not self._obs:
-            raise ValueError(_NOT_RESET if self._obs is None else _ENDED)
+            raise ValueError(_ENDED)
         if not isinstance(action, Mapping):
             raise TypeError(f"the actions must be a dict by agent, got {type(action).__name__}")
         return copied(action)
@@ -220,19 +236,6 @@ def _step(
     return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **flags}
 
 
-def _autoreset_mode(env: Any, inner: Any, given: Any) -> str:
-    # The attribute first: older versions share one metadata dict among environments of a class.
-    stated = getattr(inner, "autoreset_mode", None)
-    stated = stated or getattr(env, "metadata", {}).get("autoreset_mode")
-    modes = {getattr(mode, "value", mode) for mode in (stated, given) if mode is not None}
-    if len(modes) != 1 or not modes <= set(_MODES):
-        raise ValueError(
-            f"need one autoreset mode out of {_MODES}, but the environment states {stated!r} "
-            f"and the argument autoreset_mode is {given!r}"
-        )
-    return modes.pop()
-
-
 def _resets_itself(env: Any) -> bool:
     """Whether a single environment's `Autoreset` wrapper will turn the next step into a reset."""
     try:
@@ -245,10 +248,7 @@ def _flags(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.bool()
     if (flags := np.asarray(value)).dtype.kind not in "biuf" and value is not None:
-        raise ValueError(
-            f"terminated and truncated must be bools or arrays of them, got {str(value)[:60]}; "
-            "dicts by agent need a PettingZoo parallel environment that has possible_agents"
-        )
+        raise ValueError(f"terminated and truncated must be or hold bools, got {str(value)[:60]}")
     return flags.astype(bool)
 
 
@@ -276,11 +276,7 @@ def _with_final_obs(before: Any, obs: Any, done: Any, info: Any) -> tuple[Any, n
 
     Those keep the observation `before` the step, so that no row shows two episodes.
     """
-    final: Any
-    if isinstance(info, Mapping):
-        final = info.get("final_obs", info.get("final_observation"))
-    else:
-        final = [each.get("final_obs", each.get("final_observation")) for each in info]
+    final = simulators.final_obs_in(info)
     unknown = np.zeros(len(done), bool)
     unbatched = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
     if final is not None and not unbatched:
