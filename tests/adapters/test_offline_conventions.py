@@ -127,7 +127,9 @@ def rlds(episode):
 @pytest.mark.parametrize("absent", ["", "is_first", "is_last", "is_terminal", "discount"])
 def test_rlds(absent):
     made = [{key: v for key, v in rlds(e).items() if key != absent} for e in episodes()]
-    by_step = [[dict(zip(m, row, strict=True)) for row in zip(*m.values(), strict=True)] for m in made]
+    by_step = [
+        [dict(zip(m, row, strict=True)) for row in zip(*m.values(), strict=True)] for m in made
+    ]
     assert found(end_to_end(made)) == found(made) == expected()
     assert found([{"steps": steps, "episode_id": 3} for steps in made]) == expected()
     assert found({"steps": iter(steps)} for steps in by_step) == expected()
@@ -156,8 +158,11 @@ def test_rlds_with_one_row_episodes_and_an_unfinished_one():
 
 @pytest.mark.parametrize(
     "flags",
-    [{"dones": "terminated"}, {"terminateds": "terminated"}]
-    + [{"terminateds": "terminated", "truncateds": "truncated"}],
+    [
+        {"dones": "terminated"},
+        {"terminateds": "terminated"},
+        {"terminateds": "terminated", "truncateds": "truncated"},
+    ],
 )
 @pytest.mark.parametrize("ids", [[7, 8, 9, 7, 8, 9], [*"abcdef"]])
 def test_rllib(flags, ids):

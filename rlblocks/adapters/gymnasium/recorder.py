@@ -85,7 +85,8 @@ class Recorder:
             (vector.VectorEnv, vector.VectorWrapper),
         ):
             if isinstance(self.env, kind) and not isinstance(self, wrapper):
-                self.__class__ = _wrapper_class(type(self), wrapper)
+                own: type = type(self)
+                self.__class__ = _wrapper_class(own, wrapper)
                 wrapper.__init__(self, self.env)
                 return
 

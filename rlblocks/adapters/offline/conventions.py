@@ -144,6 +144,6 @@ def _is_exorl(arrays: Arrays) -> bool:
     return set(arrays.names) >= _EXORL | {"discount"} and not others
 
 
-def _are_dummies(tree: object, row: int) -> bool:
+def _are_dummies(tree: object, row: int | np.integer) -> bool:
     values = leaves(read(tree, slice(row, row + 1)))
     return all(((leaf == 0) | (leaf != leaf)).all() for leaf in values)

@@ -111,8 +111,8 @@ def fill_from_minari(buffer: Any, dataset: Any, **options: Any) -> int:
     if isinstance(dataset, str) and not (minari_folder(dataset) or os.path.isfile(dataset)):
         dataset = import_extra("minari", "minari").load_dataset(dataset)
     settings = fill_from_dataset.__kwdefaults__ or {}
-    fields = {name: _Constant(options[name]) for name in options if name not in settings}
-    return fill_from_dataset(buffer, dataset, **options | fields)
+    options |= {name: _Constant(options[name]) for name in options if name not in settings}
+    return fill_from_dataset(buffer, dataset, **options)
 
 
 @attrs.frozen
