@@ -30,6 +30,7 @@ from rlblocks.summary import count_bytes, summarize
 from rlblocks.time.fields import TimeFields
 from rlblocks.view import TableView
 from rlblocks.writers import Writer
+from rlblocks.writers.server import serve
 
 T = TypeVar("T")
 _OWN = ("_lock", "_composition", "_engine", "_store", "_cuda_stream")
@@ -211,10 +212,14 @@ class Buffer:
         """
         self._alone(lambda: self._engine.cut(streams, discard, self.eviction))
 
-    def writer(self, stream: int = 0) -> Writer:
-        """A handle through which another process of this machine writes to `stream` and above."""
-        # A refresh follows each write, and may raise after the rows are in.
-        return Writer(self, stream, merges=not self._composition.refresh)
+    def writer(self, stream: int | None = None) -> Writer:
+        """A handle through which another process of this machine writes.
+
+        It takes free streams; or with a number, `stream` and those above.
+        """
+        # A refresh follows each write, so merged calls would refresh fewer rows.
+        self._writers = serve(self, merges=not self._composition.refresh).target
+        return Writer(self, stream)
 
     def epoch(self, batch_size: int, resume: bool = False) -> Iterator[Batch]:
         """Yields every row once, in a new order; the last batch may be smaller.

@@ -2,27 +2,30 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
-from multiprocessing.util import Finalize
+from multiprocessing import parent_process
+from multiprocessing.util import Finalize, is_exiting
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from rlblocks.checks import whole_number
+from rlblocks.checks import optional, whole_number
 from rlblocks.writers.channel import Address
 from rlblocks.writers.sender import Sender
-from rlblocks.writers.server import address_of
+from rlblocks.writers.server import serve
 
 
 class Writer:
     """Writes to a buffer from any process of its machine. `Buffer.writer` makes one.
 
     Pass it to a child process, started by any method. Its calls are those of the buffer, but are
-    queued: they copy their rows, return no ids, and wait only while the queue is full. Its streams
-    count from `stream`, so its stream `j` is the buffer's `stream + j`.
+    queued: they copy their rows, return no ids, and wait only while the queue is full. Each copy
+    of it is a writer of its own, whose episodes are cut when it is dropped or its process ends.
 
     What the buffer raises for a call is raised by that call, a later one or `flush`. That call's
     episodes are cut, and all other calls stand. Every method raises `ConnectionError` once the
@@ -30,21 +33,25 @@ class Writer:
 
     Args:
         buffer: Any object with thread-safe `extend(rows, streams)` and `end_episode(streams)`.
+        stream: With a number, its stream `j` is the buffer's `stream + j`. By default each of its
+            streams is one that nobody else writes to.
         merges: Whether one `extend` may stand for several queued calls, which is far faster for
-            small ones. The buffer's `extend` must then change nothing when it raises.
+            small ones. The buffer's `extend` must then change nothing when it raises, or give
+            the error the attribute `rows_were_added = True`.
     """
 
-    def __init__(self, buffer: Any, stream: int = 0, *, merges: bool = False) -> None:
+    def __init__(self, buffer: Any, stream: int | None = None, *, merges: bool = False) -> None:
         for method in ("extend", "end_episode"):
             if not hasattr(buffer, method):
                 raise TypeError(f"expected a buffer with {method}, got {type(buffer).__name__}")
-        self._stream = whole_number("stream", stream, 0)
+        self._stream = optional(whole_number)("stream", stream, 0)
+        self._first = self._stream or 0
         self._declared_fields = dict(getattr(buffer, "declared_fields", {}))
-        self._address = address_of(buffer, merges)
+        self._address = serve(buffer, merges).address
 
     @property
-    def stream(self) -> int:
-        """The buffer's number for this writer's stream 0."""
+    def stream(self) -> int | None:
+        """The buffer's number for this writer's stream 0, if one was given."""
         return self._stream
 
     @property
@@ -66,7 +73,7 @@ class Writer:
         are ignored.
         """
         arguments = {"rows": rows} if mask is None else {"rows": rows, "mask": mask}
-        numbers = self._stream if streams is None else self._in_buffer(streams)
+        numbers = self._first if streams is None else self._in_buffer(streams)
         self._run(Sender.send, "extend", numbers, arguments)
 
     def end_episode(self, streams: Any = None, *, discard: bool = False) -> None:
@@ -78,7 +85,7 @@ class Writer:
         self._run(Sender.send, "end_episode", numbers, {"discard": True} if discard else {})
 
     def flush(self) -> None:
-        """Returns once the buffer has taken everything that this writer queued in this process."""
+        """Returns once the buffer has taken everything that this copy of the writer queued."""
         self._run(Sender.flush)
 
     def __enter__(self) -> Self:
@@ -92,7 +99,7 @@ class Writer:
 
     def _in_buffer(self, streams: Any) -> int | np.ndarray:
         if type(streams) is int and streams >= 0:
-            return self._stream + streams
+            return self._first + streams
         if isinstance(streams, Tensor):
             streams = streams.numpy(force=True)
         numbers = np.asarray(sorted(streams) if isinstance(streams, set | frozenset) else streams)
@@ -103,34 +110,29 @@ class Writer:
             raise ValueError(f"streams must be one int or a list, got shape {list(numbers.shape)}")
         if numbers.size and numbers.min() < 0:
             raise ValueError(f"streams must not be negative, got {numbers.min()}")
-        return numbers + self._stream if numbers.ndim else int(numbers) + self._stream
+        return numbers + self._first if numbers.ndim else int(numbers) + self._first
 
     def _run(self, method: Callable[..., None], *arguments: Any) -> None:
-        key = self._address, self._stream
-        if (link := _links.get(key)) is None:
-            for other in _links.copy().values():  # a long-lived worker may see many buffers
-                other.close_if_dead()
-            link = _links.setdefault(key, _Link(self._address))
+        if (link := _links.get(self)) is None:
+            link = _links.setdefault(self, _Link(self._address, self._stream is None))
+            # Unlike atexit, this runs in forked children too. It comes before our servers' end.
+            Finalize(self, link.leave, exitpriority=2)
         link.run(method, *arguments)
 
 
 class _Link:
-    """This process's connection for one writer.
+    """The connection of one copy of a handle. It ends with that copy, or with the process."""
 
-    It outlives the handle, of which a pool's worker gets a new copy with each task.
-    """
-
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, takes_free_streams: bool) -> None:
+        self._address, self._takes_free_streams = address, takes_free_streams
         self._sender: Sender | None = None
-        self._at_exit: Any = None
         self._lock = threading.RLock()
 
     def run(self, method: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
             try:
-                sender = self._sender or self._connect()
-                method(sender, *arguments)
+                self._sender = self._sender or Sender(self._address, self._takes_free_streams)
+                method(self._sender, *arguments)
             except BaseException as error:
                 # An interrupt may have left half a message. The next call connects anew.
                 self._disconnect()
@@ -141,36 +143,33 @@ class _Link:
                         "this writer's buffer is gone: it was dropped, or its process has ended"
                     ) from None
                 raise
-            sender.raise_refusal()
+            self._sender.raise_refusal()
 
-    def close_if_dead(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._sender is not None and self._sender.is_hung_up():
-                    self._disconnect()
-            finally:
-                self._lock.release()
-
-    def _connect(self) -> Sender:
-        self._sender = Sender(self._address)
-        # Unlike atexit, this runs in forked children too. It comes before our own servers' end.
-        self._at_exit = Finalize(None, self._leave, exitpriority=2)
-        return self._sender
+    def leave(self) -> None:
+        with self._lock:
+            # In the buffer's own process, the garbage collector may be holding up the buffer.
+            if self._sender is not None and (is_exiting() or self._address.pid != os.getpid()):
+                with contextlib.suppress(ConnectionError):
+                    self._sender.flush(leaving=True)
+                if self._sender.has_refusal and is_exiting() and parent_process() is not None:
+                    Finalize(None, _fail, exitpriority=-1000)  # after all else has been tidied
+            self._disconnect()
 
     def _disconnect(self) -> None:
         sender, self._sender = self._sender, None
         if sender is not None:
             sender.close()
-        if self._at_exit is not None:
-            self._at_exit.cancel()
-
-    def _leave(self) -> None:
-        with self._lock, contextlib.suppress(ConnectionError):
-            if self._sender is not None:
-                self._sender.flush(leaving=True)
-                self._sender.raise_refusal()
 
 
-_links: dict[tuple[Address, int], _Link] = {}
+def _fail() -> None:
+    """An exception in a finalizer would leave the exit status at 0."""
+    try:
+        print("this collector fails, as its buffer refused one of its calls", file=sys.stderr)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
+_links: weakref.WeakKeyDictionary[Writer, _Link] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_links.clear)

@@ -1,22 +1,11 @@
-"""What a writer and the owner say to each other. Plain tuples, as they pickle fastest."""
+"""What a writer says to the owner. Plain tuples, as they pickle fastest.
 
-ROWS = 0
-"""`(ROWS, ring, stream, start, count)`: a call's rows lie in a ring.
-
-`stream` is `None` if the ring has one for each row.
+Before them comes one bool: whether the writer's streams are to be any that are free.
 """
 
-CALL = 1
-"""`(CALL, method, streams)`, with the call's other arguments pickled as the payload."""
-
-RING = 2
-"""`(RING, ring, capacity)`, with the layout as the payload and with the ring's file."""
-
-REPORT = 3
-"""`(REPORT,)` asks for a reply once all before it is done.
-
-The reply is `(first error or None, count of errors, shared streams, whether rings may be reused)`.
-"""
-
-LEAVE = 4
-"""`(LEAVE,)`: the process is ending, so its episodes are cut."""
+ROWS = 0  # (ROWS, ring, stream, start, count); `stream` is None if the ring has one for each row
+CALL = 1  # (CALL, method, streams, the other arguments pickled)
+RING = 2  # (RING, ring, layout, capacity), answered with the new ring's file
+REPORT = 3  # (REPORT,), answered with (first error or None, errors, whether rings may be reused)
+HEARD = 4  # (HEARD, errors): the collector's own code has been told of these
+LEAVE = 5  # (LEAVE,): its episodes are cut, and it will hear of no more errors

@@ -30,14 +30,14 @@ def _tensor(values: np.ndarray, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(values).view(dtype)
 
 
-def pickled(value: Any) -> memoryview:
+def pickled(value: Any) -> bytes:
     """Raises `TypeError` if a part of `value` cannot be pickled."""
     file = io.BytesIO()
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     except Exception as error:
         raise TypeError(f"a writer can send only what can be pickled: {error}") from error
-    return file.getbuffer()
+    return file.getvalue()
 
 
 PackedError = tuple[bytes, bytes, str]

@@ -7,20 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from rlblocks.writers.channel import Channel
-from rlblocks.writers.messages import CALL, LEAVE, REPORT, RING, ROWS
-from rlblocks.writers.pickling import PackedError, pack_error
-from rlblocks.writers.ring import Ring
-from rlblocks.writers.target import Author, BufferGoneError, Target
+from rlblocks.writers.messages import CALL, HEARD, LEAVE, REPORT, RING, ROWS
+from rlblocks.writers.ring import Layout, Ring, unnamed_file
+from rlblocks.writers.target import BufferGoneError, Collector, Target
 
 
 class Receiver:
     def __init__(self, channel: Channel, target: Target) -> None:
         self._channel, self._target = channel, target
-        self._author = Author()
+        self._collector = Collector(takes_free_streams=channel.recv())
         self._rings: dict[int, Ring] = {}
         self._waiting: list[tuple[Any, ...]] = []  # calls whose rows adjoin in one ring
-        self._error: PackedError | None = None
-        self._refused = 0
 
     def run(self) -> None:
         """Serves until the connection ends, and then cuts the writer's episodes.
@@ -29,32 +26,37 @@ class Receiver:
         """
         try:
             while True:
-                self._handle(*self._channel.receive())
+                self._handle(*self._channel.recv())
                 if not self._channel.has_unread:
                     self._write_waiting()
         except ConnectionError:
             self._write_waiting()
         finally:
-            self._target.release(self._author)
+            self._target.release(self._collector)
 
-    def _handle(self, message: tuple[Any, ...], payload: bytearray) -> None:
-        kind = message[0]
-        if not (kind == ROWS and self._adjoins(*message[1:4])):
+    def _handle(self, kind: int, *message: Any) -> None:
+        if not (kind == ROWS and self._adjoins(*message[:3])):
             self._write_waiting()
         if kind == ROWS:
-            self._waiting.append(message[1:])
+            self._waiting.append(message)
         elif kind == CALL:
-            self._call(message[1], message[2], lambda: pickle.loads(payload))
+            self._call(message[0], message[1], lambda: pickle.loads(message[2]))
         elif kind == RING:
-            file = self._channel.files.popleft()
-            try:
-                self._rings[message[1]] = Ring(pickle.loads(payload), message[2], file)
-            finally:
-                os.close(file)
+            self._open_ring(*message)
         elif kind == REPORT:
             self._report()
+        elif kind == HEARD:
+            self._collector.unheard -= message[0]
         elif kind == LEAVE:
-            self._target.release(self._author)
+            self._target.release(self._collector)
+
+    def _open_ring(self, number: int, layout: Layout, capacity: int) -> None:
+        file = unnamed_file()
+        try:
+            self._rings[number] = Ring(layout, capacity, file)
+            self._channel.send_file(file)
+        finally:
+            os.close(file)
 
     def _adjoins(self, ring: int, stream: int | None, start: int) -> bool:
         if not (self._waiting and self._target.merges):
@@ -70,9 +72,11 @@ class Receiver:
             arguments = self._rings[number].view(slice(start, last + count))
             streams = arguments.pop("streams", stream)
             try:
-                return self._target.call(self._author, "extend", streams, arguments)
-            except Exception:
-                pass  # one by one, only the bad calls are refused
+                return self._target.call(self._collector, "extend", streams, arguments)
+            except Exception as error:
+                if getattr(error, "rows_were_added", False):
+                    return self._collector.note(error)
+        # One by one, only the bad calls are refused.
         for number, stream, start, count in calls:
             ring = self._rings[number]
             arguments = ring.view(start if ring.single else slice(start, start + count))
@@ -81,17 +85,19 @@ class Receiver:
 
     def _call(self, method: str, streams: Any, load: Callable[[], dict[str, Any]]) -> None:
         try:
-            self._target.call(self._author, method, streams, load())
+            arguments = load()
+            if method == "refuse":
+                raise arguments.pop("error")
+            self._target.call(self._collector, method, streams, arguments)
         except BufferGoneError:
             raise
         except Exception as error:
-            self._error, self._refused = self._error or pack_error(error), self._refused + 1
-            self._target.cut(self._author, streams)  # the writer has gone on to later steps
+            self._collector.note(error)
+            if not getattr(error, "rows_were_added", False):
+                self._target.cut(self._collector, streams)  # the writer has gone on to later steps
 
     def _report(self) -> None:
         # A buffer that stores objects without copying them keeps views of a ring.
         may_share = not any(ring.is_viewed() for ring in self._rings.values())
-        reply = self._error, self._refused, self._author.news(), may_share
-        self._error, self._refused = None, 0
         with contextlib.suppress(ConnectionError):  # a dead writer's later calls are still made
-            self._channel.send(reply)
+            self._channel.send((*self._collector.news(), may_share))

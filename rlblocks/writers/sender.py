@@ -1,17 +1,17 @@
 """A writer's end of the connection: the queue of calls that the owner has not confirmed."""
 
+import contextlib
 import os
 import time
-import warnings
 from collections import deque
 from typing import Any
 
 import attrs
 
 from rlblocks.writers.channel import Address, Channel
-from rlblocks.writers.messages import CALL, LEAVE, REPORT, RING, ROWS
+from rlblocks.writers.messages import CALL, HEARD, LEAVE, REPORT, RING, ROWS
 from rlblocks.writers.pickling import pickled, unpack_error
-from rlblocks.writers.ring import Layout, Ring, row_bytes, split, unnamed_file
+from rlblocks.writers.ring import Layout, Ring, row_bytes, split
 
 # The queue has four parts. A report is asked for after each, and its reply frees that part.
 _PARTS = 4
@@ -33,8 +33,9 @@ class _Queue:
 class Sender:
     """Not thread-safe. Close it after any exception, except one from `raise_refusal`."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, takes_free_streams: bool) -> None:
         self._channel = Channel.connect(address)
+        self._channel.send(takes_free_streams)
         self._queues: dict[Layout, _Queue] = {}
         self._may_share = True
         self._asked: deque[list[tuple[_Queue, int]]] = deque()  # what each reply will free
@@ -42,7 +43,6 @@ class Sender:
         self._next_look = 0.0
         self._error: Exception | None = None
         self._refused = 0
-        self._shared_streams: list[int] = []
 
     def send(self, method: str, streams: Any, arguments: dict[str, Any]) -> None:
         """Queues a call, or waits until it can. `streams` is an int, an array or `None`."""
@@ -52,10 +52,11 @@ class Sender:
             try:
                 payload = pickled(arguments)
             except TypeError as error:  # a refusal like any other
-                self._error, self._refused = self._error or error, self._refused + 1
-                method, payload = "end_episode", pickled({})
-            self._channel.send((CALL, method, streams), payload)
+                method, payload = "refuse", pickled({"error": TypeError(str(error))})
+            self._channel.send((CALL, method, streams, payload))
             self._bytes += len(payload)
+            if method == "refuse":
+                self.flush()
         self._calls += 1
         if self._bytes >= _PART_BYTES or self._calls >= _PART_CALLS:
             self._ask()
@@ -63,7 +64,7 @@ class Sender:
                 self._hear()
         elif (now := time.monotonic()) > self._next_look:
             self._next_look = now + _REPORT_SECONDS
-            while self._asked and self._channel.can_receive():
+            while self._asked and (self._channel.has_unread or self._channel.poll()):
                 self._hear()
             if not self._asked:
                 self._ask()
@@ -93,10 +94,10 @@ class Sender:
 
     def _open(self, number: int, layout: Layout, count: int) -> _Queue:
         capacity = max(_PARTS * _PART_BYTES // row_bytes(layout), 3 * count)
-        file = unnamed_file()
+        self._channel.send((RING, number, layout, capacity))
+        file = self._channel.recv_file()
         try:
             self._queues[layout] = _Queue(number, Ring(layout, capacity, file))
-            self._channel.send((RING, number, capacity), pickled(layout), file)
         finally:
             os.close(file)
         return self._queues[layout]
@@ -124,13 +125,12 @@ class Sender:
         self._bytes = self._calls = 0
 
     def _hear(self) -> None:
-        (error, refused, shared_streams, may_share), _ = self._channel.receive()
+        error, refused, may_share = self._channel.recv()
         for queue, filled in self._asked.popleft():
             queue.freed = filled
         if error is not None and self._error is None:
             self._error = unpack_error(error)
         self._refused += refused
-        self._shared_streams += shared_streams
         if not may_share:
             self._may_share = False
             self._queues.clear()
@@ -142,27 +142,25 @@ class Sender:
         while self._asked:
             self._hear()
 
+    @property
+    def has_refusal(self) -> bool:
+        return self._error is not None
+
     def raise_refusal(self) -> None:
         """Raises the first error that was reported since the last one raised."""
-        if self._shared_streams:
-            streams, self._shared_streams = self._shared_streams, []
-            warnings.warn(
-                f"another writer is writing to the streams {streams} too, so their episodes are "
-                "cut at every change of writer; give each its own, as in stream=k * num_envs",
-                RuntimeWarning,
-                stacklevel=4,
-            )
         if self._error is not None:
-            error, others = self._error, self._refused - 1
+            error, count = self._error, self._refused
             self._error, self._refused = None, 0
+            with contextlib.suppress(ConnectionError):
+                self._channel.send((HEARD, count))
+            more = f", and {count - 1} more" * (count > 1)
             error.add_note(
-                f"This call or an earlier one was refused{f', and {others} more' * (others > 0)}. "
+                f"This call or an earlier one failed after its rows were added{more}."
+                if getattr(error, "rows_were_added", False)
+                else f"This call or an earlier one was refused{more}. "
                 "Its episodes were cut there; the writer's other calls stand."
             )
             raise error
-
-    def is_hung_up(self) -> bool:
-        return self._channel.is_hung_up()
 
     def close(self) -> None:
         self._channel.close()

@@ -5,7 +5,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.util import Finalize
 from typing import Any
 
-from rlblocks.writers.channel import Address, Channel, Listener, no_fork
+from rlblocks.writers.channel import Channel, Listener, no_fork
 from rlblocks.writers.receiver import Receiver
 from rlblocks.writers.target import BufferGoneError, Target
 
@@ -14,13 +14,13 @@ _EXIT_WAIT_SECONDS = 5.0
 _servers: dict[int, "Server"] = {}  # by the id of the buffer, which need not be hashable
 
 
-def address_of(buffer: Any, merges: bool) -> Address:
+def serve(buffer: Any, merges: bool) -> "Server":
     """Serves `buffer` from now on. In a forked process, the parent's server still counts."""
     with no_fork:
         server = _servers.get(id(buffer))
         if server is None or server.target.buffer() is not buffer:
             server = _servers[id(buffer)] = Server(buffer, merges)
-        return server.address
+        return server
 
 
 class Server:

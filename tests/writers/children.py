@@ -1,13 +1,23 @@
 """What the tests' children run and write. A module, so that spawned ones can import it."""
 
+import importlib.util
 import multiprocessing
+import threading
 import time
 import traceback
 
 import numpy as np
+import pytest
+import torch
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
+
+needs_core = pytest.mark.xfail(
+    importlib.util.find_spec("rlblocks.kernels.native_kernels") is None,
+    reason="the buffer does not tell its writers of its own writes, loads and late errors yet",
+    strict=True,
+)
 
 
 def step(x, end=False):
@@ -31,11 +41,29 @@ def walk(writer, start, stop):
     writer.flush()
 
 
+def joined_steps(buffer):
+    """How many steps each drawable row joins, by its first."""
+    batch = buffer.sample(5000)
+    return dict(zip(batch.obs[:, 0].tolist(), batch.reward.tolist(), strict=True))
+
+
 def until(condition):
     end = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.005)
+
+
+class Gate:
+    """A priority that holds up the owner's thread while the gate is shut."""
+
+    def __init__(self):
+        self.open = threading.Event()
+        self.open.set()
+
+    def __call__(self, rows, table):
+        assert self.open.wait(60)
+        return torch.ones(rows.count)
 
 
 class Child:

@@ -3,10 +3,12 @@
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from pathlib import Path
@@ -17,14 +19,9 @@ import torch
 
 from rlblocks import Buffer, presets
 from rlblocks.writers.channel import Channel
-from tests.writers.children import FORK, PATIENCE, Child, step, until, walk
+from tests.writers.children import FORK, PATIENCE, Child, joined_steps, step, until, walk
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
-
-
-def joined_steps(buffer):
-    batch = buffer.sample(2000)
-    return dict(zip(batch.obs[:, 0].tolist(), batch.reward.tolist(), strict=True))
 
 
 def stalled(counter):
@@ -96,7 +93,7 @@ def test_flush_returns_while_the_owner_computes_and_rows_arrive_without_it():
 def test_a_killed_childs_episode_is_cut_and_its_replacement_starts_anew(preset):
     buffer, flushed = preset(100, n_step=3, gamma=1.0), FORK.Event()
     writer, grandchild = buffer.writer(stream=1), FORK.RawValue("q")
-    walk(buffer.writer(stream=0), 50, 51)
+    walk(other := buffer.writer(stream=0), 50, 51)
 
     def write():
         walk(writer, 0, 4)
@@ -117,6 +114,8 @@ def test_a_killed_childs_episode_is_cut_and_its_replacement_starts_anew(preset):
     assert joined_steps(buffer) == {0: 3, 1: 3, 2: 2, 3: 1}  # stream 0 is still open
     Child(walk, writer, 10, 12).result()
     assert joined_steps(buffer) == {0: 3, 1: 3, 2: 2, 3: 1, 10: 2, 11: 1}
+    del other
+    until(lambda: 50 in joined_steps(buffer))
 
 
 def test_a_dead_childs_queued_rows_go_before_its_replacements():
@@ -296,6 +295,59 @@ def test_a_dropped_buffer_is_freed_with_its_threads_and_nothing_had_a_name_or_a_
         assert open_files() <= before
 
     Child(use_and_drop).result()
+
+
+def count_files(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def task(writer, number):
+    for x in range(10 * number, 10 * number + 4):
+        writer.add(step(x))
+
+
+@on_linux
+@pytest.mark.parametrize("kind", ["pool", "executor", "threads"])
+@pytest.mark.parametrize("numbered", [False, True], ids=["free", "numbered"])
+def test_a_hundred_tasks_with_a_writer_each_leave_no_threads_or_files(kind, numbered):
+    def own():
+        buffer = presets.fifo(1000, n_step=3, gamma=1.0, max_streams=101 if numbered else 50)
+        buffer.writer()
+        pool = {
+            "pool": lambda: FORK.Pool(1),
+            "executor": lambda: ProcessPoolExecutor(1, FORK),
+            "threads": lambda: ThreadPoolExecutor(1),
+        }[kind]()
+
+        def run(function, *arguments):
+            if kind == "pool":
+                return pool.apply(function, arguments)
+            return pool.submit(function, *arguments).result()
+
+        with pool:
+            worker = run(os.getpid)
+            before = threading.active_count(), count_files(), count_files(worker)
+            for number in range(100):
+                run(task, buffer.writer(number if numbered else None), number)
+            until(lambda: (threading.active_count(), count_files(), count_files(worker)) == before)
+        assert joined_steps(buffer) == {
+            10 * number + t: min(4 - t, 3) for number in range(100) for t in range(4)
+        }
+
+    Child(own).result()
+
+
+def test_a_default_timeout_of_sockets_does_not_reach_a_writer():
+    def own():
+        socket.setdefaulttimeout(0.01)
+        buffer = presets.fifo(10)
+        writer = buffer.writer()
+        walk(writer, 0, 2)
+        time.sleep(0.05)
+        walk(writer, 2, 4)
+        return len(buffer)
+
+    assert Child(own).result() == 4
 
 
 def test_a_connection_without_the_secret_is_turned_away():

@@ -4,7 +4,6 @@ import collections
 import multiprocessing
 import pickle
 import threading
-import warnings
 from types import MappingProxyType
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 from rlblocks import Buffer, NStep, SurprisePriority, presets
 from rlblocks.writers import Writer
 from rlblocks.writers.pickling import pickled
-from tests.writers.children import FORK, Child, stacked, step, walk
+from tests.writers.children import Child, Gate, joined_steps, stacked, step, until, walk
 
 
 def assert_same(buffer, expected):
@@ -28,18 +27,6 @@ def assert_same(buffer, expected):
             torch.testing.assert_close(one, other, rtol=0, atol=0)
         else:
             assert [(type(x), repr(x)) for x in one] == [(type(x), repr(x)) for x in other]
-
-
-class Gate:
-    """A priority that holds up the owner's thread while the gate is shut."""
-
-    def __init__(self):
-        self.open = threading.Event()
-        self.open.set()
-
-    def __call__(self, rows, table):
-        assert self.open.wait(60)
-        return torch.ones(rows.count)
 
 
 def random_calls(target, seed, first):
@@ -89,15 +76,14 @@ def test_children_that_write_at_once_keep_their_episodes_apart():
     assert torch.equal(batch.next_obs[:, 0].long(), x + joined)
 
 
-def test_a_spawned_worker_goes_on_with_its_episode_in_the_next_task():
+def test_each_task_of_a_spawned_worker_has_its_own_episode():
     buffer = presets.fifo(100, n_step=3, gamma=1.0)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        for start in (0, 5):
-            pool.apply(walk, (buffer.writer(stream=2), start, start + 5))
-            assert len(buffer) == start + 5
-        batch = buffer.sample(500)
-    assert set(batch.obs[:, 0].tolist()) >= set(range(7))
-    assert (batch.reward == 3).all()
+        for start in (0, 3):
+            pool.apply(walk, (buffer.writer(stream=2), start, start + 3))
+            assert len(buffer) == start + 3
+    until(lambda: buffer.can_sample(6))
+    assert joined_steps(buffer) == {0: 3, 1: 2, 2: 1, 3: 3, 4: 2, 5: 1}
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -212,7 +198,8 @@ def test_any_object_with_extend_and_end_episode_can_be_written_to():
     log = Log()
     Child(write, Writer(log, 4)).result()
     calls = [(None if x is None else x.tolist(), streams) for x, streams in log.calls]
-    assert calls == [([1], 4), ([2, 3], 5), (None, [4, 5]), (None, 4), (None, 5)]
+    taken = [(None, 4), ([1], 4), (None, 5), ([2, 3], 5)]  # a stream is cut when it is taken
+    assert calls == [*taken, (None, [4, 5]), (None, 4), (None, 5)]
     with pytest.raises(TypeError, match="a buffer with end_episode"):
         Writer([])
 
@@ -333,41 +320,28 @@ def test_an_error_that_cannot_be_pickled_arrives_as_its_nearest_built_in_kind():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda b: b.writer(-1), ValueError, "stream must be"),
-        (lambda b: b.writer(0.5), TypeError, "stream must be"),
-        (lambda b: b.writer(5000).add({"x": 0}), ValueError, "max_streams"),
-        (lambda b: b.writer(3).add({"x": 0}, -1), ValueError, "not be negative"),
-        (lambda b: b.writer().add({"x": 0}, [0]), ValueError, "one int"),
-        (lambda b: b.writer().add([0]), TypeError, "mapping"),
-        (lambda b: b.writer().add({}), ValueError, "at least one field"),
-        (lambda b: b.writer().add({0: 0}), TypeError, "strings"),
-        (lambda b: b.writer().extend({"x": np.ones(2)}, [0.5, 1]), TypeError, "integers"),
-        (lambda b: b.writer().extend({"x": np.ones(2)}, [0]), ValueError, "streams must be"),
-        (lambda b: b.writer().extend({"x": np.ones(2)}, mask=np.ones(3, bool)), ValueError, "mask"),
-        (lambda b: b.writer().extend({"x": np.ones(2), "y": np.ones(3)}), ValueError, "number of"),
+        (lambda w: w(-1), ValueError, "stream must be"),
+        (lambda w: w(0.5), TypeError, "stream must be"),
+        (lambda w: w(5000).add({"x": 0}), ValueError, "max_streams"),
+        (lambda w: w(3).add({"x": 0}, -1), ValueError, "not be negative"),
+        (lambda w: w().add({"x": 0}, [0]), ValueError, "one int"),
+        (lambda w: w().add([0]), TypeError, "mapping"),
+        (lambda w: w().add({}), ValueError, "at least one field"),
+        (lambda w: w().add({0: 0}), TypeError, "strings"),
+        (lambda w: w().extend({"x": np.ones(2)}, [0.5, 1]), TypeError, "integers"),
+        (lambda w: w().extend({"x": np.ones(2)}, [0]), ValueError, "streams must be"),
+        (lambda w: w().extend({"x": np.ones(2)}, mask=np.ones(3, bool)), ValueError, "mask"),
+        (lambda w: w().extend({"x": np.ones(2), "y": np.ones(3)}), ValueError, "number of"),
     ],
 )
 def test_bad_calls_are_refused_and_change_nothing(call, error, message):
-    buffer = presets.fifo(10)
+    buffer, writers = presets.fifo(10), []
+
+    def writer(*stream):
+        writers.append(buffer.writer(*stream))
+        return writers[-1]
+
     with pytest.raises(error, match=message):
-        call(buffer)
-        buffer.writer().flush()
+        call(writer)
+        writers[-1].flush()
     assert len(buffer) == 0
-
-
-def test_two_live_writers_on_one_stream_are_never_joined_and_are_warned():
-    buffer = presets.fifo(100, n_step=3, gamma=1.0)
-    writer, turns = buffer.writer(), [FORK.Semaphore(1), FORK.Semaphore(0)]
-
-    def take_turns(me):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for x in range(100 * me, 100 * me + 6, 2):
-                turns[me].acquire()
-                walk(writer, x, x + 2)
-                turns[1 - me].release()
-        return [str(warning.message)[:44] for warning in caught]
-
-    for child in [Child(take_turns, 0), Child(take_turns, 1)]:
-        assert child.result() == ["another writer is writing to the streams [0]"]
-    batch = buffer.sample(500)
-    assert torch.equal(batch.next_obs - batch.obs, 2 - batch.obs % 2)
