@@ -5,16 +5,23 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlblocks import Buffer, NStep
+from rlblocks import Buffer
 from rlblocks.adapters.warm_up import WarmUp
 
 _CHUNK_BYTES = 1 << 24
+
+# Adapters that version 0.1 pickled hold a `callers.Warner`, which had no state.
+_stored = types.ModuleType("rlblocks.adapters.callers")
+vars(_stored)["Warner"] = dict
+sys.modules[_stored.__name__] = _stored
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -74,28 +81,6 @@ def info_columns(infos: Iterable[Any], names: Iterable[str]) -> dict[str, np.nda
         return {name: np.stack([info[name] for info in infos]) for name in names}
     except KeyError as error:
         raise ValueError(f"info_fields names {error}, which a step's info lacks") from None
-
-
-def feedback_column(buffer: Buffer, column: str | None) -> str | None:
-    """The priority column that a learner's errors go to, or None if the buffer wants none."""
-    if column is None:
-        return "surprise" if "surprise" in buffer.columns else None
-    if column not in buffer.columns:
-        raise ValueError(f"the buffer has no priority column {column!r}; it has {buffer.columns}")
-    return column
-
-
-def n_step_and_gamma(buffer: Buffer) -> tuple[int, float | None]:
-    """(1, None) for a buffer that adds no `discount`."""
-    found = [(each.n, each.gamma) for each in buffer.readers if isinstance(each, NStep)]
-    return found[0] if found else (1, None)
-
-
-def steps_covered(discount: torch.Tensor, gamma: float) -> torch.Tensor:
-    """The k of `discount == gamma ** k`, or 1 where every k gives the same target."""
-    if gamma in (0, 1):
-        return torch.ones_like(discount, dtype=torch.int64)
-    return torch.where(discount > 0, discount.log() / math.log(gamma), 1).round().long()
 
 
 def fill_in_lock_step(

@@ -1,8 +1,9 @@
-"""Stable-Baselines3: a `replay_buffer_class`, and a DQN with prioritized replay."""
+"""Stable-Baselines3: its off-policy algorithms, with an rlblocks buffer."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -12,51 +13,57 @@ import numpy as np
 import torch
 
 from rlblocks import Batch, Buffer, presets
-from rlblocks.adapters.callers import Warner, calling_object
 from rlblocks.adapters.common import (
     EpisodeWriter,
-    feedback_column,
     fill_in_lock_step,
     info_columns,
     map_leaves,
-    n_step_and_gamma,
     per_row,
     take,
     to_numpy,
     with_extra_fields,
 )
+from rlblocks.adapters.discounting import Watch, n_step_and_gamma, require_gamma
+from rlblocks.adapters.feedback import Feedback, feedback_column, no_errors
+from rlblocks.adapters.settings import CheckedSettings
+from rlblocks.adapters.stacks import frames_of
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
     import stable_baselines3 as sb3
-    from stable_baselines3.common import buffers, off_policy_algorithm, save_util, type_aliases
+    from stable_baselines3.common import buffers, save_util, type_aliases
+    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm as _Algorithm
 else:
     sb3 = import_extra("stable_baselines3", "sb3")
     buffers, type_aliases = sb3.common.buffers, sb3.common.type_aliases
-    off_policy_algorithm, save_util = sb3.common.off_policy_algorithm, sb3.common.save_util
+    save_util, _Algorithm = sb3.common.save_util, object
 
-__all__ = ["PrioritizedDQN", "ReplayBuffer"]
+__all__ = ["DDPG", "DQN", "SAC", "TD3", "PrioritizedDQN", "ReplayBuffer", "ReplayMixin"]
 
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _HER_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict"}
+_NO_STACKS = "SB3 cannot use slices or frame_stack (use VecFrameStack)"
+_NOT_GIVEN: Any = object()
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
-    """An rlblocks buffer, `self.buffer`, as the `replay_buffer_class` of DQN, SAC, TD3 or DDPG.
+class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
+    """An rlblocks buffer, `self.buffer`, as the `replay_buffer` of this module's algorithms.
 
     The keyword-only arguments come from `replay_buffer_kwargs`.
 
     Args:
         preset: Builds the buffer, as `preset(buffer_size, **options)`: a preset, `Buffer` or a
             function of your own.
-        n_steps: The horizon of the returns. Above 1 it needs the model's `gamma` among `options`.
+        n_steps: The horizon of the returns. The model passes its own, and its `gamma`.
         column: The priority column for the learner's errors; "surprise" if there is one.
         info_fields: Entries of each step's `info` to store as fields, such as "task".
 
     Raises:
         ValueError: For `optimize_memory_usage`, options of `HerReplayBuffer`, an unknown `column`,
-            or (when sampling) a buffer that returns slices or frame stacks.
+            or a buffer that returns slices or frame stacks.
     """
+
+    _model: ReplayMixin | None = None
 
     def __init__(
         self,
@@ -97,13 +104,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # A method, such as an environment's compute_reward, would take its whole object along.
         methods = {id(value): value for value in options.values() if inspect.ismethod(value)}
         self.buffer = preset(buffer_size, **copy.deepcopy(options, methods))
+        if frames_of(self.buffer) or getattr(self.buffer.sampler, "length", None):
+            raise ValueError(_NO_STACKS)
         self.column = feedback_column(self.buffer, column)
         self.info_fields = info_fields
         self._writer = EpisodeWriter(self.buffer, n_envs)
-        self._warn = Warner()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _warn=Warner())  # Version 0.1 pickled none.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
+
+    @functools.cached_property
+    def _feedback(self) -> Feedback:
+        return Feedback()
 
     def __getattr__(self, name: str) -> Any:
         if name in _ARRAYS:
@@ -198,22 +210,33 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._advance(count // self.n_envs)
         return count
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
-        """SB3's samples.
+    def sample(self, batch_size: int, env: Any = _NOT_GIVEN) -> Any:
+        """SB3's samples, normalized by the `VecNormalize` `env`, which every algorithm passes.
 
-        Warns once if the model has another `gamma` than the buffer, or if the buffer expects errors
-        back, which this cannot give.
+        They have no place for importance weights, so rows are repeated or left out by those.
+
+        Raises:
+            TypeError: Under an algorithm without `ReplayMixin`, whose settings cannot be known.
+            ValueError: If the buffer's `gamma` or horizon is not the model's, or if it expects
+                errors back and gets none.
         """
-        _, gamma = n_step_and_gamma(self.buffer)
-        if gamma is not None and (model := calling_object(off_policy_algorithm.OffPolicyAlgorithm)):
-            self._warn.compare_gammas(gamma, model.gamma, model)
-        if self.column is not None:
-            self._warn(
-                f"this buffer ranks rows by {self.column!r}, but the learner neither writes it nor "
-                "applies importance weights: use rlblocks.adapters.sb3.PrioritizedDQN, or a "
-                "preset that needs no feedback, such as fifo or reservoir"
+        model, by_algorithm = self._model, env is not _NOT_GIVEN
+        if model is not None:
+            model._check_replay_buffer()
+        elif by_algorithm:
+            raise TypeError(
+                "SB3's own algorithms do not show a buffer their gamma and n_steps. Import DQN, "
+                "SAC, TD3 or DDPG from rlblocks.adapters.sb3 instead; for another algorithm, "
+                "write `class Ours(ReplayMixin, Theirs): pass`. In a loop of your own, leave out "
+                "env, or call to_samples(.buffer.sample(n), env)"
             )
-        return self.to_samples(self._draw(batch_size), env)
+        batch = self._draw(batch_size)
+        if self.column is not None and not isinstance(model, PrioritizedDQN):
+            advice = "train with rlblocks.adapters.sb3.PrioritizedDQN"
+            if by_algorithm:
+                raise no_errors(self.column, advice)
+            self._feedback.drawn(self.buffer, self.column, batch.ids, advice)
+        return self.to_samples(_resampled(batch), env if by_algorithm else None)
 
     def to_samples(self, batch: Batch, env: Any = None) -> Any:
         """A batch of `self.buffer` as SB3's samples, normalized by the `VecNormalize` `env`."""
@@ -223,23 +246,31 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if shapes != expected:
             raise ValueError(
                 f"the policy takes observations of shape {expected}, but the buffer returns "
-                f"{shapes}: SB3 cannot use slices or frame_stack (use VecFrameStack)"
+                f"{shapes}: {_NO_STACKS}"
             )
+        horizon, gamma = n_step_and_gamma(self.buffer)
         if env is not None:
             obs = env.normalize_obs(map_leaves(to_numpy, obs))
             next_obs = env.normalize_obs(map_leaves(to_numpy, next_obs))
             # The clip is meant for one reward, so a sum of n may reach n times as far.
-            horizon, _ = n_step_and_gamma(self.buffer)
             reward = env.normalize_reward(to_numpy(reward) / horizon) * horizon
+        rewards, discounts = self._deliver(reward).reshape(-1, 1), None
+        dones = self._deliver(batch["terminated"]).float().reshape(-1, 1)
+        if "discount" in batch and (gamma is None or horizon > 1):  # Else the model's gamma holds.
+            discounts = self._deliver(batch["discount"]).reshape(-1, 1)
+        if discounts is not None and gamma is not None:
+            watch = Watch(gamma, "multiply by the samples' `discounts`, in place of gamma")
+            rewards, dones = watch.reward(rewards), watch.flag(dones)
+            discounts = watch.discount(discounts)
         is_dict = isinstance(obs, dict)
         kind = type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples
         return kind(
             observations=self._deliver(obs),
             actions=self._deliver(batch["action"]),
             next_observations=self._deliver(next_obs),
-            dones=self._deliver(batch["terminated"]).float()[:, None],
-            rewards=self._deliver(reward)[:, None],
-            discounts=self._deliver(batch["discount"])[:, None] if "discount" in batch else None,
+            dones=dones,
+            rewards=rewards,
+            discounts=discounts,
         )
 
     def reset(self) -> None:
@@ -272,45 +303,120 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return map_leaves(lambda leaf: torch.as_tensor(leaf, device=self.device), value)
 
 
-class PrioritizedDQN(sb3.DQN):
-    """SB3's DQN, with the loss weighted and each absolute TD error written back as surprise.
+def _resampled(batch: Batch) -> Batch:
+    """Each row in proportion to its weight, so that a plain mean is the weighted one on average."""
+    if (batch.weights == batch.weights[0]).all():
+        return batch
+    return batch[torch.multinomial(batch.weights, len(batch), replacement=True)]
 
-    It takes DQN's arguments. The buffer is `presets.prioritized` unless `replay_buffer_kwargs`
-    names another preset, and `n_steps` and `gamma` reach it by themselves.
 
-    Args:
-        final_beta: The sampler's beta moves linearly to this over `learn`. None leaves it alone.
+class ReplayMixin(_Algorithm):
+    """Gives an off-policy algorithm this module's `ReplayBuffer`, with its `gamma` and `n_steps`.
+
+    List it first, as in `class TQC(ReplayMixin, sb3_contrib.TQC): pass`. `replay_buffer_kwargs`
+    go to the buffer.
 
     Raises:
-        TypeError: If `replay_buffer_class` is not this module's `ReplayBuffer` or a subclass.
-        ValueError: When training, if the buffer has another `gamma` than the model.
+        TypeError: If the buffer is not this module's `ReplayBuffer` or a subclass.
+        ValueError: If the buffer, built or loaded, has another horizon than the model, or sums
+            its returns with another `gamma`.
     """
 
     replay_buffer: ReplayBuffer
+    _default_preset: Any = staticmethod(presets.fifo)
+
+    def _setup_model(self) -> None:
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        self._require_our_class(self.replay_buffer_class)
+        given, n_steps = self.replay_buffer_kwargs, self.n_steps
+        options = {"preset": self._default_preset, **given}
+        if "n_step" not in options:
+            options.setdefault("n_steps", n_steps)
+        if options.get("n_steps") != 1:
+            options.setdefault("gamma", self.gamma)
+        # With n_steps above 1, SB3 would warn that a custom buffer ignores it.
+        self.replay_buffer_kwargs, self.n_steps = options, 1
+        super()._setup_model()
+        self.replay_buffer_kwargs, self.n_steps = given, n_steps
+        # SB3 lets replay_buffer_kwargs set the horizon of a model that leaves its own at 1.
+        self._given_horizon = n_step_and_gamma(self.replay_buffer.buffer)[0] if n_steps == 1 else 1
+        self._check_replay_buffer()
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_replay_buffer()
+        return super()._setup_learn(*args, **kwargs)
+
+    def load_replay_buffer(self, *args: Any, **kwargs: Any) -> None:
+        """As SB3's. If the saved buffer does not fit the model, raises and keeps the present."""
+        present = self.replay_buffer
+        try:
+            super().load_replay_buffer(*args, **kwargs)
+            self._check_replay_buffer()
+        except BaseException:
+            self.replay_buffer = present
+            raise
+
+    def _check_replay_buffer(self) -> None:
+        """Also shows the buffer this model, so that it asks again before each batch."""
+        self._require_our_class(type(self.replay_buffer))
+        n_step, gamma = n_step_and_gamma(self.replay_buffer.buffer)
+        wanted = self.n_steps if self.n_steps != 1 else self._given_horizon
+        if n_step != wanted:
+            raise ValueError(
+                f"the buffer has n_step={n_step}, but the model has n_steps={wanted}: "
+                "give both the same"
+            )
+        if gamma is not None and n_step > 1:
+            require_gamma(gamma, self.gamma, "the model")
+        self.replay_buffer._model = self
+
+    def _require_our_class(self, kind: type) -> None:
+        if not issubclass(kind, ReplayBuffer):
+            raise TypeError(
+                f"{type(self).__name__} needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, "
+                f"got {kind}. To take over SB3's own saved buffer, call "
+                "model.replay_buffer.fill_from(path)"
+            )
+
+
+class DQN(ReplayMixin, sb3.DQN):
+    """SB3's DQN, with `ReplayMixin`."""
+
+
+class SAC(ReplayMixin, sb3.SAC):
+    """SB3's SAC, with `ReplayMixin`."""
+
+
+class TD3(ReplayMixin, sb3.TD3):
+    """SB3's TD3, with `ReplayMixin`."""
+
+
+class DDPG(ReplayMixin, sb3.DDPG):
+    """SB3's DDPG, with `ReplayMixin`."""
+
+
+class PrioritizedDQN(DQN):
+    """`DQN`, with the loss weighted and each absolute TD error written back as surprise.
+
+    The buffer is `presets.prioritized` unless `replay_buffer_kwargs` names another preset.
+
+    Args:
+        final_beta: The sampler's beta moves linearly to this over `learn`. None leaves it alone.
+    """
+
+    _default_preset = staticmethod(presets.prioritized)
 
     def __init__(self, *args: Any, final_beta: float | None = 1.0, **kwargs: Any) -> None:
         self.final_beta = final_beta
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
-        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
-        _require_our_class(self.replay_buffer_class)
-        given, n_steps = self.replay_buffer_kwargs, self.n_steps
-        options = {"preset": presets.prioritized, "n_steps": n_steps, **given}
-        if options["n_steps"] != 1 or "n_step" in options:
-            options.setdefault("gamma", self.gamma)
-        # With n_steps above 1, SB3 would warn that a custom buffer ignores it.
-        self.replay_buffer_kwargs, self.n_steps = options, 1
         super()._setup_model()
-        self.replay_buffer_kwargs, self.n_steps = given, n_steps
         self._first_beta = getattr(self.replay_buffer.buffer.sampler, "beta", None)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Takes `gradient_steps` steps, and writes each batch's errors back."""
-        _require_our_class(type(self.replay_buffer))  # load_replay_buffer takes any kind.
-        _, gamma = n_step_and_gamma(self.replay_buffer.buffer)
-        if gamma not in (None, self.gamma):
-            raise ValueError(f"the buffer has gamma={gamma}, but the model has {self.gamma}")
+        self._check_replay_buffer()
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         self._anneal_beta()
@@ -346,11 +452,3 @@ class PrioritizedDQN(sb3.DQN):
         if replay.column is not None:
             replay.buffer.update_items(batch.ids, {replay.column: (target - value.detach()).abs()})
         return loss.detach()
-
-
-def _require_our_class(kind: type) -> None:
-    if not issubclass(kind, ReplayBuffer):
-        raise TypeError(
-            f"PrioritizedDQN needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, got {kind}. "
-            "To take over SB3's own saved buffer, call model.replay_buffer.fill_from(path)"
-        )

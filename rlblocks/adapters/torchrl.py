@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,40 +15,48 @@ import numpy as np
 import torch
 
 from rlblocks import Batch
-from rlblocks.adapters.callers import Warner, calling_object
-from rlblocks.adapters.common import (
-    feedback_column,
-    n_step_and_gamma,
-    steps_covered,
-    to_numpy,
+from rlblocks.adapters.common import to_numpy
+from rlblocks.adapters.discounting import Watch, n_step_and_gamma, spread, steps_covered
+from rlblocks.adapters.feedback import Feedback, feedback_column
+from rlblocks.adapters.settings import CheckedSettings
+from rlblocks.adapters.stacks import StackDetector, frames_of
+from rlblocks.adapters.torchrl_groups import (
+    FLAGS,
+    OUTCOME,
+    STEPS,
+    after_an_agents_end,
+    by_path,
+    group_entries,
+    nested,
+    paths_of,
+    truncated_alone,
 )
 from rlblocks.adapters.torchrl_layout import (
     ENVIRONMENT,
     MASK,
     TRAJECTORY,
     from_rows,
+    give_groups_their_agents,
     pack,
     to_rows,
 )
-from rlblocks.adapters.trajectories import TrajectoryWriter
+from rlblocks.adapters.trajectories import TrajectoryWriter, episode_ends, in_both
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
-    from torchrl import data, objectives, trainers
-    from torchrl.trainers import algorithms
+    from torchrl import data
 
     from rlblocks import Buffer
 else:
-    data, objectives, trainers, algorithms = (
-        import_extra(f"torchrl.{name}", "torchrl")
-        for name in ("data", "objectives", "trainers", "trainers.algorithms")
-    )
+    data = import_extra("torchrl.data", "torchrl")
 
 __all__ = ["ReplayBuffer", "to_tensordict"]
 
-_PATIENCE = 100  # batches without an error coming back, before a warning
-_STEPS = "steps_to_next_obs"
+_READ_THE_STEPS = (
+    f'discount by gamma ** sample["{STEPS}"]. For IQLLoss and REDQLoss, which drop that entry, '
+    f'call loss.value_estimator.set_keys({STEPS}=("next", "{STEPS}"))'
+)
 _TRANSFORMS = ("append_transform", "insert_transform", "transform")
 
 
@@ -61,7 +71,7 @@ def to_tensordict(batch: Batch) -> TensorDictBase:
     return pack(batch.fields, batch)
 
 
-class ReplayBuffer:
+class ReplayBuffer(CheckedSettings):
     """Gives `buffer` the methods of TorchRL's `TensorDictReplayBuffer` that a training loop uses.
 
     Steps are stored under the usual names (`obs`, `reward`, `next_obs`, ...), so every preset
@@ -71,6 +81,9 @@ class ReplayBuffer:
         batch_size: The default for `sample`.
         priority_key: Where the loss leaves its error.
         column: The priority column for that error; "surprise" if there is one.
+        count_steps: Whether a batch size counts steps and not slices, as `TdMpc2Trainer` needs.
+        check_loss: Whether n-step samples raise `ValueError` in a loss that has another `gamma`
+            or ignores their horizon. The check reads the device and breaks a compiled graph.
 
     Raises:
         ValueError: If the buffer has no such `column`.
@@ -78,6 +91,9 @@ class ReplayBuffer:
 
     # These lead a collector to call `share` before it copies this into other processes.
     shared, _storage = False, None
+    count_steps, check_loss = False, True
+    _latest: TensorDictBase | None = None  # the sample in which a loss may leave its errors
+    _told_of_gaps = False
 
     def __init__(
         self,
@@ -86,19 +102,31 @@ class ReplayBuffer:
         batch_size: int | None = None,
         priority_key: Any = "td_error",
         column: str | None = None,
+        count_steps: bool = False,
+        check_loss: bool = True,
     ) -> None:
         self.buffer = buffer
         self.batch_size = batch_size
         self.priority_key = priority_key
         self.column = feedback_column(buffer, column)
+        self.count_steps, self.check_loss = count_steps, check_loss
         self.write_count = 0
-        self._unanswered = 0
         self._writer = TrajectoryWriter(buffer)
-        self._warn = Warner()
+
+    @functools.cached_property
+    def _feedback(self) -> Feedback:
+        return Feedback()
+
+    @functools.cached_property
+    def _stacks(self) -> StackDetector:
+        return StackDetector()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_expected" in state:  # Pickled by version 0.1.
-            state.update(_writer=TrajectoryWriter(state["buffer"]), _warn=Warner())
+            state["_writer"] = TrajectoryWriter(state["buffer"])
             state["_writer"].load_state_dict({"expected": state.pop("_expected")})
         vars(self).update(state)
 
@@ -115,7 +143,7 @@ class ReplayBuffer:
         """Samples of `batch_size` without end, or one epoch if the sampler has epochs."""
         size = self._size(None)
         if hasattr(self.buffer.sampler, "remaining"):
-            yield from map(self._to_steps, self.buffer.epoch(size))
+            yield from map(self._hand_out, self.buffer.epoch(size))
         else:
             yield from map(self.sample, itertools.repeat(None))
 
@@ -152,16 +180,15 @@ class ReplayBuffer:
     def sampler(self) -> Any:
         """The buffer's sampler, so that `replay.sampler.beta = ...` works.
 
-        For whole slices drawn uniformly, it is the TorchRL `SliceSampler` that would draw the same,
-        as `TdMpc2Trainer` inspects that.
+        With `count_steps` and whole slices drawn uniformly, it is the TorchRL `SliceSampler` that
+        would draw the same, as `TdMpc2Trainer` inspects that.
         """
         sampler = self.buffer.sampler
         if (
-            not hasattr(sampler, "length")
+            not (self.count_steps and hasattr(sampler, "length"))
             or hasattr(sampler, "beta")
-            or sampler.pad
-            or sampler.burn_in
-            or (sampler.stride, sampler.ends) != (1, "avoid")
+            or getattr(sampler, "pad", False)
+            or (sampler.burn_in, sampler.stride, sampler.ends or "avoid") != (0, 1, "avoid")
         ):
             return sampler
         return data.SliceSampler(
@@ -181,8 +208,9 @@ class ReplayBuffer:
         led to, and warns once if that happens within a batch.
 
         Raises:
-            ValueError: If `steps` has no batch axis, or lacks `("next", "reward")` or
-                `("next", "done")`.
+            ValueError: If `steps` has no batch axis, or lacks a reward or `done` under
+                "next", if most do not follow one another, or if `frame_stack` would give other
+                stacks than the steps show.
         """
         if steps.ndim == 0:
             raise ValueError("steps need a time axis: pass step.unsqueeze(-1)")
@@ -193,7 +221,8 @@ class ReplayBuffer:
         if (mask := flat.get(MASK, None)) is not None:
             places = places[mask.reshape(-1).cpu()]
             flat = flat[places]
-        rows = to_rows(flat)
+        held = self.buffer.table.fields
+        rows = to_rows(flat, groups=not held or OUTCOME in held)
         if self.buffer.tracks_episodes and len(flat):
             written = self._join(rows, to_numpy(places // steps.shape[-1]))
         else:
@@ -203,25 +232,54 @@ class ReplayBuffer:
         return ids.index_copy_(0, places.to(device), written).reshape(steps.shape)
 
     def _join(self, rows: dict[str, Any], batch_rows: np.ndarray) -> torch.Tensor:
-        if n_step_and_gamma(self.buffer)[0] > 1 and _has_reward(rows["next_obs"]):
-            raise ValueError("n-step returns would not sum each group's reward: use n_step=1")
+        if frames_of(self.buffer):
+            obs, next_obs = in_both(rows["obs"], rows["next_obs"])
+            advice = "leave out either frame_stack or the environment's CatFrames"
+            self._stacks.require_frames(obs, next_obs, episode_ends(rows), advice)
+        if OUTCOME in rows and n_step_and_gamma(self.buffer)[0] > 1:
+            self._cut_where_an_agent_times_out(rows)
         ids = rows.get("collector", {}).get("traj_ids")
         labels = rows.get(ENVIRONMENT, ids)
         keys = batch_rows if labels is None else to_numpy(labels).reshape(-1)
         _, first, same_key = np.unique(keys, return_index=True, return_inverse=True)
         if (batch_rows != batch_rows[first[same_key]]).any():
             keys = batch_rows  # Each environment numbers its own trajectories.
-
-        def warn() -> None:
-            self._warn(
-                "some steps do not start at the observation that the step before led to, so their "
-                "episodes were cut there. If the batch holds several environments, keep its axis "
-                f"of environments or its {TRAJECTORY}"
-            )
-
+        goes_on = after_an_agents_end(rows) if OUTCOME in rows else None
+        if ids is not None and goes_on is not None:
+            # Once an agent is done, a collector gives each step of the episode a new id.
+            if labels is ids and batch_rows.any():
+                keys = batch_rows
+            elif labels is ids:
+                keys, found_all = self._writer.rejoin(rows, keys, to_numpy(goes_on))
+                if not found_all:
+                    self._on_gap(mostly=False, labelled=False)
+            ids = None
         if ids is None:
-            ids = torch.zeros_like(rows["terminated"], dtype=torch.int64)
-        return self._writer.write(rows, keys, ids.reshape(-1), warn)
+            ids = torch.zeros_like(episode_ends(rows), dtype=torch.int64)
+        on_gap = functools.partial(self._on_gap, labelled=labels is not None)
+        return self._writer.write(rows, keys, ids.reshape(-1), on_gap)
+
+    def _cut_where_an_agent_times_out(self, rows: dict[str, Any]) -> None:
+        """Its value must be taken at that step, and a row has one `next_obs` for all agents."""
+        alone = truncated_alone(rows)
+        if frames_of(self.buffer) and alone.any():
+            raise ValueError(
+                "an agent is truncated while others go on, which cuts the n-step returns and "
+                "would cut the stacks too: use CatFrames in place of frame_stack, or n_step=1"
+            )
+        rows["truncated"] = rows["truncated"] | (alone[:, None] & ~rows["terminated"])
+
+    def _on_gap(self, mostly: bool, labelled: bool) -> None:
+        gap = "some steps do not start at the observation that the step before led to"
+        advice = (
+            "If the batch holds several environments, keep its axis of environments or its "
+            f"{TRAJECTORY}, or number them in {ENVIRONMENT!r}"
+        )
+        if mostly or (frames_of(self.buffer) and not labelled):
+            raise ValueError(f"{gap}, so they cannot be joined. {advice}")
+        if not self._told_of_gaps:
+            warnings.warn(f"{gap}, so their episodes were cut there. {advice}", stacklevel=5)
+            self._told_of_gaps = True
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether `sample` has anything to draw. It may draw a step twice, so any size will do."""
@@ -230,26 +288,18 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """Steps in TorchRL's layout, with "index" and "priority_weight" as in `to_tensordict`.
 
-        A buffer with a `gamma` adds "steps_to_next_obs", shaped like the flags, at the root and
-        under "next"; the losses discount by it. Slices with padding or burn-in have
+        A buffer with an `n_step` adds "steps_to_next_obs" at the root, under "next" and beside each
+        group's reward; the losses discount by it. Slices with padding or burn-in have
         `("collector", "mask")`, by which the losses skip those steps. With `return_info`, a dict
-        of the ids and weights comes second.
+        of the ids and weights comes second. Errors that a loss has left in the sample before, and
+        that nobody has written back, are written first.
 
-        Warns if the loss of the calling trainer would discount otherwise than the buffer, and if
-        the buffer wants errors back and a hundred batches have brought none.
+        Raises:
+            ValueError: If the buffer wants errors back and a hundred batches have brought none.
         """
         size = self._size(batch_size)
-        if (trainer := calling_object(trainers.Trainer)) is not None:
-            self._check_loss(trainer.loss_module)
-            if batch_size is not None and isinstance(trainer, algorithms.TdMpc2Trainer):
-                size //= trainer.loss_module.horizon  # It counts steps, and the buffer slices.
-        sample = self._to_steps(self._writer.warm_up.sample(size))
-        self._unanswered += self.column is not None
-        if self._unanswered == _PATIENCE:
-            self._warn(
-                f"this buffer ranks rows by {self.column!r}, but no errors have come back: call "
-                "update_tensordict_priority after the loss, or use a preset that needs no feedback"
-            )
+        self._collect_errors()
+        sample = self._hand_out(self._writer.warm_up.sample(size))
         if return_info:
             return sample, {name: sample[name] for name in ("index", "priority_weight")}
         return sample
@@ -258,37 +308,53 @@ class ReplayBuffer:
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass a batch_size to sample() or to the ReplayBuffer")
-        return batch_size
+        length = getattr(self.buffer.sampler, "length", 1) if self.count_steps else 1
+        if batch_size % length:
+            raise ValueError(f"with count_steps, batch_size must be a multiple of {length}")
+        return batch_size // length
 
-    def _check_loss(self, loss: Any) -> None:
-        n_step, gamma = n_step_and_gamma(self.buffer)
-        if gamma is None:
-            return
-        theirs = getattr(loss, "gamma", None)
-        if theirs is None and getattr(loss, "default_value_estimator", None) is not None:
-            theirs = getattr(loss.value_estimator, "gamma", None)
-        self._warn.compare_gammas(gamma, theirs, loss)
-        # These hand their value estimator only the observation, the action and "next".
-        selects = isinstance(loss, objectives.IQLLoss | objectives.REDQLoss)
-        if n_step > 1 and selects and loss.value_estimator.tensor_keys.steps_to_next_obs == _STEPS:
-            self._warn(
-                f"{type(loss).__name__} would discount n-step rows as if they covered one step: "
-                f'call loss.value_estimator.set_keys({_STEPS}=("next", "{_STEPS}"))'
-            )
+    def _collect_errors(self) -> None:
+        """Some of TorchRL's trainers never pass on the errors that their loss has computed."""
+        latest, self._latest = self._latest, None
+        if (
+            latest is not None
+            and self.column is not None
+            and latest.get(self.priority_key, None) is not None
+            and self._feedback.is_owed(self.buffer, self.column)
+        ):
+            self.update_tensordict_priority(latest)
+
+    def _hand_out(self, batch: Batch) -> TensorDictBase:
+        self._collect_errors()
+        sample = self._to_steps(batch)
+        if self.column is not None:
+            advice = "call update_tensordict_priority after the loss"
+            self._feedback.drawn(self.buffer, self.column, batch.ids, advice)
+            # An error that was stored with the steps would pass for the loss's.
+            self._latest = sample if sample.get(self.priority_key, None) is None else None
+        return sample
 
     def _to_steps(self, batch: Batch) -> TensorDictBase:
-        fields, covered = dict(batch.fields), None
-        _, gamma = n_step_and_gamma(self.buffer)
-        if gamma is not None and "discount" in fields:
-            if _STEPS in fields:
-                raise ValueError("the steps went through MultiStep: give the buffer no gamma")
-            covered = steps_covered(fields.pop("discount"), gamma)[..., None]
+        fields, (n_step, gamma) = dict(batch.fields), n_step_and_gamma(self.buffer)
+        if gamma is not None and STEPS in fields:
+            raise ValueError("the steps went through MultiStep: give the buffer no gamma")
+        covered = steps_covered(batch, self.buffer) if "discount" in fields else None
+        discount = None if gamma is None else fields.pop("discount", None)
         if batch.ids.ndim == 2 and "mask" in fields:
             fields["collector"] = {**fields.get("collector", {}), "mask": batch.ids != -1}
-        entries = from_rows(fields)
-        if covered is not None:
-            entries[_STEPS] = entries["next"][_STEPS] = covered
-        return pack(entries, batch)
+        if OUTCOME in fields:
+            entries = group_entries(
+                fields, None if discount is None or not gamma else discount == 0
+            )
+        else:
+            entries = from_rows(fields)
+        if gamma is not None and covered is not None and (n_step > 1 or OUTCOME not in batch):
+            watch = Watch(gamma, _READ_THE_STEPS) if n_step > 1 and self.check_loss else None
+            entries = _with_steps(entries, covered[..., None], watch)
+        steps = pack(entries, batch)
+        if OUTCOME in batch:
+            give_groups_their_agents(steps)
+        return steps
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
         """Writes the size of the error that a loss left in `sample`, if the buffer wants it.
@@ -308,9 +374,7 @@ class ReplayBuffer:
     def update_priority(self, index: torch.Tensor, priority: Any) -> None:
         """The same for the ids `index`, and errors shaped `[*index.shape, ...]`."""
         if self.column is not None:
-            largest = torch.as_tensor(priority).abs().reshape(*index.shape, -1).amax(-1)
-            self.buffer.update_items(index, {self.column: largest})
-            self._unanswered = 0
+            self._feedback.write(self.buffer, self.column, index, torch.as_tensor(priority))
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drops every step, and sets `write_count` to 0 unless told to keep it."""
@@ -354,7 +418,16 @@ class ReplayBuffer:
         )
 
 
-def _has_reward(entries: Any) -> bool:
-    return isinstance(entries, dict) and (
-        "reward" in entries or any(map(_has_reward, entries.values()))
-    )
+def _with_steps(
+    entries: dict[str, Any], steps: torch.Tensor, watch: Watch | None
+) -> dict[str, Any]:
+    """TorchRL's estimators view the steps covered as the reward, so each group gets its own."""
+    after = by_path(entries["next"])
+    for path in paths_of(after, "reward"):
+        after[(*path[:-1], STEPS)] = spread(steps, after[path]).contiguous()
+    after.setdefault((STEPS,), steps)
+    if watch is not None:
+        kinds = {("reward",): watch.reward, FLAGS: watch.flag, (STEPS,): watch.discount}
+        for names, watched in kinds.items():
+            after |= {path: watched(after[path]) for path in paths_of(after, *names)}
+    return entries | {STEPS: after[(STEPS,)], "next": nested(after)}

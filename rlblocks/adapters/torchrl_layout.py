@@ -7,6 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlblocks.adapters.common import with_extra_fields
+from rlblocks.adapters.torchrl_groups import (
+    FLAGS,
+    by_path,
+    group_rows,
+    has_groups,
+    paths_of,
+    pop_flags,
+)
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
@@ -17,7 +25,6 @@ else:
     TensorDict = import_extra("tensordict", "torchrl").TensorDict
 
 MASK, TRAJECTORY, ENVIRONMENT = ("collector", "mask"), ("collector", "traj_ids"), "env_index"
-_FLAGS = ("done", "terminated", "truncated")
 
 
 def pack(fields: dict[str, Any], batch: Batch) -> TensorDictBase:
@@ -27,32 +34,42 @@ def pack(fields: dict[str, Any], batch: Batch) -> TensorDictBase:
     return TensorDict(entries, batch_size=ids.shape, device=ids.device)
 
 
-def to_rows(steps: TensorDictBase) -> dict[str, Any]:
-    """Steps `[n]` under the usual names. The root's other entries keep theirs."""
-    for key in (("next", "reward"), ("next", "done")):
-        if steps.get(key, None) is None:
-            raise ValueError(
-                f"the steps lack {key}. For groups of agents, set it from the groups' own; to "
-                "store a TensorDict of another layout, pass it to the buffer's own extend"
-            )
+def give_groups_their_agents(steps: TensorDictBase) -> None:
+    """Adds the axis of agents to the batch size of each group that has a reward or flags."""
+    after = by_path(steps["next"].to_dict())
+    for path in paths_of(after, "reward", "done"):
+        size = after[path].shape[:-1]
+        for part in (steps, steps["next"]) if len(path) > 1 else ():
+            group = part.get(path[:-1], None)
+            if group is not None and all(v.shape[: len(size)] == size for v in group.values()):
+                group.batch_size = size
+
+
+def to_rows(steps: TensorDictBase, groups: bool) -> dict[str, Any]:
+    """Steps `[n]` under the usual names. The root's other entries keep theirs.
+
+    Without `groups`, their rewards and flags count as part of the observations.
+    """
     if ENVIRONMENT in steps.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
         numbers = steps.get(ENVIRONMENT)
         numbers = numbers if torch.is_tensor(numbers) else torch.tensor(numbers.tolist())
         steps = steps.exclude(ENVIRONMENT).contiguous().set(ENVIRONMENT, numbers.reshape(-1))
     # At the root, the reward and flags belong to the step before.
-    root = steps.exclude("reward", "index", "priority_weight", MASK, *_FLAGS).to_dict()
+    root = steps.exclude("reward", "index", "priority_weight", MASK, *FLAGS).to_dict()
     if not root.get("collector", True):
         del root["collector"]
-    after = root.pop("next")
-    done = after.pop("done").squeeze(1)
-    terminated = after.pop("terminated").squeeze(1) if "terminated" in after else done
-    truncated = done & ~terminated
-    if "truncated" in after:
-        flagged = after.pop("truncated").squeeze(1)
-        # TorchRL's trainers set this flag alone, on steps whose episodes go on, when they flatten a
-        # batch. Where the batch tells its trajectories apart, only `done` ends one.
-        labelled = ENVIRONMENT in root or "traj_ids" in root.get("collector", ())
-        truncated = truncated | (flagged & done if labelled else flagged)
+    after = root.pop("next", {})
+    labelled = ENVIRONMENT in root or "traj_ids" in root.get("collector", ())
+    if groups and has_groups(after):
+        return group_rows(root, after, labelled)
+    for name in ("reward", "done"):
+        if name not in after:
+            raise ValueError(
+                f"the steps lack {('next', name)}. To store a TensorDict of another layout, pass "
+                "it to the buffer's own extend"
+            )
+    flags: Any = {(name,): after.pop(name).squeeze(1) for name in FLAGS if name in after}
+    terminated, truncated = pop_flags(flags, (), labelled)
     reward = after.pop("reward").squeeze(1)
     before = {key: root.pop(key) for key in after if key in root}
     if list(before) == list(after) == ["observation"] and torch.is_tensor(after["observation"]):
@@ -80,5 +97,5 @@ def from_rows(fields: dict[str, Any]) -> dict[str, Any]:
         terminated=terminated,
         truncated=truncated,
     )
-    root_flags = {name: torch.zeros_like(terminated) for name in _FLAGS}
+    root_flags = {name: torch.zeros_like(terminated) for name in FLAGS}
     return {**fields, **before, **root_flags, "next": after}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from rlblocks import Buffer
 from rlblocks.adapters.common import differ, leaves, map_leaves, take, to_numpy
+from rlblocks.adapters.discounting import spread
 from rlblocks.adapters.warm_up import WarmUp
 
 # An asynchronous collector sends one worker's steps at a time, so a trajectory that is absent from
@@ -28,30 +30,36 @@ class TrajectoryWriter:
         self._batches = 0
 
     def write(
-        self, rows: dict[str, Any], keys: np.ndarray, ids: torch.Tensor, on_gap: Callable[[], None]
+        self,
+        rows: dict[str, Any],
+        keys: np.ndarray,
+        ids: torch.Tensor,
+        on_gap: Callable[[bool], None],
     ) -> torch.Tensor:
         """Adds `rows` `[n, ...]`, of which those with equal `keys` `[n]` are in time order.
 
         A step continues the one before if its trajectory id, in `ids`, is the same and its `obs` is
-        that step's `next_obs`. `on_gap` is called if observations break within these rows.
+        that step's `next_obs`. `on_gap` is called if observations break within these rows, and
+        told whether most do.
         """
-        obs, next_obs = _in_both(rows["obs"], rows["next_obs"])
+        obs, next_obs = in_both(rows["obs"], rows["next_obs"])
         starts, ends = {"obs": obs, "trajectory": ids}, {"obs": next_obs, "trajectory": ids}
         order = np.argsort(keys, kind="stable")
         goes_on = keys[order[1:]] == keys[order[:-1]]
         earlier, later = order[:-1][goes_on], order[1:][goes_on]
         first, last = order[np.r_[True, ~goes_on]], order[np.r_[~goes_on, True]]
 
-        done = rows["terminated"] | rows["truncated"]
+        done = episode_ends(rows)
         gap = torch.zeros_like(done)
         if len(earlier) and (later == earlier + 1).all():  # Then no frame need be copied.
             breaks = differ(take(starts, slice(1, None)), take(ends, slice(-1)))[earlier]
         else:
             breaks = differ(take(starts, later), take(ends, earlier))
         gap[earlier] = breaks & ~done[earlier]
-        if (gap[earlier] & (ids[earlier] == ids[later])).any():
-            on_gap()
-        rows = rows | {"truncated": rows["truncated"] | gap}
+        should_go_on = ~done[earlier] & (ids[earlier] == ids[later])
+        if gaps := int((breaks & should_go_on).sum()):
+            on_gap(2 * gaps > int(should_go_on.sum()))
+        rows = rows | {"truncated": rows["truncated"] | spread(gap, rows["truncated"])}
 
         known = np.array([key in self._open for key in keys[first].tolist()])
         streams, abandoned, still_open = self._assign(
@@ -71,6 +79,40 @@ class TrajectoryWriter:
         self._remember(take(ends, last[stays]), streams[stays])
         self._open, self._batches = still_open, self._batches + 1
         return written
+
+    def rejoin(
+        self, rows: dict[str, Any], keys: np.ndarray, goes_on: np.ndarray
+    ) -> tuple[np.ndarray, bool]:
+        """One key for each episode that was given several, and whether all were found.
+
+        A step in `goes_on` `[n]` that has a new key follows the one unfinished trajectory whose
+        last `next_obs` is its `obs`. If there are several, none of them goes on.
+        """
+        obs, next_obs = in_both(rows["obs"], rows["next_obs"])
+        listed, done = keys.tolist(), episode_ends(rows).tolist()
+        last = {key: place for place, key in enumerate(listed)}
+        seen, waiting = set(self._open), defaultdict(list)  # the keys by what would follow
+        for key, (stream, _) in self._open.items():
+            if goes_on.any() and key not in last:
+                waiting[_fingerprint(self._expected["obs"], stream)].append(key)
+        successor, found_all = {}, True
+        for place, key in enumerate(listed):
+            if goes_on[place] and key not in seen:
+                candidates = waiting.pop(_fingerprint(obs, place), [])
+                if len(candidates) == 1:
+                    successor[candidates[0]] = key
+                elif candidates:
+                    found_all = False
+                    for other in self._open.keys() & candidates:  # So that `write` cuts it.
+                        self._open[other] = self._open[other][0], self._batches - _PATIENCE - 1
+            seen.add(key)
+            if last[key] == place and not done[place]:
+                waiting[_fingerprint(next_obs, place)].append(key)
+        newest: dict[int, int] = {}
+        for key, later in reversed(successor.items()):
+            newest[key] = newest.get(later, later)
+        self._open = {newest.get(key, key): held for key, held in self._open.items()}
+        return np.array([newest.get(key, key) for key in listed]), found_all
 
     def _assign(
         self, keys: np.ndarray, first: np.ndarray, last: np.ndarray, finished: np.ndarray
@@ -134,10 +176,21 @@ class TrajectoryWriter:
         self.warm_up.restore(state.get("warm_up"))
 
 
-def _in_both(obs: Any, next_obs: Any) -> tuple[Any, Any]:
-    """The tensors that both have. A group of agents holds its actions in `obs` alone."""
+def _fingerprint(steps: Any, place: int) -> int:
+    parts = (leaf[place].contiguous().reshape(-1).view(torch.uint8) for leaf in leaves(steps))
+    return hash(tuple(to_numpy(part).tobytes() for part in parts))
+
+
+def episode_ends(rows: dict[str, Any]) -> torch.Tensor:
+    """bool `[n]`. With a flag for each agent, an episode ends when all have one."""
+    done = rows["terminated"] | rows["truncated"]
+    return done.reshape(len(done), -1).all(1)
+
+
+def in_both(obs: Any, next_obs: Any) -> tuple[Any, Any]:
+    """The tensors that both have."""
     if not isinstance(obs, dict):
         return (obs, next_obs) if isinstance(obs, torch.Tensor) else ({}, {})
-    pairs = {key: _in_both(obs[key], next_obs[key]) for key in obs if key in next_obs}
+    pairs = {key: in_both(obs[key], next_obs[key]) for key in obs if key in next_obs}
     pairs = {key: pair for key, pair in pairs.items() if leaves(pair)}
     return {k: pair[0] for k, pair in pairs.items()}, {k: pair[1] for k, pair in pairs.items()}

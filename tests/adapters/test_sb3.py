@@ -1,18 +1,20 @@
 import copy
 import functools
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
+import stable_baselines3
 import torch
-from stable_baselines3 import DDPG, DQN, SAC, TD3, HerReplayBuffer
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, presets
 from rlblocks.adapters import common
-from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
+from rlblocks.adapters.sb3 import DDPG, DQN, SAC, TD3, PrioritizedDQN, ReplayBuffer, ReplayMixin
 from tests.adapters.every_trainer.run_sb3 import train_and_resume
 from tests.adapters.walk import Walk, assert_true_to_walk, outcomes, places
 
@@ -35,6 +37,8 @@ def make(algorithm=DQN, env=None, options=None, **arguments):
         "seed": 0,
     }
     policy = "MultiInputPolicy" if hasattr(env.observation_space, "spaces") else "MlpPolicy"
+    if arguments.get("replay_buffer_class", ReplayBuffer) in (None, HerReplayBuffer):
+        algorithm = getattr(stable_baselines3, algorithm.__name__)
     return algorithm(policy, env, **(defaults | arguments))
 
 
@@ -101,7 +105,7 @@ def test_samples_equal_those_of_sb3s_own_buffer(algorithm, kind, normalize, time
 
 def test_normalized_n_step_returns_are_not_clipped_like_one_reward():
     env = VecNormalize(walks(), norm_obs=False, clip_reward=2.0)
-    model = make(env=env, options={"n_steps": 3, "gamma": 0.9}, learning_starts=999).learn(48)
+    model = make(env=env, n_steps=3, gamma=0.9, learning_starts=999).learn(48)
     env.ret_rms.var = np.float64(1.0)  # No single reward reaches the clip, but sums do.
     samples = model.replay_buffer.sample(500, env)
     assert samples.rewards.max() > 3
@@ -119,7 +123,6 @@ def test_normalized_n_step_returns_are_not_clipped_like_one_reward():
     ],
     ids=lambda options: options["preset"].__name__,
 )
-@pytest.mark.filterwarnings("error:this buffer ranks")
 def test_any_preset(options):
     model = make(options=options | {"n_steps": 2, "gamma": 0.99}, buffer_size=40).learn(120)
     assert len(model.replay_buffer.buffer) == 40
@@ -164,10 +167,36 @@ def test_the_models_seed_fixes_the_run():
     assert torch.equal(first, second)
 
 
-def test_a_learner_that_sends_no_feedback_is_told_once():
-    with pytest.warns(UserWarning, match="ranks rows by 'surprise'.*PrioritizedDQN") as caught:
-        make(options={"preset": presets.prioritized}).learn(64)
-    assert sum("ranks rows" in str(warning.message) for warning in caught) == 1
+@pytest.mark.parametrize("algorithm", [DQN, SAC])
+@pytest.mark.parametrize("preset", [presets.prioritized, presets.surprise])
+def test_a_learner_that_sends_no_errors_is_refused(algorithm, preset):
+    model = make(algorithm, options={"preset": preset})
+    before = weights_of(model)
+    with pytest.raises(ValueError, match=r"ranks rows by 'surprise'.*PrioritizedDQN"):
+        model.learn(64)
+    assert torch.equal(weights_of(model), before)
+
+
+def test_a_samplers_weights_reach_an_algorithm_that_takes_none():
+    def mostly_the_first(batch_size, table):
+        slots = (table.random(batch_size) > 0.9).long()
+        return slots, torch.where(slots == 0, 1 / 9, 1.0)
+
+    replay = make(options={"preset": Buffer, "sampler": mostly_the_first}).learn(8).replay_buffer
+    envs = places(replay.sample(20_000, env=None).observations)[:, 0]
+    assert envs.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_setting_that_would_do_nothing_is_refused():
+    for name in ("beta", "gamma", "n_steps", "buffer_size"):
+        with pytest.raises(AttributeError, match=r"\.buffer\.sampler|when you build"):
+            setattr(make().replay_buffer, name, 2)
+
+
+@pytest.mark.parametrize("algorithm, name", [(DQN, "dqn"), (PrioritizedDQN, "prioritized_dqn")])
+def test_a_model_that_the_release_saved(algorithm, name):
+    model = algorithm.load(Path(__file__).parent / f"released/f0eb60f/sb3_{name}.zip", walks())
+    assert_samples_are_true(model.learn(48).replay_buffer.sample(300), 3, 0.5)
 
 
 def test_reset_empties_the_buffer():
@@ -232,20 +261,16 @@ def test_what_cannot_work_is_refused(tmp_path):
         make(optimize_memory_usage=True)
     with pytest.raises(ValueError, match="no priority column 'error'"):
         make(options={"column": "error"})
-    with pytest.raises(ValueError, match="gamma"):
-        make(options={"n_steps": 3})
     for options in ({"frame_stack": 2}, {"preset": presets.slices, "length": 2}):
         with pytest.raises(ValueError, match="cannot use slices or frame_stack"):
-            make(options=options).learn(48)
-    with pytest.raises(ValueError, match=r"gamma=0\.5, but the model has 0\.99"):
-        make(PrioritizedDQN, options={"gamma": 0.5}).learn(48)
+            make(env=VecFrameStack(walks(), 2), options=options)
     with pytest.raises(TypeError, match="PrioritizedDQN needs"):
         make(PrioritizedDQN, replay_buffer_class=buffers.ReplayBuffer)
     make(replay_buffer_class=None).save_replay_buffer(tmp_path / "theirs")
     model = make(PrioritizedDQN)
-    model.load_replay_buffer(tmp_path / "theirs")
-    with pytest.raises(TypeError, match="PrioritizedDQN needs"):
-        model.learn(48)
+    with pytest.raises(TypeError, match=r"PrioritizedDQN needs.*fill_from"):
+        model.load_replay_buffer(tmp_path / "theirs")
+    model.learn(48)
 
 
 @pytest.mark.parametrize(
@@ -268,11 +293,64 @@ def test_the_first_samples_equal_those_of_sb3s_n_step_buffer(preset, steps):
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC, TD3, DDPG])
-def test_another_gamma_warns_once(algorithm):
-    name = algorithm.__name__
-    with pytest.warns(UserWarning, match=rf"gamma=0\.99, but {name} has gamma=0\.9:") as caught:
-        make(algorithm, options={"n_steps": 2, "gamma": 0.99}, gamma=0.9).learn(48)
-    assert sum("gamma" in str(warning.message) for warning in caught) == 1
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+@pytest.mark.filterwarnings("error")
+def test_the_models_gamma_and_horizon_reach_the_buffer(algorithm, preset):
+    model = make(algorithm, options={"preset": preset}, gamma=0.5, n_steps=3).learn(40)
+    assert_samples_are_true(model.replay_buffer.sample(300), 3, 0.5)
+
+
+def test_one_step_is_discounted_by_the_models_gamma():
+    plain, other = ({"seed": 0} | more for more in ({}, {"gamma": 0.9}))
+    first, second = (weights_of(make(options=o, gamma=0.5).learn(64)) for o in (plain, other))
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC, PrioritizedDQN])
+def test_settings_that_contradict_the_models_are_refused(algorithm, tmp_path):
+    with pytest.raises(ValueError, match=r"gamma=0\.9, but the model has gamma=0\.5"):
+        make(algorithm, options={"n_steps": 3, "gamma": 0.9}, gamma=0.5)
+    for name in ("n_steps", "n_step"):
+        with pytest.raises(ValueError, match="n_step=2, but the model has n_steps=3"):
+            make(algorithm, options={name: 2}, n_steps=3)
+    model = make(algorithm, n_steps=3).learn(40)
+    model.save_replay_buffer(tmp_path / "replay")
+    for settings in ({}, {"n_steps": 2}, {"n_steps": 3, "gamma": 0.5}):
+        with pytest.raises(ValueError, match="give both the same"):
+            make(algorithm, **settings).load_replay_buffer(tmp_path / "replay")
+    model.gamma = 0.5  # As a callback might.
+    with pytest.raises(ValueError, match="give both the same"):
+        model.train(1, 8)
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("settings", [{"n_steps": 3}, {"options": {"n_steps": 3, "gamma": 0.9}}])
+def test_an_algorithm_whose_settings_are_unknown_is_refused(settings):
+    with pytest.raises(TypeError, match=r"from rlblocks\.adapters\.sb3 instead"):
+        make(stable_baselines3.DQN, **settings).learn(48)
+
+
+def test_another_librarys_algorithm_must_read_the_discounts():
+    class Theirs(stable_baselines3.DQN):
+        def train(self, gradient_steps, batch_size):
+            data = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
+            value = self.q_net_target(data.next_observations).amax(1, keepdim=True)
+            self.target = data.rewards + (1 - data.dones) * self.gamma * value
+
+    class Ours(ReplayMixin, Theirs):
+        pass
+
+    assert make(Ours).learn(48).target.shape == (16, 1)
+    with pytest.raises(ValueError, match=r"as if it covered one step.*`discounts`"):
+        make(Ours, n_steps=3).learn(48)
+
+
+def test_a_buffer_that_the_release_saved():
+    model = make(n_steps=3)
+    model.load_replay_buffer(Path(__file__).parent / "released/f0eb60f/sb3.pkl")
+    assert len(model.replay_buffer.buffer) == 16
+    assert_samples_are_true(model.replay_buffer.sample(300), 3, 0.99)
+    assert len(model.learn(48).replay_buffer.buffer) == 40
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tianshou.utils.net.common import Net
 from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from rlblocks import presets
+from rlblocks import Buffer, presets
 from rlblocks.adapters.tianshou import ReplayBuffer
 from tests.adapters.every_trainer import run_tianshou
 from tests.adapters.walk import Walk, assert_true_to_walk, length, outcomes, pay, places
@@ -35,12 +35,12 @@ def seeded():
     np.random.seed(0)
 
 
-def dqn(n_step=1):
+def dqn(n_step=1, gamma=0.9):
     network = Net(state_shape=3, action_shape=2, hidden_sizes=[16])
     return DQN(
         policy=DiscreteQLearningPolicy(model=network, action_space=ACTIONS, eps_training=0.5),
         optim=TorchOptimizerFactory(torch.optim.SGD, lr=0.001),
-        gamma=0.9,
+        gamma=gamma,
         n_step_return_horizon=n_step,
     )
 
@@ -85,7 +85,7 @@ def update(algorithm, replay, size=32):
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_dqn_applies_weights_and_writes_errors_back(n_step):
     buffer = presets.prioritized(100, n_step=n_step, gamma=0.9, seed=0)
-    replay, algorithm = filled(buffer), dqn(n_step)
+    replay = filled(buffer, algorithm=(algorithm := dqn(n_step)))
     algorithm.policy.model.model.model[-1].bias.data += 15  # So that errors have both signs.
     update(algorithm, replay)
     batch, network = copy.deepcopy(buffer).sample(32), copy.deepcopy(algorithm.policy.model)
@@ -113,7 +113,7 @@ def test_dqn_applies_weights_and_writes_errors_back(n_step):
 @pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir, presets.dual_memory])
 @pytest.mark.parametrize("gamma", [0.9, 1.0])
 def test_tianshous_returns_are_right_under_any_eviction(preset, gamma):
-    replay = filled(preset(40, n_step=3, gamma=gamma, seed=0), 200)
+    replay = filled(preset(40, n_step=3, gamma=gamma, seed=0), 200, algorithm=dqn(3, gamma))
     batch, indices = replay.sample(300)
 
     def value(buffer, ends):
@@ -126,11 +126,10 @@ def test_tianshous_returns_are_right_under_any_eviction(preset, gamma):
 
 
 @pytest.mark.parametrize("make", [dqn, c51, sac])
-@pytest.mark.filterwarnings("error:this buffer ranks")
 def test_the_trainer_runs(make):
     buffer, algorithm = presets.prioritized(50, n_step=2, gamma=0.9, seed=0), make(2)
     parameters = OffPolicyTrainerParams(
-        training_collector=collector_for(ReplayBuffer(buffer, 2), algorithm),
+        training_collector=collector_for(ReplayBuffer(buffer, 2, algorithm=algorithm), algorithm),
         max_epochs=1,
         epoch_num_steps=80,
         collection_step_num_env_steps=10,
@@ -185,6 +184,56 @@ def test_stacked_frames_are_stored_once():
     np.testing.assert_array_equal(pairs(once), pairs(filled(presets.fifo(100, seed=0), 40, make)))
 
 
+def stacked(k=3, **options):
+    return lambda env: gym.wrappers.FrameStackObservation(Walk(env), k, **options)
+
+
+def channels_last(env):
+    space = gym.spaces.Box(0, 1e4, (3, 3))
+    return gym.wrappers.TransformObservation(stacked()(env), np.transpose, space)
+
+
+def flattened(env):
+    return gym.wrappers.FlattenObservation(stacked()(env))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        stacked(),
+        stacked(2),
+        stacked(padding_type="zero"),
+        channels_last,
+        flattened,
+        lambda env: gym.wrappers.FrameStackObservation(Walk(env, "dict"), 3),
+    ],
+)
+def test_stacks_are_not_stacked_again(make):
+    with pytest.raises(ValueError, match=r"stacks of frames already.*save_only_last_obs"):
+        filled(presets.fifo(100, frame_stack=3), 12, make)
+
+
+def test_single_frames_are_stacked():
+    assert filled(presets.fifo(100, frame_stack=3)).sample(5)[0].obs.shape == (5, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "make, frames, message",
+    [
+        (stacked(), None, "needs a buffer with frame_stack"),
+        (stacked(), 4, "needs stacks of frame_stack=4"),
+        (Walk, 3, "needs stacks of frame_stack=3"),
+        (channels_last, 3, "needs stacks of frame_stack=3"),
+        (stacked(padding_type="zero"), 3, "does not repeat its first frame"),
+    ],
+)
+def test_stacks_that_the_policy_never_saw_are_refused(make, frames, message):
+    buffer = presets.fifo(100, frame_stack=frames)
+    with pytest.raises(ValueError, match=message):
+        filled(buffer, 12, make, save_only_last_obs=True)
+    assert len(buffer) == 0
+
+
 def test_pickle():
     replay = filled(presets.prioritized(100, seed=0))
     twin = pickle.loads(pickle.dumps(replay))
@@ -193,11 +242,25 @@ def test_pickle():
     assert (len(replay), len(twin)) == (60, 10)  # Resetting a collector empties its buffer.
 
 
-def test_an_algorithm_that_sends_no_errors_is_told():
+def test_an_algorithm_that_ignores_priorities_or_weights_is_refused():
+    def weighted(batch_size, table):
+        return table.random_slots(batch_size), table.random(batch_size).float()
+
+    for buffer, message in [
+        (presets.prioritized(100, seed=0), "sends no errors back"),
+        (Buffer(100, sampler=weighted, seed=0), "ignores the importance weights"),
+    ]:
+        replay = filled(buffer)
+        batch, indices = replay.sample(8)
+        with pytest.raises(ValueError, match=message):
+            dqn()._postprocess_batch(batch, replay, indices)
+
+
+def test_a_loop_that_never_writes_priorities_is_refused():
     replay = filled(presets.prioritized(100, seed=0))
-    batch, indices = replay.sample(8)
-    with pytest.warns(UserWarning, match="sent no errors"):
-        dqn()._postprocess_batch(batch, replay, indices)
+    with pytest.raises(ValueError, match="sends no errors back"):
+        for _ in range(101):
+            replay.sample(2)
 
 
 @pytest.mark.parametrize("make", [dqn, c51])
@@ -206,6 +269,8 @@ def test_horizons_must_agree(make, ours, theirs):
     replay = filled(presets.fifo(100, n_step=ours, gamma=0.9, seed=0))
     with pytest.raises(ValueError, match=f"horizon is {theirs}, but the buffer has n_step={ours}"):
         update(make(theirs), replay)
+    with pytest.raises(ValueError, match=f"horizon is {theirs}, but the buffer has n_step={ours}"):
+        ReplayBuffer(replay.buffer, algorithm=make(theirs))
 
 
 def test_nan_is_reported_by_the_collector():
@@ -233,7 +298,6 @@ def test_what_cannot_work_is_refused():
         filled(presets.slices(100, 2)).sample(4)
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize(
     "name, buffer", [("DDPG", "fifo n=3"), ("TD3", "reservoir n=3"), ("SAC", "fifo n=3")]
 )
@@ -248,7 +312,8 @@ def test_the_first_returns_equal_those_of_tianshous_own_buffer(preset, steps):
         return torch.as_tensor(buffer[ends].obs_next).sum(1)
 
     found = []
-    for replay in ReplayBuffer(preset(40, n_step=5, gamma=0.9), 2), VectorReplayBuffer(40, 2):
+    ours = ReplayBuffer(preset(40, n_step=5, gamma=0.9), 2, algorithm=dqn(5))
+    for replay in ours, VectorReplayBuffer(40, 2):
         collector_for(replay).collect(n_step=2 * steps, random=True)
         batch, indices = replay.sample(300)
         returns = Algorithm.compute_nstep_return(batch, replay, indices, value, 0.9, 5).returns
@@ -256,21 +321,51 @@ def test_the_first_returns_equal_those_of_tianshous_own_buffer(preset, steps):
     np.testing.assert_allclose(*found, 1e-5)
 
 
-def test_another_gamma_warns():
-    replay = filled(presets.fifo(100, n_step=2, gamma=0.5))
-    with pytest.warns(UserWarning, match=r"gamma=0\.5, but DQN has gamma=0\.9:"):
-        update(dqn(2), replay)
-    with (
-        pytest.warns(UserWarning, match=r"gamma=0\.5, but DQN has gamma=0\.99:"),
-        pytest.warns(UserWarning, match="curiosity model"),
-    ):
-        update(run_tianshou.make("ICMOffPolicyWrapper", 2), replay)
+@pytest.mark.parametrize("make", [dqn, c51, sac])
+def test_another_gamma_is_refused_before_an_update(make):
+    replay, algorithm = filled(presets.fifo(100, n_step=2, gamma=0.5)), make(2)
+    before = run_tianshou.weights_of(algorithm)
+    with pytest.raises(ValueError, match="pass algorithm="):
+        update(algorithm, replay)
+    replay.algorithm = algorithm
+    with pytest.raises(ValueError, match=r"gamma=0\.5, but \w+ has gamma=0\.9:"):
+        update(algorithm, replay)
+    assert torch.equal(run_tianshou.weights_of(algorithm), before)
 
 
-def test_an_algorithm_of_one_step_is_told_of_n_step_rows():
+def test_one_step_is_discounted_by_the_algorithms_gamma():
+    algorithm = dqn()
+    plain, other = (filled(presets.fifo(100, gamma=gamma, seed=0)) for gamma in (None, 0.5))
+    for replay in plain, other:
+        batch, indices = replay.sample(50)
+        returns = algorithm._preprocess_batch(batch, replay, indices).returns
+        truth = outcomes(batch.obs, 1, 0.9)
+        best = algorithm.policy.model(truth["next_obs"])[0].detach().amax(1).numpy()
+        np.testing.assert_allclose(
+            returns.flatten(), truth["reward"] + truth["discount"] * best, atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("name", ["BCQ", "BDQN", "DiscreteCRR"])
+def test_an_algorithm_of_one_step_refuses_n_step_rows(name):
     replay = ReplayBuffer(presets.fifo(99, n_step=2, gamma=0.99), 2)
-    with pytest.warns(UserWarning, match="computed no n-step return"):
-        run_tianshou.train(run_tianshou.make("BCQ", 1), replay, run_tianshou.walks("BCQ", 2))
+    algorithm = run_tianshou.make(name, 1)
+    collector = Collector(algorithm, run_tianshou.walks(name, 2), replay)
+    collector.collect(n_step=20, random=name != "BDQN", reset_before_collect=True)
+    with pytest.raises(ValueError, match="horizon is 1, but the buffer has n_step=2"):
+        update(algorithm, replay)
+
+
+def test_curiosity_refuses_n_step_rows():
+    algorithm = run_tianshou.make("ICMOffPolicyWrapper", 1)
+    with pytest.raises(ValueError, match="curiosity model"):
+        ReplayBuffer(presets.fifo(99, n_step=2, gamma=0.99), algorithm=algorithm)
+
+
+def test_a_setting_that_would_do_nothing_is_refused():
+    for name in ("_beta", "stack_num", "buffer_num"):
+        with pytest.raises(AttributeError, match=r"\.buffer\.sampler|when you build"):
+            setattr(ReplayBuffer(presets.prioritized(10)), name, 2)
 
 
 def test_set_beta():
@@ -285,15 +380,19 @@ def test_set_beta():
 
 def test_the_latest_sample_is_never_taken_for_the_stored_rows():
     def look(*_):
-        for name in ("rew", "done", "terminated", "obs", "act"):
+        for name in ("rew", "done", "obs", "act"):
             with pytest.raises(AttributeError, match=rf"{name} is an array by position.*contents"):
                 getattr(replay, name)
         for call in (replay.next, replay.__getitem__, lambda _: replay.unfinished_index()):
             with pytest.raises(TypeError, match=r"contents\(\)"):
                 call(np.arange(4))
+        for read in (np.asarray, lambda flags: flags[:4]):
+            with pytest.raises((AttributeError, TypeError), match=r"contents\(\)"):
+                read(replay.terminated)
         looks.append(len(replay))
 
     replay, algorithm, looks = ReplayBuffer(presets.fifo(100, n_step=2, gamma=0.9), 2), dqn(2), []
+    replay.algorithm = algorithm
     parameters = OffPolicyTrainerParams(
         training_collector=collector_for(replay, algorithm),
         training_fn=look,
@@ -308,6 +407,9 @@ def test_the_latest_sample_is_never_taken_for_the_stored_rows():
     look()
     assert looks == [0, 4, 8]
     np.testing.assert_array_equal(replay[indices].rew, batch.rew)
+    replay.sample(8)
+    with pytest.raises(TypeError, match="latest sample"):
+        replay[indices]
 
 
 def test_tianshous_own_buffer_is_taken_over():
@@ -331,8 +433,10 @@ def test_several_agents():
     run_tianshou.play_tic_tac_toe(2, "fifo n=3")
 
 
-def test_a_pickle_of_the_release():
-    replay = pickle.loads((Path(__file__).parent / "released/tianshou.pkl").read_bytes())
+@pytest.mark.parametrize("name", ["tianshou.pkl", "f0eb60f/tianshou.pkl"])
+def test_a_pickle_of_a_release(name):
+    replay = pickle.loads((Path(__file__).parent / "released" / name).read_bytes())
+    replay.algorithm = dqn(3)
     assert len(replay) == 14
     update(dqn(3), replay)
     assert_true_to_walk(replay.buffer.sample(100), 3, 0.9)

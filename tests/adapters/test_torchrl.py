@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data.postprocs import MultiStep
-from torchrl.envs import GymWrapper, SerialEnv, StepCounter
+from torchrl.envs import CatFrames, GymWrapper, SerialEnv, StepCounter
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.trainers import ReplayBufferTrainer, Trainer
@@ -187,7 +187,7 @@ def test_a_refused_batch_leaves_a_cut():
 
 
 def test_padded_slices_are_left_out_of_the_loss():
-    replay = filled(presets.slices(100, 6, pad=True, seed=0))
+    replay = filled(presets.slices(100, 6, ends="pad_short", seed=0))
     sample = replay.sample(40)
     mask = sample["collector", "mask"]
     assert sample.batch_size == mask.shape == (40, 6)
@@ -245,18 +245,36 @@ def test_what_cannot_work_is_refused():
     assert len(replay) == 60
 
 
-def test_a_loop_that_sends_no_errors_back_is_told(recwarn):
-    told, answered, uniform = (
-        filled(make(100)) for make in [presets.prioritized] * 2 + [presets.fifo]
+def test_a_loop_that_sends_no_errors_back_is_refused():
+    silent, answered, direct, uniform = (
+        filled(make(100)) for make in [presets.prioritized] * 3 + [presets.fifo]
     )
-    recwarn.clear()
-    for _ in range(100):
+    for step in range(101):
         answered.update_priority(answered.sample(2)["index"], torch.ones(2))
+        direct.buffer.update_items(direct.sample(2)["index"], {"surprise": [step + 2] * 2})
         uniform.sample(2)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="no errors have come back"):
-        for _ in range(100):
-            told.sample(2)
+    with pytest.raises(ValueError, match="sends no errors back"):
+        for _ in range(101):
+            silent.sample(2)
+
+
+def test_errors_that_nobody_passes_on_are_written_but_never_over_the_users():
+    replay, (_, loss, _) = filled(presets.prioritized(100, seed=0)), learner()
+
+    def priorities_after_another_sample(sample):
+        replay.sample(1)
+        table = replay.buffer.table
+        return table["surprise"][table.locate(sample["index"])].float()
+
+    loss(sample := replay.sample(8))
+    torch.testing.assert_close(priorities_after_another_sample(sample), sample["td_error"][:, 0])
+    loss(sample := replay.sample(8))
+    replay.buffer.update_items(sample["index"], {"surprise": [77] * 8})
+    assert priorities_after_another_sample(sample).tolist() == [77] * 8
+
+
+def test_a_trainer_that_passes_no_errors_on_gets_prioritized_replay():
+    run_torchrl.test_each_trainers_errors_become_priorities("OfflineToOnline")
 
 
 def all_steps():
@@ -304,11 +322,29 @@ def test_every_layout_gives_whole_n_step_rows(preset, layout):
     assert len(sample["observation"].unique(dim=0)) >= 60 - 2 * 2  # Two of each may wait.
 
 
-def test_a_flat_batch_that_does_not_tell_its_environments_apart_warns():
-    batches = [steps.exclude("collector") for steps in all_steps().unbind(1)]
+def test_a_flat_batch_that_does_not_tell_its_environments_apart_is_cut_with_a_warning():
+    batches = [steps.exclude("collector").reshape(-1) for steps in collected()]
     with pytest.warns(UserWarning, match="keep its axis of environments") as caught:
         filled(presets.fifo(100, n_step=3, gamma=0.9), batches)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("time", [1, 10])
+def test_environments_that_alternate_unlabelled_are_refused(time):
+    steps = all_steps()[:, :time].exclude("collector").transpose(0, 1).reshape(-1)
+    buffer = presets.fifo(100, n_step=3, gamma=0.9)
+    with pytest.raises(ValueError, match="keep its axis of environments"):
+        filled(buffer, [steps])
+    assert len(buffer) == 0
+
+
+def test_a_setting_that_would_do_nothing_is_refused():
+    replay = filled(presets.prioritized(100))
+    for name in ("beta", "_alpha", "gamma", "buffer"):
+        with pytest.raises(AttributeError, match=r"\.buffer\.sampler|when you build"):
+            setattr(replay, name, 0.5)
+    replay.batch_size = 3
+    assert len(replay.sample()) == 3
 
 
 @pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
@@ -323,7 +359,6 @@ def test_a_trajectory_that_never_goes_on_is_cut_and_its_stream_used_again(preset
     assert_steps_are_true(sample, 3, 0.9, cuts={(0, first): 2})
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize(
     "name, loss, buffer",
     [("DQN", "DistributionalDQN", "fifo n=3"), ("SAC", "SAC", "reservoir n=3")],
@@ -332,15 +367,84 @@ def test_ready_made_trainers(name, loss, buffer, tmp_path):
     run_torchrl.train_and_resume(name, 2, buffer, tmp_path, loss)
 
 
-def test_a_trainer_that_would_discount_otherwise_is_told():
-    replay = ReplayBuffer(presets.fifo(100, n_step=2, gamma=0.5), batch_size=4)
-    trainer = run_torchrl.trainer_for("IQL", 1, replay, 1)
-    trainer.loss_module.value_estimator.set_keys(steps_to_next_obs="steps_to_next_obs")
-    with (
-        pytest.warns(UserWarning, match=r"gamma=0\.5, but IQLLoss has gamma=0\.99"),
-        pytest.warns(UserWarning, match="IQLLoss would discount.*set_keys"),
+def test_a_trainer_with_another_gamma_is_refused():
+    run_torchrl.test_each_trainer_refuses_another_gamma("TD3")
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+def test_a_loss_with_another_gamma_is_refused_in_any_loop(preset):
+    _, loss, _ = learner()
+    with pytest.raises(ValueError, match=r"gamma=0\.5, but the loss has gamma=0\.9:"):
+        loss(filled(preset(100, n_step=3, gamma=0.5)).sample(8).clone().to("cpu")[:4])
+    one_step, plain = (filled(preset(100, gamma=gamma, seed=0)).sample(8) for gamma in (0.5, None))
+    assert loss(one_step)["loss"] == loss(plain)["loss"]
+
+
+@pytest.mark.parametrize("name", ["IQL", "REDQ"])
+def test_a_loss_that_drops_the_steps_covered_is_refused(name):
+    actor, loss, _ = run_torchrl.learner(name)
+    (steps,) = collector_for(run_torchrl.walks(2, True), actor, total_frames=20)
+    replay = filled(presets.fifo(100, n_step=3, gamma=0.99), [steps])
+    loss(replay.sample(8))
+    loss.value_estimator.set_keys(steps_to_next_obs="steps_to_next_obs")
+    with pytest.raises(ValueError, match=r"as if it covered one step.*set_keys"):
+        loss(replay.sample(8))
+
+
+def test_a_users_own_target_is_checked():
+    replay = filled(presets.fifo(100, n_step=3, gamma=0.9, seed=0))
+    sample = replay.sample(50)
+    reward, ended = sample["next", "reward"], sample["next", "terminated"]
+    steps, value = sample["steps_to_next_obs"], torch.ones(50, 1)
+    target = (reward + 0) + 0.9**steps * (1 - ended.float()) * value
+    truth = outcomes(sample["observation"], 3, 0.9)
+    np.testing.assert_allclose(target[:, 0], truth["reward"] + truth["discount"], 1e-5)
+    assert type(target) is type(pickle.loads(pickle.dumps(reward))) is torch.Tensor
+    for wrong in (
+        lambda: reward + 0.9 * ~ended * value,
+        lambda: torch.where(ended, 0, 0.9 * value).squeeze(1) + 2 * reward.squeeze(1),
+        lambda: reward + torch.pow(0.99, steps) * ~ended * value,
     ):
-        trainer.train()
+        with pytest.raises(ValueError, match="the loss"):
+            wrong()
+    replay.check_loss = False
+    assert {type(each) for each in replay.sample(4).values(True, True)} == {torch.Tensor}
+
+
+def test_a_discount_of_ones_own_reader_is_refused():
+    class Halved:
+        before = after = 0
+
+        def __call__(self, window):
+            return {"discount": window.discount(0.5, 1)}
+
+    with pytest.raises(ValueError, match="do not read the `discount`"):
+        filled(Buffer(100, readers=[Halved()])).sample(4)
+
+
+@pytest.mark.parametrize("padding", ["same", "constant"])
+def test_stacks_are_not_stacked_again(padding):
+    env = walks().append_transform(CatFrames(3, -1, ["observation"], padding=padding))
+    buffer = presets.fifo(100, frame_stack=3)
+    with pytest.raises(ValueError, match=r"stacks of frames already.*CatFrames"):
+        filled(buffer, collector_for(env))
+    assert len(buffer) == 0
+    assert filled(buffer).sample(4)["observation"].shape == (4, 3, 3)
+
+
+def test_frames_of_environments_that_cannot_be_told_apart_are_not_stacked():
+    steps, buffer = all_steps().exclude("collector").reshape(-1), presets.fifo(100, frame_stack=2)
+    with pytest.raises(ValueError, match="keep its axis of environments"):
+        filled(buffer, [steps[[0, 30, 1, 31]]])
+    assert len(buffer) == 0
+
+
+def test_batch_sizes_that_count_steps():
+    buffer = filled(presets.slices(100, 3, ends="avoid")).buffer
+    assert ReplayBuffer(buffer).sample(6).shape == (6, 3)
+    assert ReplayBuffer(buffer, count_steps=True).sample(6).shape == (2, 3)
+    with pytest.raises(ValueError, match="multiple of 3"):
+        ReplayBuffer(buffer, count_steps=True).sample(7)
 
 
 def test_iterating():
@@ -394,21 +498,25 @@ def test_dumps_and_loads(stop, tmp_path):
     assert (len(twin), twin.write_count) == (0, 60)
 
 
-def test_groups_of_agents():
+def test_groups_that_the_release_saved_go_on():
     steps = all_steps()
     for part in steps, steps["next"]:
         part["agents"] = {"view": part.pop("observation")}
     steps["agents", "action"] = steps.pop("action")
     steps["next", "agents", "reward"] = steps["next", "reward"]
-    sample = filled(presets.slices(100, 2), [steps]).sample(100)
-    assert sample["agents", "view"].diff(dim=1).unique(dim=0).tolist() == [[[0, 0, 1]]]
-    with pytest.raises(ValueError, match="each group's reward"):
-        filled(presets.fifo(100, n_step=2, gamma=0.9), [steps])
+    path = Path(__file__).parent / "released/f0eb60f/torchrl_groups.pkl"
+    replay = pickle.loads(path.read_bytes())
+    replay.extend(steps[:, 10:20])
+    sample = replay.sample(100)
+    assert len(replay) == 40
+    assert_steps_are_true(sample, key=("agents", "view"))
+    assert torch.equal(sample["next", "agents", "reward"], sample["next", "reward"])
 
 
+@pytest.mark.parametrize("folder", ["released", "released/f0eb60f"])
 @pytest.mark.parametrize("name", ["torchrl.pkl", "torchrl.pt"])
-def test_what_the_release_saved_resumes_in_mid_episode(name):
-    path = Path(__file__).parent / "released" / name
+def test_what_a_release_saved_resumes_in_mid_episode(folder, name):
+    path = Path(__file__).parent / folder / name
     if name.endswith("pkl"):
         replay = pickle.loads(path.read_bytes())
     else:

@@ -8,13 +8,13 @@ import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
-from tests.adapters.every_trainer.truth import BUFFERS, GAMMA, assert_buffer_is_true
+from rlblocks.adapters import sb3
+from tests.adapters.every_trainer.truth import BUFFERS, assert_buffer_is_true
 from tests.adapters.walk import Walk
 
 SHIPPED = [
-    value
-    for value in vars(stable_baselines3).values()
+    getattr(sb3, name)
+    for name, value in vars(stable_baselines3).items()
     if isinstance(value, type) and issubclass(value, OffPolicyAlgorithm)
 ]
 
@@ -37,9 +37,8 @@ def train_and_resume(algorithm, env_count, buffer, directory):
         model.learn(steps, **options)
         assert weights_of(model).isfinite().all() and not torch.equal(weights_of(model), before)
 
-    options = {"preset": preset} | ({"n_steps": n_step, "gamma": GAMMA} if n_step > 1 else {})
     model = algorithm(
-        "MlpPolicy", envs(), replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=options, seed=0
+        "MlpPolicy", envs(), n_steps=n_step, replay_buffer_kwargs={"preset": preset}, seed=0
     )
     learn(model, max(108, 4 * env_count))  # Updates start after 100 steps.
     assert_buffer_is_true(model.replay_buffer.buffer, n_step)
@@ -53,9 +52,8 @@ def train_and_resume(algorithm, env_count, buffer, directory):
     assert_buffer_is_true(resumed.replay_buffer.buffer, n_step, whole=False)
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize("buffer", BUFFERS)
 @pytest.mark.parametrize("env_count", [1, 64])
-@pytest.mark.parametrize("algorithm", [*SHIPPED, PrioritizedDQN])
+@pytest.mark.parametrize("algorithm", [*SHIPPED, sb3.PrioritizedDQN])
 def test_trains_and_resumes(algorithm, env_count, buffer, tmp_path):
     train_and_resume(algorithm, env_count, buffer, tmp_path)

@@ -154,7 +154,7 @@ ARGUMENTS = {
 
 def has_horizon(name):
     takes = inspect.signature(getattr(ts, name).__init__).parameters
-    return "n_step_return_horizon" in takes or name == "ICMOffPolicyWrapper"
+    return "n_step_return_horizon" in takes
 
 
 def make(name, n_step):
@@ -178,7 +178,7 @@ def weights_of(algorithm):
 
 def train(algorithm, replay, envs, collector_class=Collector, steps=6):
     """It updates after every step of the environments, from the first on."""
-    before, count = weights_of(algorithm), len(envs)
+    before, count, replay.algorithm = weights_of(algorithm), len(envs), algorithm
     collector = collector_class(algorithm, envs, replay)
     quiet = {"max_epochs": 1, "show_progress": False, "verbose": False}
     if isinstance(algorithm, algorithm_base.OfflineAlgorithm):
@@ -251,7 +251,6 @@ def test_no_algorithm_is_left_out():
     assert shipped == ARGUMENTS.keys() | in_a_game
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize("env_count", [1, 8])
 @pytest.mark.parametrize(
     "name, buffer", [(n, b) for n in ARGUMENTS for b in BUFFERS if b == "plain" or has_horizon(n)]
@@ -261,16 +260,26 @@ def test_trains_and_resumes(name, env_count, buffer):
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
-def test_prioritized_replay(name):
+def test_priorities_are_written_or_refused(name):
     replay = ReplayBuffer(presets.prioritized(100, seed=0), 2)
-    train(make(name, 1), replay, walks(name, 2))
+    if name in ("OffPolicyImitationLearning", "CQL", "BCQ", "DiscreteBCQ", "DiscreteCRR"):
+        with pytest.raises(ValueError, match="sends no errors back"):
+            train(make(name, 1), replay, walks(name, 2))
+    else:
+        train(make(name, 1), replay, walks(name, 2))
+        assert len(replay.buffer.contents()["surprise"].unique()) > 2
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize("name", [name for name in ARGUMENTS if not has_horizon(name)])
-def test_an_algorithm_of_one_step_does_not_take_n_step_rows_silently(name):
-    with pytest.raises((ValueError, UserWarning), match="buffer has n_step=3"):
+def test_an_algorithm_of_one_step_refuses_n_step_rows(name):
+    with pytest.raises(ValueError, match="buffer has n_step=3"):
         train(make(name, 1), ReplayBuffer(build("fifo n=3"), 2), walks(name, 2))
+
+
+@pytest.mark.parametrize("name", filter(has_horizon, ARGUMENTS))
+def test_each_algorithm_refuses_another_gamma(name):
+    with pytest.raises(ValueError, match=r"gamma=0\.5, but \w+ has gamma=0\.99"):
+        ReplayBuffer(presets.fifo(100, n_step=3, gamma=0.5), algorithm=make(name, 3))
 
 
 @pytest.mark.parametrize("buffer", BUFFERS)

@@ -131,7 +131,7 @@ def is_continuous(loss):
 def learner(name):
     make_actor, make_loss = LOSSES[name]
     loss = make_loss(actor := make_actor())
-    if name in ("IQL", "DiscreteIQL", "REDQ"):  # As the manual and the adapter's warning say.
+    if name in ("IQL", "DiscreteIQL", "REDQ"):  # As the manual and the adapter's error say.
         loss.value_estimator.set_keys(steps_to_next_obs=STEPS)
     return actor, loss, None if name == "CrossQ" else objectives.SoftUpdate(loss, tau=0.005)
 
@@ -205,7 +205,6 @@ def test_no_trainer_or_collector_is_left_out():
     assert shipped - {"BaseCollector"} == {name.split()[0] for name in COLLECTORS}
 
 
-@pytest.mark.filterwarnings("error:the buffer has")
 @pytest.mark.parametrize("buffer", BUFFERS)
 @pytest.mark.parametrize("env_count", [1, 4])
 @pytest.mark.parametrize("name", TRAINERS)
@@ -226,10 +225,17 @@ def test_offline_then_online(name, buffer):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-def test_each_trainer_is_told_of_another_gamma(name):
-    replay = ReplayBuffer(presets.fifo(100, gamma=0.5), batch_size=8)
-    with pytest.warns(UserWarning, match=r"gamma=0\.5, but \w+Loss has gamma=0\.99"):
+def test_each_trainer_refuses_another_gamma(name):
+    replay = ReplayBuffer(presets.fifo(100, n_step=2, gamma=0.5), batch_size=8)
+    with pytest.raises(ValueError, match=r"gamma=0\.5, but the loss has gamma=0\.99"):
         trainer_for(name, 1, replay, 2).train()
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_each_trainers_errors_become_priorities(name):
+    replay = ReplayBuffer(presets.prioritized(100, seed=0), batch_size=8)
+    train(trainer_for(name, 1, replay, 6))
+    assert len(replay.buffer.contents()["surprise"].unique()) > 2
 
 
 @pytest.mark.parametrize("buffer", BUFFERS)
@@ -279,7 +285,10 @@ def test_td_mpc2(env_count, tmp_path):
         return made
 
     seen = []
-    replay, twin = (ReplayBuffer(presets.slices(1000, 3, seed=0)) for _ in range(2))
+    replay, twin = (
+        ReplayBuffer(presets.slices(1000, 3, ends="avoid", seed=0), count_steps=True)
+        for _ in range(2)
+    )
     train(trainer(replay, 8, save_trainer_file=tmp_path / "run"))
     train(trainer(twin, 16).load_from_file(tmp_path / "run"))
     assert len(seen) == 4 and len(twin) == 16 * env_count
@@ -303,8 +312,9 @@ def test_each_loss_discounts_by_the_steps_covered_and_sends_errors_back(name):
         torch.manual_seed(0)
         return sum(value.sum() for key, value in loss(sample).items() if key.startswith("loss"))
 
-    of_one_step = total(sample.exclude(STEPS, STEPS[1]).clone())
-    assert total(sample.clone().fill_(STEPS, 1).fill_(STEPS[1], 1)) == of_one_step
+    with pytest.raises(ValueError, match="as if it covered one step"):
+        total(sample.exclude(STEPS, STEPS[1]).clone())
+    of_one_step = total(sample.clone().fill_(STEPS, 1).fill_(STEPS[1], 1))
     assert total(sample) != of_one_step
     replay.update_tensordict_priority(sample)
     assert len(replay.buffer.contents()["surprise"].unique()) > 2
