@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from rlblocks import Buffer, FrameStack, presets
 from rlblocks.adapters.gymnasium import Recorder
@@ -84,6 +85,16 @@ def test_time_steps_of_many_episodes():
     assert found(arrays | {"episode_id": np.cumsum(step_type == 0)}) == expected()
 
 
+def test_exorl_episodes_end_to_end_need_their_length():
+    made = [exorl(episode) for episode in episodes(12)[::6]]  # Each times out after 3 steps.
+    made = [each | {"action": each["action"] / 7} for each in made]
+    refused(end_to_end(made), "pass time_limit=")
+    buffers = presets.fifo(9), presets.fifo(9)
+    assert fill_from_dataset(buffers[0], end_to_end(made), time_limit=3) == 6
+    fill_from_dataset(buffers[1], made)
+    torch.testing.assert_close(*(buffer.contents().fields for buffer in buffers))
+
+
 def test_dummies_that_are_not_certain_must_be_named():
     made = [exorl(episode, dummy=5) for episode in episodes()]
     refused(made, "pass dummy_first=True")
@@ -92,6 +103,8 @@ def test_dummies_that_are_not_certain_must_be_named():
     bare = [{key: exorl(e)[key] for key in ("observation", "action")} for e in episodes()]
     bare = [each | {"reward": -2 * each["action"]} for each in bare]
     refused(bare, "pass dummy_first=True")
+    refused(bare[0], "pass dummy_first=True")
+    assert found(bare[0], dummy_first=True) == expected(1)
     assert found(bare, dummy_first=True) == expected(terminal=False)
     assert fill_from_dataset(presets.fifo(20), bare, dummy_first=False) == 13
 
@@ -135,6 +148,14 @@ def test_rlds(absent):
     assert found({"steps": iter(steps)} for steps in by_step) == expected()
 
 
+def test_rlds_that_states_its_alignment():
+    arrays = end_to_end([rlds(episode) for episode in episodes()])
+    shifted = arrays | {key: np.roll(arrays[key], 1, axis=0) for key in ("action", "reward")}
+    sar, ars, rsa = ({"alignment": np.full(19, number)} for number in (2, 3, 4))
+    assert found(arrays | sar) == found(shifted | ars) == expected()
+    refused(arrays | rsa, "shift them to SAR or ARS")
+
+
 def test_rlds_that_does_not_say_what_is_terminal():
     arrays = end_to_end([rlds(episode) for episode in episodes()])
     del arrays["is_terminal"], arrays["discount"]
@@ -171,6 +192,16 @@ def test_rllib(flags, ids):
     assert found(arrays) == expected()
     batches = [{key: v[part].tolist() for key, v in arrays.items()} for part in np.s_[:6, 6:]]
     assert found([batch | {"type": "SampleBatch"} for batch in batches]) == expected()
+
+
+def test_a_data_frame_and_a_list_of_steps():
+    arrays = joined(obs="obs", new_obs="next_obs", actions="action", rewards="reward")
+    arrays |= joined(terminateds="terminated", truncateds="truncated")
+    steps = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+    assert found(steps) == found(iter(steps)) == expected()
+    assert (
+        found(pytest.importorskip("pandas").DataFrame(steps, index=range(13, 0, -1))) == expected()
+    )
 
 
 def test_an_id_ends_an_episode_where_the_observations_show_no_gap():
@@ -236,14 +267,35 @@ def test_dones_alone(key):
     assert found(listed[0] | {key: [0, 0, 0]}) == expected(1)  # No end, so nothing to ask.
 
 
-def test_no_next_observations_and_no_timeouts():
+@pytest.mark.parametrize("key", ["terminals", "masks", "dones"])
+def test_no_next_observations_and_no_timeouts(key):
     obs = np.array([[1.0], [2], [3], [11], [12], [21], [22], [23], [31], [32], [33]])
     terminals = np.isin(obs, (12, 33))
     arrays = {"observations": obs, "actions": -obs, "rewards": 2 * obs, "terminals": terminals}
-    refused(arrays, "time_limit=math.inf")
     timeouts = np.isin(obs, (3, 23))
-    assert found(arrays, time_limit=3) == found(arrays | {"timeouts": timeouts})
-    assert found(arrays, time_limit=math.inf) == found(arrays | {"timeouts": 0 * timeouts})
+    limited, endless = (found(arrays | {"timeouts": each}) for each in (timeouts, 0 * timeouts))
+    arrays[key] = arrays.pop("terminals") ^ (key == "masks")
+    options = {"dones": "terminated"} if key == "dones" else {}
+    refused(arrays, "time_limit=math.inf", **options)
+    assert found(arrays, time_limit=math.inf, **options) == endless
+    assert found(arrays, time_limit=3, **options) == limited
+    # Where every step is terminal, no time limit can hide.
+    assert len(found(arrays | {key: np.full(11, key != "masks")}, **options)) == 11
+
+
+def test_a_table_without_flags():
+    arrays = table(next_observations="next_obs")
+    refused(arrays, r"lacks \['terminals'\].*dones='truncated'")
+    assert found(arrays, dones="truncated") == expected(terminal=False)
+    assert found(arrays | joined(timeouts="last"), dones="truncated") == expected(terminal=False)
+
+
+def test_episodes_of_ints_and_of_floats():
+    made = [{"obs": obs, "actions": obs[1:], "rewards": obs[1:]} for obs in ([1, 2], [0.5, 1.5])]
+    fill_from_dataset(buffer := presets.fifo(9), made)
+    rows = buffer.contents()
+    assert rows.obs.tolist() == [1, 0.5]
+    assert rows.next_obs.tolist() == rows.action.tolist() == rows.reward.tolist() == [2, 1.5]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_recorders_take_free_streams(preset):
 def test_streams_that_a_live_recorder_holds_are_refused():
     first = started(walks(0, 1, 2), buffer := presets.fifo(50))
     with pytest.raises(ValueError, match=r"stream 2 is in use by a Recorder.*first_stream"):
-        Recorder(walks(3, 4), buffer, first_stream=2)
+        started(walks(3, 4), buffer, first_stream=2)
     assert Recorder(Walk(), buffer).streams == [3]
     first.close()
     assert Recorder(walks(3, 4), buffer, first_stream=2).streams == [2, 3]
@@ -76,6 +76,22 @@ def test_the_streams_of_an_earlier_task_are_cut_and_free(preset, closed):
     batch = buffer.sample(1000)
     assert_true_to_walk(batch, 3, 0.5, cuts={(number, 0): 2 for number in range(10)})
     assert len(seen(batch)) == 20
+
+
+def test_a_recorder_takes_the_streams_of_the_one_whose_name_it_takes():
+    buffer = presets.fifo(50, n_step=3, gamma=0.5, seed=0)
+    for number in range(3):
+        env = Recorder(Walk(number), buffer, first_stream=4)
+        env.reset()
+        step(env, 2)
+    assert env.streams == [4]
+    assert_true_to_walk(buffer.sample(200), 3, 0.5, cuts={(k, 0): 2 for k in range(3)})
+
+
+@pytest.mark.parametrize("name", ["env", "buffer", "first_stream", "newest_frame"])
+def test_a_setting_that_is_assigned_is_refused(name):
+    with pytest.raises(AttributeError, match=rf"new Recorder\({name}="):
+        setattr(Recorder(Walk(), presets.fifo(9)), name, 1)
 
 
 def test_a_closed_recorder_leaves_its_successor_alone():

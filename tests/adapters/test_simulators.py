@@ -20,6 +20,7 @@ class Simulator(gym.Env):
     num_envs = 3
 
     def __init__(self):
+        self.metadata = {}  # Gymnasium 1.1's vector environments write to the one of `Env`.
         self.walks = [Walk(k) for k in range(3)]
         self.state, self.noise = torch.zeros(3, 3), torch.Generator().manual_seed(0)
 

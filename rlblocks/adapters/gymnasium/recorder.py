@@ -1,5 +1,6 @@
 """The wrapper that users hold: it steps the environment, and writes the rows."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from rlblocks.adapters.gymnasium.streams import (
 from rlblocks.adapters.gymnasium.teams import Team
 from rlblocks.adapters.observations import STEP_FIELDS, as_field, copied, declared_fields
 from rlblocks.checks import whole_number
+
+_SETTINGS = ("first_stream", "autoreset_mode", "newest_frame", "drop_truncated")
 
 
 class Recorder:
@@ -40,12 +43,15 @@ class Recorder:
         newest_frame: For an environment that stacks frames itself. `True` stores the last frame of
             each stack `[k, ...]`. For another layout, a function that takes what `step` returns as
             the observation, `[num_envs, ...]` of a vector environment, and gives what to store.
-            `False` stores observations as they are, even if the buffer then stacks stacks.
+            `False` stores observations as they are, even if the buffer then stacks stacks. By
+            default that is refused: Gymnasium's and ManiSkill's wrappers at once, and other stacks
+            of up to 16 frames on the host as soon as the first 200 steps show them.
         drop_truncated: For an environment that resets in the same step and gives no final
-            observation: leave its truncated steps out, and end their episodes a step early.
+            observation: leave its truncated steps out, and end their episodes a step early. Its
+            terminated steps get their own `obs` as `next_obs`, and its flags are read on the host.
 
     Raises:
-        ValueError: If the streams are taken, a vector environment's autoreset mode is unknown or
+        ValueError: If a vector environment's autoreset mode is unknown or
             contradicted, agents take turns or differ in their shapes, or the buffer's frame stacks
             would not be those that the agent saw.
     """
@@ -69,11 +75,13 @@ class Recorder:
         )
         self._declared = declared_fields(buffer)
         self._kind = kind_of(env, autoreset_mode, drop_truncated, self._declared)
+        self._kind.streams += self._first_stream or 0
         self._own_fields = dict.fromkeys((*STEP_FIELDS, *self._kind.fields))
         self._frames = Frames(env, buffer, newest_frame)
         self._writing = False
         self._become_wrapper()
-        self._take_streams(self._first_stream)
+        with contextlib.suppress(ValueError):  # Their holder may be gone by the first reset.
+            self._take_streams(self._first_stream)
 
     def _become_wrapper(self) -> None:
         gymnasium = sys.modules.get("gymnasium")  # An environment of its kind has imported it.
@@ -102,6 +110,13 @@ class Recorder:
         if name == "env" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS or (
+            name in ("env", "buffer") and vars(self).get(name, value) is not value
+        ):
+            raise AttributeError(f"{name} is fixed: make a new Recorder({name}=...)")
+        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.env = state["env"]
@@ -139,6 +154,9 @@ class Recorder:
 
         Of a vector environment, only those are cut that are named by Gymnasium's
         `options["reset_mask"]`, ManiSkill's `options["env_idx"]` or Isaac Lab's `env_ids=`.
+
+        Raises:
+            ValueError: If `first_stream` names streams that another recorder or a writer holds.
         """
         # Before the call, as Gymnasium removes its mask from the dict.
         partial = partial_reset(self.env, options, others.get("env_ids"))

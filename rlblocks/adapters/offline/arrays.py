@@ -67,10 +67,10 @@ class Arrays:
         one_a_step = np.ndim(masks) > 0 and np.shape(masks)[1:] in ((), (1,))
         return one_a_step and bool(np.isin(masks, (0, 1)).all())
 
-    def require(self, *roles: str) -> None:
+    def require(self, *roles: str, advice: str = "") -> None:
         if missing := [NAMES[role][0] for role in roles if not self.has(role)]:
             shown = f"{self.names[:20]}{' and more' * (len(self.names) > 20)}"
-            raise ValueError(f"the dataset lacks {missing}; it has {shown}")
+            raise ValueError(f"the dataset lacks {missing}; it has {shown}{advice}")
 
     def field(self, role: str) -> Any:
         if not self.has(role):

@@ -11,6 +11,7 @@ from rlblocks.adapters.offline.steps import Steps, read
 _OGBENCH = {"observations", "actions", "terminals"}
 _OGBENCH_EXTRAS = {"next_observations", "valids", "qpos", "qvel", "button_states", "oracle_reps"}
 _EXORL = {"observation", "action", "reward"}
+_UNKNOWN, _STATE_ACTION_REWARD, _ACTION_REWARD_STATE = 1, 2, 3  # RLDS's `AlignmentType`
 _PASS_DUMMY_FIRST = (
     "pass dummy_first=True if each action and reward led to the observation of its row, as in "
     "ExORL, or dummy_first=False if they follow it"
@@ -32,17 +33,26 @@ class Conventions:
         compact = {"terminals", "valids"} <= names and not arrays.has("truncated")
         if compact or _OGBENCH <= names <= _OGBENCH | _OGBENCH_EXTRAS:
             return self._ogbench(arrays)
-        if _is_rlds(arrays) or _is_exorl(arrays):
+        if _is_rlds(arrays):
             return self._read(arrays, arrays.steps(), None)
+        if _is_exorl(arrays) or (names == _EXORL and self.dummy_first):
+            steps = arrays.steps()
+            marked = "step_type" in names or arrays.has("episode")
+            alone = self.ends.time_limit is None and not _has_later_dummies(steps, arrays)
+            return self._read(arrays, steps, None, marks_limits=marked or alone)
         if arrays.has_final_obs():
             steps = self.episode(arrays.as_one_episode(), None)
             if not (steps.terminated | steps.truncated)[:-1].any():
                 return steps
         arrays.require("reward")
-        marks_limits = arrays.has("truncated", "ended", "began", "episode") or arrays.has_masks()
-        if not (arrays.has("ended", "began", "episode") or arrays.has_masks() or self.dummy_first):
-            arrays.require("terminated")
         steps = arrays.steps()
+        if not (arrays.has("terminated", "ended", "began", "episode") or arrays.has_masks()):
+            if self.ends.dones != "truncated":
+                advice = "; if no step is terminal, pass dones='truncated'"
+                if names == _EXORL and self.dummy_first is None:
+                    advice = f"; {_PASS_DUMMY_FIRST}"
+                arrays.require("terminated", advice=advice)
+            steps = attrs.evolve(steps, unexplained=steps.truncated)
         if "episode_terminals" in names and steps.next_obs is None:
             # d3rlpy's first format. Its reader leaves out a last episode that has no end.
             ends = np.flatnonzero(steps.terminated | steps.truncated)
@@ -50,7 +60,15 @@ class Conventions:
             steps = attrs.evolve(
                 steps, truncated=steps.truncated | unfinished, zeros_after_end=True
             )
-        return self._read(arrays, steps, None, marks_limits)
+        return self._read(arrays, steps, None, self._marks_limits(arrays))
+
+    def _marks_limits(self, arrays: Arrays) -> bool:
+        """Whether a table shows where episodes stop, and not only where they terminate."""
+        if arrays.has("truncated", "began", "episode"):
+            return True
+        if self.ends.dones == "terminated" and not arrays.has("next_obs"):
+            return not all(key.lower().startswith("done") for key in arrays.keys("ended"))
+        return arrays.has("ended") or (arrays.has("terminated") and arrays.has_masks())
 
     def episode(self, arrays: Arrays, usual: str | None) -> Steps:
         """One episode. `usual` is what its library means by `dones`."""
@@ -77,8 +95,15 @@ class Conventions:
         self, arrays: Arrays, steps: Steps, usual: str | None, marks_limits: bool = True
     ) -> Steps:
         steps, dummy_first = steps.cut_at_gaps(marks_limits), self.dummy_first
+        if _is_exorl(arrays):
+            terminated = ~arrays.flags("discount")
+            truncated = steps.truncated & ~terminated
+            steps = attrs.evolve(
+                steps, terminated=terminated, truncated=truncated, unexplained=None
+            )
         if not marks_limits:
-            steps = self.ends.with_time_limits(steps, extra_rows=bool(dummy_first))
+            dummies = _is_exorl(arrays) if dummy_first is None else dummy_first
+            steps = self.ends.with_time_limits(steps, extra_rows=dummies)
         last = steps.terminated | steps.truncated
         if dummy_first and (steps.next_obs is not None or steps.final_obs):
             raise ValueError("dummy_first is for data with one observation for each action")
@@ -91,14 +116,10 @@ class Conventions:
                     f"the keys are ExORL's, but a first action is no dummy; {_PASS_DUMMY_FIRST}"
                 )
             dummy_first = dummy_first is not False
-            steps = attrs.evolve(steps, truncated=last)
-        if _is_exorl(arrays):
-            terminated = ~arrays.flags("discount")
-            truncated = steps.truncated & ~terminated
-            steps = attrs.evolve(
-                steps, terminated=terminated, truncated=truncated, unexplained=None
-            )
+            steps = attrs.evolve(steps, truncated=last & ~steps.terminated)
         rlds = _is_rlds(arrays) and not steps.final_obs
+        if rlds and dummy_first is None:
+            dummy_first = _is_shifted(arrays)
         if dummy_first or rlds:
             steps = steps.ending_in_observations(last)
         if dummy_first:
@@ -138,10 +159,33 @@ def _is_rlds(arrays: Arrays) -> bool:
     )
 
 
+def _is_shifted(arrays: Arrays) -> bool:
+    """Whether RLDS's optional `alignment` says that action and reward led to the observation."""
+    if "alignment" not in arrays.names:
+        return False
+    found = set(arrays.column("alignment").tolist())
+    if found == {_ACTION_REWARD_STATE} or found <= {_UNKNOWN, _STATE_ACTION_REWARD}:
+        return _ACTION_REWARD_STATE in found
+    raise ValueError(
+        f"the steps' 'alignment' is {sorted(found)}; shift them to SAR or ARS, as with "
+        "rlds.transformations.shift_keys"
+    )
+
+
 def _is_exorl(arrays: Arrays) -> bool:
     """Each row is a `TimeStep` of dm_env with the action that led to it. No flag but `discount`."""
     others = arrays.has_flags() or arrays.has("next_obs") or "next_step_type" in arrays.names
     return set(arrays.names) >= _EXORL | {"discount"} and not others
+
+
+def _has_later_dummies(steps: Steps, arrays: Arrays) -> bool:
+    """Whether an episode seems to begin unmarked: a continuous action is not zero by chance."""
+    if len(steps) < 2:
+        return False
+    later = [leaf.reshape(len(leaf), -1) for leaf in leaves(read(steps.action, slice(1, None)))]
+    actions = np.nan_to_num(np.hstack(later))
+    goes_on = arrays.flags("discount")[:-1] if _is_exorl(arrays) else True
+    return bool((actions % 1).any() and ((actions == 0).all(1) & goes_on).any())
 
 
 def _are_dummies(tree: object, row: int | np.integer) -> bool:

@@ -33,7 +33,8 @@ class Ends:
 
     def with_time_limits(self, steps: Steps, extra_rows: int) -> Steps:
         """For data that marks none. An episode has `extra_rows` more rows than steps."""
-        if self.time_limit is None and steps.next_obs is None and len(steps) > 1:
+        ended = steps.terminated | steps.truncated
+        if self.time_limit is None and steps.next_obs is None and not ended[:-1].all():
             raise ValueError(
                 "the dataset has neither 'timeouts' nor 'next_observations', so it does not show "
                 "where an episode hit a time limit; pass time_limit= with the most steps of an "
@@ -61,7 +62,8 @@ class Ends:
                 "terminated or hit a time limit; pass dones='terminated' or dones='truncated' if "
                 "all ends are of one kind, or else time_limit= with the most steps of an episode"
             )
-        terminal = steps.unexplained & (counts < limit) & (kind == "terminated")
+        early = (counts < limit) | (self.dones is not None)
+        terminal = steps.unexplained & early & (kind == "terminated")
         return attrs.evolve(
             steps, terminated=steps.terminated | terminal, truncated=steps.truncated & ~terminal
         )

@@ -34,7 +34,9 @@ def opened(source: Any) -> Iterator[Any]:
     # Minari's own file cannot be read without its spaces, which say what is a JPEG or a tuple.
     if (file := getattr(source, "filename", None)) and (folder := minari_folder(file)):
         source = folder
-    if not is_path(source):
+    if hasattr(source, "iloc"):  # a DataFrame, which iterates over its columns' names
+        yield dict(source.items())
+    elif not is_path(source):
         yield source
     elif folder := minari_folder(source):
         with naming_file(source):
@@ -89,8 +91,8 @@ def _npz_files(folder: Path) -> list[Path]:
     visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
     if not (files := [path for path in visible if path.suffix.lower() == ".npz"]):
         raise ValueError(
-            f"{folder} is a folder, and holds no Minari dataset and no .npz file; name one file, "
-            "or load it with its own library and pass the arrays or the list of episodes"
+            f"{folder} is a folder, and holds no Minari dataset and no .npz file; pass a list of "
+            "its files, or load it with its own library and pass the arrays or the episodes"
         )
     return sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(32), path.name))
 
@@ -132,6 +134,8 @@ def top_names(group: Any) -> list[str]:
 
 def as_tree(value: Any, name: str, declared: Any = None) -> Any:
     """Dicts and tuples with an array `[n, ...]` at each leaf. Arrays on disk are left there."""
+    if hasattr(value, "to_numpy"):  # pandas, whose slices go by label
+        value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.dtype == object and not is_object(declared):
         value = value.tolist()  # np.savez wraps a dict in an array without axes
     if isinstance(value, list) and value and not is_object(declared):
@@ -152,8 +156,6 @@ def as_tree(value: Any, name: str, declared: Any = None) -> Any:
         return _array(value, name, is_object(declared))
     if isinstance(value, torch.Tensor):
         return to_numpy(value.float() if value.dtype == torch.bfloat16 else value)
-    if hasattr(value, "to_numpy"):  # pandas, whose slices go by label
-        value = value.to_numpy()
     if not getattr(value, "shape", None):
         raise ValueError(f"{name!r} must have one value for each step, got {str(value)[:60]}")
     return value

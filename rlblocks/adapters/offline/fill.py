@@ -21,7 +21,7 @@ from rlblocks.adapters.offline.files import (
     opened,
 )
 from rlblocks.adapters.offline.layouts import Layouts
-from rlblocks.adapters.offline.steps import Steps, read, require_rows, require_shapes
+from rlblocks.adapters.offline.steps import Steps, named_leaves, read, require_rows, require_shapes
 from rlblocks.checks import warn, whole_number
 from rlblocks.extras import import_extra
 
@@ -42,16 +42,35 @@ def fill_from_dataset(
 
     An episode ends at a flag, and wherever a step's next observation is not the following step's.
     If no observation follows an episode's last step, that step is left out and the one before it
-    is marked truncated; a terminal step is kept, as its `next_obs` is not used.
+    is marked truncated; a terminal step is kept, as its `next_obs` is not used. That is then its
+    own `obs`, or zeros in d3rlpy's layouts. Unlike in D4RL's `qlearning_dataset`, a terminal step
+    is also kept if it timed out or ends the data.
+
+    Observations and actions may be nested, as dicts, tuples, HDF5 groups, keys such as
+    `observations/image`, or a list of dicts. Flags may be floats, and rewards and flags may have
+    shape `[n, 1]`. Rows have no `reward` if OGBench's, imitation's or an episode's data has none.
+
+    HDF5 files are read about 16 MB of observations at a time, and the arrays of an .npz file whole.
+    Files and Minari's episodes are read twice, to check and to write; an iterator is held in
+    memory. Only these keys are read, in any letter case:
+
+    - `observations`, `observation` or `obs`; each with `next_` before it, or `new_obs`.
+    - `actions`, `action` or `acts`; `rewards`, `reward` or `rews`.
+    - Terminated: `terminals`, `terminations`, `terminated`, `terminateds`, `terminal`,
+      `is_terminal`. `masks` of 0 and 1 overrules them, unless there is a key for "truncated" too.
+    - Truncated: `timeouts`, `truncations`, `truncated`, `truncateds`, `timeout`.
+    - Ended either way: `dones`, `done`, `dones_float`, `episode_terminals`, `is_last`.
+    - Began: `episode_starts`, `is_first`, or a new `eps_id`, `episode_id`, `episode_ids` or
+      `episode_index`.
 
     Args:
         dataset: The path of an HDF5 or .npz file, of a folder of .npz files or of a Minari folder;
-            a mapping of arrays `[n, ...]`; or a list of episodes or paths. Its layout is told by
-            its keys.
+            a mapping of arrays `[n, ...]` or a `DataFrame`; or a list of episodes, steps or
+            paths. Its layout is told by its keys.
         stream: By default, one that no recorder or writer holds.
         dones: `"terminated"` or `"truncated"`: what the ends are whose kind the data does not say.
-        time_limit: The most steps of an episode, or `math.inf`. An episode is truncated there, and
-            an earlier end whose kind the data does not say is terminal.
+        time_limit: The most steps of an episode, or `math.inf`. An episode is truncated there.
+            Without `dones`, an earlier end whose kind the data does not say is terminal.
         dummy_first: Whether an episode's first action and reward are dummies, so that each later
             one led to the observation of its row. By default, only in ExORL's layout.
         allow_nonfinite: Whether to write rewards that are NaN or infinite.
@@ -87,7 +106,7 @@ def fill_from_dataset(
         else:
             claims.take(buffer, layouts, [whole_number("stream", stream, 0)])
         try:
-            written = _write(buffer, parts or layouts.steps(source), stream, fields)
+            written = _write(buffer, parts or layouts.steps(source), survey, stream, fields)
         finally:
             claims.release(buffer, layouts)
     if hasattr(buffer, "flush"):
@@ -131,6 +150,7 @@ class _Survey:
     steps: int = 0  # The rows that are transitions.
     episodes: int = 0
     gaps: str = ""  # Where the first episode was cut against its flags.
+    dtypes: dict[str, set[Any]] = attrs.Factory(dict)  # Of each array, in all parts.
     _first: tuple[dict[str, Any], str] | None = None
 
     def add(self, steps: Steps) -> None:
@@ -143,6 +163,8 @@ class _Survey:
             steps.require_readable()
             if not self.allow_nonfinite:
                 _require_finite(steps.reward, kept)
+        for name, leaf in named_leaves({"obs": steps.obs, "action": steps.action}):
+            self.dtypes.setdefault(name, set()).add(leaf.dtype)
         self.rows += len(steps)
         self.steps += int(kept.sum())
         self.episodes += int((kept & (steps.terminated | truncated)).sum())
@@ -152,6 +174,16 @@ class _Survey:
                 f"steps, first at row {gaps[0]}, the next observation is not the following "
                 "step's, though no flag ends the episode; it was cut there"
             )
+
+    def widened(self, tree: Any, name: str) -> Any:
+        """In a dtype that fits every part: one episode may hold ints, and another floats."""
+        names = (path for path, _ in named_leaves(tree, name))
+
+        def widen(leaf: np.ndarray) -> np.ndarray:
+            found = self.dtypes[next(names)]
+            return leaf.astype(np.result_type(*found)) if len(found) > 1 else leaf
+
+        return map_leaves(widen, tree)
 
 
 def _require_finite(reward: np.ndarray | None, kept: np.ndarray) -> None:
@@ -201,7 +233,9 @@ def _for_each_row(value: Any, name: str, count: int, declared: Mapping[str, Any]
     return as_tree(value, name, declared.get(name))
 
 
-def _write(buffer: Any, parts: Iterable[Steps], stream: int, fields: dict[str, Any]) -> int:
+def _write(
+    buffer: Any, parts: Iterable[Steps], survey: _Survey, stream: int, fields: dict[str, Any]
+) -> int:
     declared, written, passed = declared_fields(buffer), 0, 0
     try:
         for steps in parts:
@@ -212,6 +246,8 @@ def _write(buffer: Any, parts: Iterable[Steps], stream: int, fields: dict[str, A
                 )
                 with located(place):
                     rows, kept = next(chunks)
+                    for name in "obs", "action", "next_obs":
+                        rows[name] = survey.widened(rows[name], name.removeprefix("next_"))
                     extra = read(fields, slice(passed + span.start, passed + span.stop))
                     rows = with_extra_fields(rows, map_leaves(np.array, extra))
                     rows = rows if kept.all() else take(rows, kept)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import attrs
@@ -25,6 +26,8 @@ class Layouts:
 
     def steps(self, source: Any, of_many: bool = False) -> Iterator[Steps]:
         """Raises `ValueError`, naming the episode and the key, for what it cannot read."""
+        if isinstance(source, list) and source and self._is_one_step(source[0]):
+            source = stacked(source, "the steps")
         if not isinstance(source, Mapping):
             if not isinstance(source, Iterable) or hasattr(source, "read"):
                 raise TypeError(
@@ -51,6 +54,10 @@ class Layouts:
                 yield steps
         else:
             arrays.require("obs", "action")
+
+    def _is_one_step(self, item: Any) -> bool:
+        keys = Arrays(item, self.declared).keys("reward") if isinstance(item, Mapping) else []
+        return any(isinstance(item.get(key), Real) for key in keys[:1])
 
     def _listed(self, episodes: Iterable[Any]) -> Iterator[Steps]:
         remaining, number = iter(episodes), 0

@@ -23,7 +23,8 @@ def save_to_minari(episodes: Any, dataset_id: str, *, env: Any = None, **options
     """Writes episodes as a new Minari dataset on this machine, and returns the `MinariDataset`.
 
     Images are stored without loss. Other fields than a step's own go to `infos`, `[steps, ...]`.
-    An episode that is still open ends with a truncation.
+    An episode that is still open ends with a truncation. So does one with a gap, whose rest
+    becomes a new episode.
 
     Args:
         episodes: A buffer that has `episodes()`, or an iterable of what that yields: a `Batch` or
@@ -31,8 +32,8 @@ def save_to_minari(episodes: Any, dataset_id: str, *, env: Any = None, **options
             `[steps, ...]`.
         dataset_id: Such as `"cartpole/random-v0"`.
         env: The environment or its id, single or vector, which gives the spaces. Without it they
-            are the widest `Box` or `Text` that fits each array.
-        options: For `minari.create_dataset_from_buffers`, such as `author` or `action_space`.
+            are the widest `Box` or `Text` that fits each array, also for discrete actions.
+        options: For `minari.create_dataset_from_buffers`, such as `author` or `jpeg_encoding`.
 
     Raises:
         ValueError: If the id is taken, there is no step, or an episode lacks a field, holds an
