@@ -1,4 +1,4 @@
-"""Hindsight goals for Stable-Baselines3's DQN, on its own bit flipping environment.
+"""Hindsight goals for Stable-Baselines3's own DQN, on its own bit flipping environment.
 
 Needs the extra `sb3`.
 """
@@ -6,12 +6,13 @@ Needs the extra `sb3`.
 import argparse
 
 import torch
+from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from rlblocks import presets
-from rlblocks.adapters.sb3 import DQN
+from rlblocks.adapters.sb3 import ReplayBuffer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
@@ -41,10 +42,11 @@ def success_rate(model):
     return sum(total > -length for total, length in zip(returns, lengths, strict=True)) / 200
 
 
-# 2. The preset takes the place of `HerReplayBuffer`. It can sample before any episode has ended.
+# 2. The adapter takes the place of `HerReplayBuffer`. It can sample before any episode has ended.
 model = DQN(
     "MultiInputPolicy",
     games(args.seed),
+    replay_buffer_class=ReplayBuffer,
     replay_buffer_kwargs={
         "preset": presets.hindsight,
         "compute_reward": compute_reward,

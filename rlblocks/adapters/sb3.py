@@ -1,4 +1,9 @@
-"""Stable-Baselines3: its off-policy algorithms, with an rlblocks buffer."""
+"""Stable-Baselines3: a `replay_buffer_class`, and a DQN that uses priorities.
+
+SB3 has no hook by which a buffer sees its model. So importing this module wraps
+`OffPolicyAlgorithm._setup_model` and watches what is assigned to `replay_buffer`. Neither changes
+anything for a model with another buffer.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import copy
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,22 +38,22 @@ from rlblocks.extras import import_extra
 if TYPE_CHECKING:
     import stable_baselines3 as sb3
     from stable_baselines3.common import buffers, save_util, type_aliases
-    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm as _Algorithm
+    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 else:
     sb3 = import_extra("stable_baselines3", "sb3")
     buffers, type_aliases = sb3.common.buffers, sb3.common.type_aliases
-    save_util, _Algorithm = sb3.common.save_util, object
+    save_util = sb3.common.save_util
+    OffPolicyAlgorithm = sb3.common.off_policy_algorithm.OffPolicyAlgorithm
 
-__all__ = ["DDPG", "DQN", "SAC", "TD3", "PrioritizedDQN", "ReplayBuffer", "ReplayMixin"]
+__all__ = ["PrioritizedDQN", "ReplayBuffer"]
 
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _HER_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict"}
 _NO_STACKS = "SB3 cannot use slices or frame_stack (use VecFrameStack)"
-_NOT_GIVEN: Any = object()
 
 
 class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
-    """An rlblocks buffer, `self.buffer`, as the `replay_buffer` of this module's algorithms.
+    """An rlblocks buffer, `self.buffer`, as the `replay_buffer_class` of an off-policy algorithm.
 
     The keyword-only arguments come from `replay_buffer_kwargs`.
 
@@ -60,10 +66,11 @@ class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
 
     Raises:
         ValueError: For `optimize_memory_usage`, options of `HerReplayBuffer`, an unknown `column`,
-            or a buffer that returns slices or frame stacks.
+            a buffer that returns slices or frame stacks, or one with another horizon than its
+            model, or that sums its returns with another `gamma`.
     """
 
-    _model: ReplayMixin | None = None
+    _model: weakref.ref[Any] | None = None
 
     def __init__(
         self,
@@ -210,33 +217,25 @@ class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
         self._advance(count // self.n_envs)
         return count
 
-    def sample(self, batch_size: int, env: Any = _NOT_GIVEN) -> Any:
-        """SB3's samples, normalized by the `VecNormalize` `env`, which every algorithm passes.
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """SB3's samples, normalized by the `VecNormalize` `env`.
 
         They have no place for importance weights, so rows are repeated or left out by those.
 
         Raises:
-            TypeError: Under an algorithm without `ReplayMixin`, whose settings cannot be known.
             ValueError: If the buffer's `gamma` or horizon is not the model's, or if it expects
                 errors back and gets none.
         """
-        model, by_algorithm = self._model, env is not _NOT_GIVEN
+        model = self._model() if self._model else None
         if model is not None:
-            model._check_replay_buffer()
-        elif by_algorithm:
-            raise TypeError(
-                "SB3's own algorithms do not show a buffer their gamma and n_steps. Import DQN, "
-                "SAC, TD3 or DDPG from rlblocks.adapters.sb3 instead; for another algorithm, "
-                "write `class Ours(ReplayMixin, Theirs): pass`. In a loop of your own, leave out "
-                "env, or call to_samples(.buffer.sample(n), env)"
-            )
+            self._require_fit(model)
         batch = self._draw(batch_size)
         if self.column is not None and not isinstance(model, PrioritizedDQN):
             advice = "train with rlblocks.adapters.sb3.PrioritizedDQN"
-            if by_algorithm:
+            if model is not None:
                 raise no_errors(self.column, advice)
             self._feedback.drawn(self.buffer, self.column, batch.ids, advice)
-        return self.to_samples(_resampled(batch), env if by_algorithm else None)
+        return self.to_samples(_resampled(batch), env)
 
     def to_samples(self, batch: Batch, env: Any = None) -> Any:
         """A batch of `self.buffer` as SB3's samples, normalized by the `VecNormalize` `env`."""
@@ -278,6 +277,18 @@ class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
         super().reset()
         self._writer.warm_up.clear()
 
+    def _require_fit(self, model: Any) -> None:
+        n_step, gamma = n_step_and_gamma(self.buffer)
+        # SB3 lets replay_buffer_kwargs set the horizon of a model that leaves its own at 1.
+        wanted = model.n_steps if model.n_steps != 1 else getattr(model, "_given_horizon", 1)
+        if n_step != wanted:
+            raise ValueError(
+                f"the buffer has n_step={n_step}, but the model has n_steps={wanted}: "
+                "give both the same"
+            )
+        if gamma is not None and n_step > 1:
+            require_gamma(gamma, model.gamma, "the model")
+
     def _draw(self, batch_size: int) -> Batch:
         return self._writer.warm_up.sample(batch_size)
 
@@ -310,113 +321,78 @@ def _resampled(batch: Batch) -> Batch:
     return batch[torch.multinomial(batch.weights, len(batch), replacement=True)]
 
 
-class ReplayMixin(_Algorithm):
-    """Gives an off-policy algorithm this module's `ReplayBuffer`, with its `gamma` and `n_steps`.
-
-    List it first, as in `class TQC(ReplayMixin, sb3_contrib.TQC): pass`. `replay_buffer_kwargs`
-    go to the buffer.
-
-    Raises:
-        TypeError: If the buffer is not this module's `ReplayBuffer` or a subclass.
-        ValueError: If the buffer, built or loaded, has another horizon than the model, or sums
-            its returns with another `gamma`.
-    """
-
-    replay_buffer: ReplayBuffer
-    _default_preset: Any = staticmethod(presets.fifo)
-
-    def _setup_model(self) -> None:
-        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
-        self._require_our_class(self.replay_buffer_class)
-        given, n_steps = self.replay_buffer_kwargs, self.n_steps
-        options = {"preset": self._default_preset, **given}
-        if "n_step" not in options:
-            options.setdefault("n_steps", n_steps)
-        if options.get("n_steps") != 1:
-            options.setdefault("gamma", self.gamma)
-        # With n_steps above 1, SB3 would warn that a custom buffer ignores it.
-        self.replay_buffer_kwargs, self.n_steps = options, 1
-        super()._setup_model()
-        self.replay_buffer_kwargs, self.n_steps = given, n_steps
-        # SB3 lets replay_buffer_kwargs set the horizon of a model that leaves its own at 1.
-        self._given_horizon = n_step_and_gamma(self.replay_buffer.buffer)[0] if n_steps == 1 else 1
-        self._check_replay_buffer()
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_replay_buffer()
-        return super()._setup_learn(*args, **kwargs)
-
-    def load_replay_buffer(self, *args: Any, **kwargs: Any) -> None:
-        """As SB3's. If the saved buffer does not fit the model, raises and keeps the present."""
-        present = self.replay_buffer
-        try:
-            super().load_replay_buffer(*args, **kwargs)
-            self._check_replay_buffer()
-        except BaseException:
-            self.replay_buffer = present
-            raise
-
-    def _check_replay_buffer(self) -> None:
-        """Also shows the buffer this model, so that it asks again before each batch."""
-        self._require_our_class(type(self.replay_buffer))
-        n_step, gamma = n_step_and_gamma(self.replay_buffer.buffer)
-        wanted = self.n_steps if self.n_steps != 1 else self._given_horizon
-        if n_step != wanted:
-            raise ValueError(
-                f"the buffer has n_step={n_step}, but the model has n_steps={wanted}: "
-                "give both the same"
-            )
-        if gamma is not None and n_step > 1:
-            require_gamma(gamma, self.gamma, "the model")
-        self.replay_buffer._model = self
-
-    def _require_our_class(self, kind: type) -> None:
-        if not issubclass(kind, ReplayBuffer):
-            raise TypeError(
-                f"{type(self).__name__} needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, "
-                f"got {kind}. To take over SB3's own saved buffer, call "
-                "model.replay_buffer.fill_from(path)"
-            )
+def _is_ours(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, ReplayBuffer)
 
 
-class DQN(ReplayMixin, sb3.DQN):
-    """SB3's DQN, with `ReplayMixin`."""
+_their_setup = OffPolicyAlgorithm._setup_model
 
 
-class SAC(ReplayMixin, sb3.SAC):
-    """SB3's SAC, with `ReplayMixin`."""
+@functools.wraps(_their_setup)
+def _setup_model(model: Any) -> None:
+    """Builds our buffer with the model's `n_steps` and `gamma`."""
+    if not _is_ours(model.replay_buffer_class):
+        return _their_setup(model)
+    given, n_steps = model.replay_buffer_kwargs, model.n_steps
+    options = dict(given) if "n_step" in given else {"n_steps": n_steps, **given}
+    if options.get("n_steps") != 1:
+        options.setdefault("gamma", model.gamma)
+    # With n_steps above 1, SB3 would warn that a custom buffer ignores it.
+    model.replay_buffer_kwargs, model.n_steps = options, 1
+    _their_setup(model)
+    model.replay_buffer_kwargs, model.n_steps = given, n_steps
+    replay = model.replay_buffer
+    replay._model = weakref.ref(model)
+    model._given_horizon = n_step_and_gamma(replay.buffer)[0] if n_steps == 1 else 1
+    if not model.num_timesteps:  # A trained model loads anyway, and raises if it trains on.
+        replay._require_fit(model)
+    return None
 
 
-class TD3(ReplayMixin, sb3.TD3):
-    """SB3's TD3, with `ReplayMixin`."""
+class _Assignment:
+    """Shows the model to a buffer that is loaded or assigned. Reading finds the plain attribute."""
+
+    def __set__(self, model: Any, replay: Any) -> None:
+        if isinstance(replay, ReplayBuffer):
+            if vars(model).get("replay_buffer") is not None:
+                replay._require_fit(model)
+            replay._model = weakref.ref(model)
+        vars(model)["replay_buffer"] = replay
 
 
-class DDPG(ReplayMixin, sb3.DDPG):
-    """SB3's DDPG, with `ReplayMixin`."""
+OffPolicyAlgorithm._setup_model = _setup_model  # type: ignore[method-assign, assignment]
+OffPolicyAlgorithm.replay_buffer = _Assignment()  # type: ignore[assignment]
 
 
-class PrioritizedDQN(DQN):
-    """`DQN`, with the loss weighted and each absolute TD error written back as surprise.
+class PrioritizedDQN(sb3.DQN):
+    """SB3's DQN, with the loss weighted and each absolute TD error written back as surprise.
 
     The buffer is `presets.prioritized` unless `replay_buffer_kwargs` names another preset.
 
     Args:
         final_beta: The sampler's beta moves linearly to this over `learn`. None leaves it alone.
+
+    Raises:
+        TypeError: If the buffer is not this module's `ReplayBuffer` or a subclass.
     """
 
-    _default_preset = staticmethod(presets.prioritized)
+    replay_buffer: ReplayBuffer
 
     def __init__(self, *args: Any, final_beta: float | None = 1.0, **kwargs: Any) -> None:
         self.final_beta = final_beta
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        self._require_ours(self.replay_buffer_class)
+        self.replay_buffer_kwargs = {"preset": presets.prioritized, **self.replay_buffer_kwargs}
         super()._setup_model()
         self._first_beta = getattr(self.replay_buffer.buffer.sampler, "beta", None)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Takes `gradient_steps` steps, and writes each batch's errors back."""
-        self._check_replay_buffer()
+        self._require_ours(type(self.replay_buffer))
+        self.replay_buffer._require_fit(self)
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         self._anneal_beta()
@@ -424,6 +400,14 @@ class PrioritizedDQN(DQN):
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", torch.stack(losses).mean().item())
+
+    def _require_ours(self, kind: type) -> None:
+        if not _is_ours(kind):
+            raise TypeError(
+                f"PrioritizedDQN needs rlblocks.adapters.sb3.ReplayBuffer as its buffer, got "
+                f"{kind}. To take over SB3's own saved buffer, call replay_buffer.fill_from(path) "
+                "on a new model"
+            )
 
     def _anneal_beta(self) -> None:
         sampler: Any = self.replay_buffer.buffer.sampler

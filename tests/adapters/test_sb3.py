@@ -5,16 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import stable_baselines3
 import torch
-from stable_baselines3 import HerReplayBuffer
+from stable_baselines3 import DDPG, DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, presets
 from rlblocks.adapters import common
-from rlblocks.adapters.sb3 import DDPG, DQN, SAC, TD3, PrioritizedDQN, ReplayBuffer, ReplayMixin
+from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
 from tests.adapters.every_trainer.run_sb3 import train_and_resume
 from tests.adapters.walk import Walk, assert_true_to_walk, outcomes, places
 
@@ -37,8 +36,6 @@ def make(algorithm=DQN, env=None, options=None, **arguments):
         "seed": 0,
     }
     policy = "MultiInputPolicy" if hasattr(env.observation_space, "spaces") else "MlpPolicy"
-    if arguments.get("replay_buffer_class", ReplayBuffer) in (None, HerReplayBuffer):
-        algorithm = getattr(stable_baselines3, algorithm.__name__)
     return algorithm(policy, env, **(defaults | arguments))
 
 
@@ -268,9 +265,9 @@ def test_what_cannot_work_is_refused(tmp_path):
         make(PrioritizedDQN, replay_buffer_class=buffers.ReplayBuffer)
     make(replay_buffer_class=None).save_replay_buffer(tmp_path / "theirs")
     model = make(PrioritizedDQN)
+    model.load_replay_buffer(tmp_path / "theirs")
     with pytest.raises(TypeError, match=r"PrioritizedDQN needs.*fill_from"):
-        model.load_replay_buffer(tmp_path / "theirs")
-    model.learn(48)
+        model.learn(48)
 
 
 @pytest.mark.parametrize(
@@ -323,26 +320,41 @@ def test_settings_that_contradict_the_models_are_refused(algorithm, tmp_path):
         model.train(1, 8)
 
 
-@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
-@pytest.mark.parametrize("settings", [{"n_steps": 3}, {"options": {"n_steps": 3, "gamma": 0.9}}])
-def test_an_algorithm_whose_settings_are_unknown_is_refused(settings):
-    with pytest.raises(TypeError, match=r"from rlblocks\.adapters\.sb3 instead"):
-        make(stable_baselines3.DQN, **settings).learn(48)
+def test_a_model_with_another_buffer_is_left_alone():
+    model = make(replay_buffer_class=None, n_steps=3).learn(48)
+    assert type(model.replay_buffer) is buffers.NStepReplayBuffer
+    assert not hasattr(model, "_given_horizon")
+    with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):
+        make(replay_buffer_class=buffers.ReplayBuffer, n_steps=3)
+
+
+def test_a_buffer_that_is_assigned_must_fit_the_model():
+    model, ours = make(replay_buffer_class=None, gamma=0.5), make(n_steps=3).replay_buffer
+    with pytest.raises(ValueError, match="n_step=3, but the model has n_steps=1"):
+        model.replay_buffer = ours
+    model.learn(48)
+    model.replay_buffer = make(options={"preset": presets.prioritized}).replay_buffer
+    with pytest.raises(ValueError, match="sends no errors back"):
+        model.learn(48)
+
+
+def test_a_trained_model_loads_though_its_buffer_would_not_fit(tmp_path):
+    make(options={"n_steps": 3, "gamma": 0.99}).learn(8).save(tmp_path / "model")
+    model = DQN.load(tmp_path / "model", walks(), gamma=0.5)
+    with pytest.raises(ValueError, match="give both the same"):
+        model.learn(48)
 
 
 def test_another_librarys_algorithm_must_read_the_discounts():
-    class Theirs(stable_baselines3.DQN):
+    class Theirs(DQN):
         def train(self, gradient_steps, batch_size):
             data = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
             value = self.q_net_target(data.next_observations).amax(1, keepdim=True)
             self.target = data.rewards + (1 - data.dones) * self.gamma * value
 
-    class Ours(ReplayMixin, Theirs):
-        pass
-
-    assert make(Ours).learn(48).target.shape == (16, 1)
+    assert make(Theirs).learn(48).target.shape == (16, 1)
     with pytest.raises(ValueError, match=r"as if it covered one step.*`discounts`"):
-        make(Ours, n_steps=3).learn(48)
+        make(Theirs, n_steps=3).learn(48)
 
 
 def test_a_buffer_that_the_release_saved():

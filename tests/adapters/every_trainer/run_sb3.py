@@ -13,8 +13,8 @@ from tests.adapters.every_trainer.truth import BUFFERS, assert_buffer_is_true
 from tests.adapters.walk import Walk
 
 SHIPPED = [
-    getattr(sb3, name)
-    for name, value in vars(stable_baselines3).items()
+    value
+    for value in vars(stable_baselines3).values()
     if isinstance(value, type) and issubclass(value, OffPolicyAlgorithm)
 ]
 
@@ -37,9 +37,8 @@ def train_and_resume(algorithm, env_count, buffer, directory):
         model.learn(steps, **options)
         assert weights_of(model).isfinite().all() and not torch.equal(weights_of(model), before)
 
-    model = algorithm(
-        "MlpPolicy", envs(), n_steps=n_step, replay_buffer_kwargs={"preset": preset}, seed=0
-    )
+    options = {"replay_buffer_class": sb3.ReplayBuffer, "replay_buffer_kwargs": {"preset": preset}}
+    model = algorithm("MlpPolicy", envs(), n_steps=n_step, seed=0, **options)
     learn(model, max(108, 4 * env_count))  # Updates start after 100 steps.
     assert_buffer_is_true(model.replay_buffer.buffer, n_step)
 
