@@ -3,10 +3,11 @@
 from rlblocks import old_pickles, presets  # noqa: F401
 from rlblocks.bare_table import Table
 from rlblocks.batch import Batch
-from rlblocks.blocks.coverage import CoveragePriority
+from rlblocks.blocks.counting import CountSampler, MergingReservoir
+from rlblocks.blocks.coverage import ActionCoveragePriority, CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
 from rlblocks.blocks.hindsight import Hindsight
-from rlblocks.blocks.merging import CountSampler, HashPriority, MergeAlike, MergedPriority
+from rlblocks.blocks.merging import HashPriority, MergeAlike, MergedPriority
 from rlblocks.blocks.mixed import MixedSampler
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
 from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
@@ -48,6 +49,7 @@ from rlblocks.view import TableView
 __all__ = [
     "EWC",
     "FIFO",
+    "ActionCoveragePriority",
     "AgePriority",
     "Batch",
     "Buffer",
@@ -66,6 +68,7 @@ __all__ = [
     "LossResult",
     "MergeAlike",
     "MergedPriority",
+    "MergingReservoir",
     "Mix",
     "MixedSampler",
     "NStep",

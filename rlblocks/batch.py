@@ -10,6 +10,8 @@ from torch.utils import _pytree
 
 from rlblocks.checks import not_among
 
+_assign = object.__setattr__
+
 
 class Batch:
     """Rows by field, as `batch["obs"]` or `batch.obs`. Indexing reaches a field of any name.
@@ -21,11 +23,23 @@ class Batch:
     """
 
     __slots__ = ("fields", "ids", "weights")
+    fields: dict[str, Any]
+    ids: Tensor
+    weights: Tensor
 
     def __init__(self, fields: dict[str, Any], ids: Tensor, weights: Tensor) -> None:
-        self.fields = fields
-        self.ids = ids
-        self.weights = weights
+        _assign(self, "fields", fields)
+        _assign(self, "ids", ids)
+        _assign(self, "weights", weights)
+
+    def replace(self, /, **fields: Any) -> "Batch":
+        """A batch with these fields changed or added, which shares the rest with this one.
+
+        `ids` and `weights` are the batch's own, unless it has fields of those names.
+        """
+        own = {n: fields.pop(n) for n in ("ids", "weights") if n in fields and n not in self}
+        ids, weights = own.get("ids", self.ids), own.get("weights", self.weights)
+        return type(self)(self.fields | fields, ids, weights)
 
     def __getitem__(self, name: Any) -> Any:
         """A field for a string; else a `Batch` of the rows that a tensor's index would give."""
@@ -43,6 +57,13 @@ class Batch:
         if name not in self.fields:
             raise AttributeError(not_among("field", name, self.fields))
         return self.fields[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            _assign(self, name, value)
+        except AttributeError:
+            advice = f"batch = batch.replace({name}=...)"
+            raise AttributeError(f"a batch's fields cannot be assigned: write {advice}") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self.fields

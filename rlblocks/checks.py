@@ -6,10 +6,12 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
+
+Class = TypeVar("Class", bound=type)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -49,6 +51,36 @@ def setting(check: Callable[..., Any], *bounds: Any, **options: Any) -> Any:
     return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
 
 
+def explains_settings(kind: Class) -> Class:
+    """Has an attrs class say what to do about a setting that cannot be assigned."""
+    assign: Any = kind.__setattr__
+    known = list(inspect.signature(kind).parameters)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        try:
+            assign(self, name, value)
+        except AttributeError as error:
+            block = type(self).__name__
+            if name in known:
+                raise AttributeError(f"{name} is fixed: build a new {block}({name}=...)") from error
+            raise AttributeError(f"in {block}, {not_among('setting', name, known)}") from error
+
+    kind.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
+    return kind
+
+
+def require_setting(owner: Any, kind: type, name: str, advice: str) -> None:
+    """Refuses to assign a name that `kind` would never read. A subclass may have a use for it."""
+    if name.startswith("_"):
+        return
+    known = getattr(type(owner), name, None)
+    is_read_only = isinstance(known, property) and known.fset is None
+    if is_read_only or name in inspect.get_annotations(kind):
+        raise AttributeError(f"{name} is fixed: build a new {kind.__name__}")
+    if known is None and type(owner) is kind:
+        raise AttributeError(f"{kind.__name__} has no setting {name!r}: {advice}")
+
+
 def not_among(kind: str, name: Any, known: Iterable[str]) -> str:
     """The message for a name that is not there, with the nearest that is."""
     names = list(known)
@@ -83,6 +115,24 @@ def fractions(name: str, shares: Any, count: int, part: str) -> tuple[float, ...
     if len(given) != count or not 0 < sum(given) < math.inf:
         raise ValueError(f"{name} must be {count} numbers, not all 0; got {given}")
     return tuple(number / sum(given) for number in given)
+
+
+def on_host(values: torch.Tensor) -> bool:
+    """Whether a look at `values` is free: no device to wait for, and no graph to break."""
+    return values.is_cpu and not torch.compiler.is_dynamo_compiling()
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, which repeats every choice that the host makes."""
+    if torch.compiler.is_dynamo_compiling() or not torch.cuda.is_initialized():
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
+def state_tensor(values: Any, dtype: torch.dtype = torch.float64, device: Any = "cpu") -> Any:
+    """A copy that can be written in any autograd mode."""
+    with torch.inference_mode(False):
+        return torch.as_tensor(values, dtype=dtype, device=device).clone()
 
 
 def warn(message: str) -> None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,15 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rlblocks import routing
 from rlblocks.batch import Batch, reshaped
-from rlblocks.checks import fractions, not_among, one_of, optional, whole_number
+from rlblocks.blocks.mixed import FEWEST_TO_SCALE, SCALING_DRAWS, TINY, draw_part, innermost
+from rlblocks.blocks.protocols import Reader, Sampler
+from rlblocks.checks import (
+    fractions,
+    is_capturing,
+    not_among,
+    on_host,
+    one_of,
+    optional,
+    require_setting,
+    whole_number,
+)
 from rlblocks.storage.inputs import as_integers, as_reals
 from rlblocks.storage.tracing import with_real_tensors
-
-_TINY = torch.finfo(torch.float32).tiny
+from rlblocks.view import TableView
 
 
 class Mix:
@@ -28,7 +38,7 @@ class Mix:
     The shares are what the user wants to learn from, so the weights undo only the skew within each
     buffer. Each buffer scales its weights by a number of its own, which would shrink a prioritized
     buffer's part of the loss. So each buffer's weights are first divided by their mean, and then
-    all by the largest in the batch.
+    all by the largest. For a buffer that gives few rows, both are taken over further draws.
 
     Args:
         buffers: Anything with `sample`, which returns a `Batch`, and `update_items`.
@@ -36,6 +46,10 @@ class Mix:
         loss_shares: Each buffer's part of the weighted loss, if that should differ from `shares`.
         seed: For rounding the shares. By default, taken from torch's global generator.
     """
+
+    buffers: tuple[Any, ...]
+    _shares: tuple[float, ...]
+    _loss_shares: tuple[float, ...] | None
 
     def __init__(
         self,
@@ -53,7 +67,7 @@ class Mix:
             if not (hasattr(buffer, "sample") and hasattr(buffer, "update_items")):
                 kind = type(buffer).__name__
                 raise TypeError(f"buffers[{part}] must have sample and update_items, got {kind}")
-        self.buffers = tuple(buffers)
+        self.__setstate__({"buffers": tuple(buffers), "_shares": None, "_loss_shares": None})
         self.shares = [1.0] * len(buffers) if shares is None else shares
         self.loss_shares = loss_shares
         self._allot = routing.Allotter(seed)
@@ -65,7 +79,8 @@ class Mix:
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
-        self._shares = fractions("shares", shares, len(self.buffers), "buffer")
+        given = fractions("shares", shares, len(self.buffers), "buffer")
+        self._shares = self._new_shares("shares", given, self._shares)
 
     @property
     def loss_shares(self) -> tuple[float, ...] | None:
@@ -74,42 +89,110 @@ class Mix:
 
     @loss_shares.setter
     def loss_shares(self, shares: Iterable[float] | None) -> None:
-        self._loss_shares = optional(fractions)("loss_shares", shares, len(self.buffers), "buffer")
+        self._loss_shares = self._new_shares("loss_shares", shares, self._loss_shares)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = f"set it on a part, as in mix.buffers[i].sampler.{name}, or build a new Mix"
+        require_setting(self, Mix, name, inner)
+        super().__setattr__(name, value)
+
+    def _new_shares(self, name: str, shares: Any, before: Any) -> Any:
+        given = optional(fractions)(name, shares, len(self.buffers), "buffer")
+        same = given == before or (given and before and all(map(math.isclose, given, before)))
+        if self._is_captured and not same:
+            raise ValueError(
+                f"a captured graph repeats the {name} that it was captured with: capture a step "
+                "with Mix(mix.buffers, shares), or use a MixedSampler"
+            )
+        return given
 
     @with_real_tensors
-    def sample(self, batch_size: int, *, batches: int | None = None) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        sampler: Sampler | None = None,
+        readers: Iterable[Reader] | None = None,
+        *,
+        batches: int | None = None,
+    ) -> Batch:
         """Draws each buffer's share, rounded at random, and joins them in the buffers' order.
 
-        With `batches`, that many, each by itself: fields `[batches, batch_size, ...]`. Raises
-        `ValueError` if a buffer has nothing to draw, or if the batches differ in their fields,
-        shapes, dtypes or devices.
+        The arguments are those of `Buffer.sample`; each buffer gets any `sampler` and `readers`.
+        Raises `ValueError` if a buffer has nothing to draw, or if the batches differ in their
+        fields, shapes, dtypes or devices.
         """
-        batch_size = whole_number("batch_size", batch_size)
-        if batches is not None:
-            shape = whole_number("batches", batches), batch_size
-            drawn = {f"batch {number}": self.sample(batch_size) for number in range(shape[0])}
-            return reshaped(routing.join(drawn), shape)
-        shares, loss_shares = self._shares, self._loss_shares or self._shares
-        counts = tuple(self._allot(batch_size, shares))
-        drawn = {f"buffers[{i}]": self._draw(i, count) for i, count in enumerate(counts) if count}
-        totals = [count * loss_shares[i] / shares[i] for i, count in enumerate(counts) if count]
-        batch = routing.join(drawn)
-        if batch.ids.is_cpu and not is_dynamo_compiling():
-            _relabel_on_host(batch.ids.numpy(), batch.weights.numpy(), counts, totals)
-            return batch
-        return _relabelled(batch, counts, totals)
+        batch_size, blocks = whole_number("batch_size", batch_size), {}
+        if sampler is not None or readers is not None:
+            blocks = self._blocks_for_parts(sampler, readers)
+        if batches is None:
+            return self._sample(batch_size, blocks, len(self.buffers) == 1 < batch_size)[0]
+        shape = whole_number("batches", batches), batch_size
+        drawn = {f"batch {n}": self.sample(batch_size, **blocks) for n in range(shape[0])}
+        return reshaped(routing.join(drawn), shape)
 
-    def _draw(self, part: int, count: int) -> Batch:
+    def _blocks_for_parts(self, sampler: Any, readers: Any) -> dict[str, Any]:
+        given = {"sampler": sampler, "readers": None if readers is None else list(readers)}
+        blocks = {name: block for name, block in given.items() if block is not None}
+        if isinstance(sampler, type) or not (sampler is None or callable(sampler)):
+            raise TypeError(f"sampler must be a block such as UniformSampler(), got {sampler!r}")
+        for (part, buffer), name in itertools.product(enumerate(self.buffers), blocks):
+            if self._shares[part] and not _accepts(buffer.sample, name):
+                kind = type(buffer).__name__
+                raise TypeError(f"sample of buffers[{part}], a {kind}, takes no {name}=")
+        for inner in innermost(sampler):
+            if len(self.buffers) > 1 and any(hasattr(inner, n) for n in ("clear", "on_change")):
+                raise ValueError(f"{inner} follows one buffer: build each part with its own")
+        return blocks
+
+    def _sample(self, size: int, blocks: dict[str, Any], alone: bool = False) -> tuple[Batch, Any]:
+        """The batch, and what its weights average over many batches. A buffer `alone` has no
+        other to be weighed against."""
+        shares, loss_shares = self._shares, self._loss_shares or self._shares
+        if is_capturing():
+            if any(round(share * size, 9) % 1 for share in shares):
+                raise ValueError("a captured graph repeats one split: use shares of whole rows")
+            self._is_captured = True
+        counts, drawn, means, factors = tuple(self._allot(size, shares)), {}, [], []
+        for part, count in enumerate(counts):
+            if count:
+                drawn[f"buffers[{part}]"], mean = self._draw(part, count, blocks, alone)
+                means.append(mean)
+                factors.append(loss_shares[part] / shares[part])
+        batch = routing.join(drawn)
+        if on_host(batch.ids):
+            ids, weights = batch.ids.numpy(), batch.weights.numpy()
+            return batch, _relabel_on_host(ids, weights, counts, means, factors)
+        return _relabelled(batch, counts, means, factors)
+
+    def _draw(
+        self, part: int, count: int, blocks: dict[str, Any], alone: bool
+    ) -> tuple[Batch, Any]:
+        """The part's rows. If they are few, also the mean of many weights, whose largest is 1."""
+        buffer, stride = self.buffers[part], 1
+        mean: Any = None
         try:
-            batch = self.buffers[part].sample(count)
+            if count >= FEWEST_TO_SCALE or alone:
+                batch, mean = buffer.sample(count, **blocks), 1.0 if alone else None
+            elif type(buffer) is Mix:
+                batch, mean = buffer._sample(count, blocks)
+            elif self._lends_sampler[part]:
+                scaling = _Scaling(blocks.get("sampler", buffer.sampler))
+                batch, mean = buffer.sample(count, **blocks | {"sampler": scaling}), scaling.mean
+            else:
+                stride = SCALING_DRAWS // count if getattr(buffer, "columns", None) else 1
+                batch = buffer.sample(count * stride, **blocks)
         except ValueError as error:
             raise ValueError(f"buffers[{part}] of the mix: {error}") from error
-        batch = _checked(part, batch)
+        batch, asked = _checked(part, batch), count * stride
         ids, weights = batch.ids, batch.weights
-        if weights.shape != (count,) or not ids.ndim or ids.shape[0] != count:
+        if weights.shape != (asked,) or not ids.ndim or ids.shape[0] != asked:
             got = f"ids {list(ids.shape)} and weights {list(weights.shape)}"
-            raise ValueError(f"buffers[{part}] was asked for {count} rows, but returned {got}")
-        return batch
+            raise ValueError(f"buffers[{part}] was asked for {asked} rows, but returned {got}")
+        if stride > 1:
+            weights = weights / weights.max().clamp(min=TINY)
+            start = int(self._allot.random("stride") * stride)
+            return Batch(batch.fields, ids, weights)[start::stride], weights.mean()
+        return batch, mean
 
     @with_real_tensors
     def get(self, ids: Any) -> Batch:
@@ -173,8 +256,8 @@ class Mix:
         updates = []
         for part, (buffer, given) in enumerate(zip(self.buffers, taken, strict=True)):
             own = routing.inner_ids(ids, part, len(self.buffers))
-            if given and (update := routing.own_update(own, given)):
-                if options and not _takes_reduce(buffer):
+            if given and (update := routing.own_update(own, given, shared=bool(options))):
+                if options and not _accepts(buffer.update_items, "reduce"):
                     kind = type(buffer).__name__
                     raise TypeError(f"update_items of buffers[{part}], a {kind}, takes no reduce=")
                 updates.append((buffer, update))
@@ -218,7 +301,17 @@ class Mix:
         seed, loss_shares = state["seed"], state["loss_shares"]
         loaded = Mix(self.buffers, state["shares"], loss_shares=loss_shares, seed=seed)
         loaded._allot.draws = whole_number("draws", state["draws"], 0)
-        vars(self).update(vars(loaded))
+        self._new_shares("loss_shares", loaded.loss_shares, self._loss_shares)
+        self.shares, self.loss_shares = loaded.shares, loaded.loss_shares
+        self._allot = loaded._allot
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._is_captured = False
+        self._lends_sampler = [
+            hasattr(buffer, "sampler") and _accepts(buffer.sample, "sampler")
+            for buffer in self.buffers
+        ]
 
     def __copy__(self) -> "Mix":
         """As `deepcopy`: the buffers are copied too. `Mix(mix.buffers)` shares them."""
@@ -242,31 +335,64 @@ def _checked(part: int, batch: Any) -> Batch:
     return Batch(batch.fields, as_integers("ids", ids, device), weights)
 
 
-def _relabelled(batch: Batch, counts: tuple[int, ...], totals: list[float]) -> Batch:
-    """With the mix's ids, each drawn part's weights scaled to its total, and then the largest to 1.
+class _Scaling:
+    """Draws a few rows with `sampler`, and notes the mean of its weights over many draws."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.slice_reader = sampler, getattr(sampler, "slice_reader", None)
+        self.mean: Tensor | None = None
+
+    def __call__(self, count: int, table: TableView) -> tuple[Tensor, Tensor | None]:
+        slots, weights, largest = draw_part(self.sampler, count, table)
+        if weights is None or largest is None:
+            return slots, None
+        self.mean = 1 / largest.clamp(min=1)
+        return slots, weights / largest.clamp(min=1)
+
+
+def _relabelled(
+    batch: Batch, counts: tuple[int, ...], means: list[Any], factors: list[float]
+) -> tuple[Batch, Tensor]:
+    """With the mix's ids, each part's mean weight scaled to its factor, and then the largest to 1.
 
     Weights of 0, which a device gives when nothing is drawable, stay 0.
     """
     ids = [routing.outer_ids(x, i, len(counts)) for i, x in enumerate(batch.ids.split(counts))]
-    parts = zip(batch.weights.split([count for count in counts if count]), totals, strict=True)
-    weights = torch.cat([own / own.sum().clamp(min=_TINY) * total for own, total in parts])
-    return Batch(batch.fields, torch.cat(ids), weights / weights.max().clamp(min=_TINY))
+    parts, scaled, peaks = batch.weights.split([count for count in counts if count]), [], []
+    for own, mean, factor in zip(parts, means, factors, strict=True):
+        if mean is None:
+            scaled.append(own / own.mean().clamp(min=TINY) * factor)
+            peaks.append(scaled[-1].max())
+        else:
+            mean = mean if torch.is_tensor(mean) else own.new_full((), mean)
+            peaks.append(factor / mean.to(own, non_blocking=own.is_cuda).clamp(min=TINY))
+            scaled.append(own * peaks[-1])
+    largest = torch.stack(peaks).max().clamp(min=TINY)
+    return Batch(batch.fields, torch.cat(ids), torch.cat(scaled) / largest), 1 / largest
 
 
 def _relabel_on_host(
-    ids: np.ndarray, weights: np.ndarray, counts: tuple[int, ...], totals: list[float]
-) -> None:
+    ids: np.ndarray,
+    weights: np.ndarray,
+    counts: tuple[int, ...],
+    means: list[Any],
+    factors: list[float],
+) -> float:
     """The same in place, with a few calls of numpy, which cost a third of torch's."""
     parts, starts, drawn = _rows_of_parts(counts, ids.ndim)
     routing.require_fit(ids.item(ids.argmax()), len(counts))
     ids *= len(counts)
     ids += parts
     np.maximum(ids, -1, out=ids)
-    sums, peaks = np.add.reduceat(weights, starts), np.maximum.reduceat(weights, starts).tolist()
-    scales = [total / own if own else 0.0 for total, own in zip(totals, sums.tolist(), strict=True)]
+    own_means = (np.add.reduceat(weights, starts) / drawn).tolist()
+    peaks, scales = np.maximum.reduceat(weights, starts).tolist(), []
+    for at, mean in enumerate(means):
+        mean, peaks[at] = (own_means[at], peaks[at]) if mean is None else (float(mean), 1)
+        scales.append(factors[at] / mean if mean else 0.0)
     largest = max(map(operator.mul, scales, peaks)) or 1.0
     if any(scale != largest for scale in scales) or max(peaks) != 1:
         weights[:] = weights * np.array([scale / largest for scale in scales]).repeat(drawn)
+    return 1 / largest
 
 
 @functools.lru_cache(64)
@@ -277,6 +403,6 @@ def _rows_of_parts(counts: tuple[int, ...], ndim: int) -> tuple[np.ndarray, ...]
     return parts, drawn.cumsum() - drawn, drawn
 
 
-def _takes_reduce(buffer: Any) -> bool:
-    parameters = inspect.signature(buffer.update_items).parameters.values()
-    return any(each.name == "reduce" or each.kind is each.VAR_KEYWORD for each in parameters)
+def _accepts(method: Any, name: str) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)

@@ -1,11 +1,11 @@
-"""Pickles name modules, classes and attributes. This keeps those of the first release loading."""
+"""Pickles name modules, classes and attributes. This keeps those of earlier releases loading."""
 
 from typing import Any
 
 import attrs
 
 from rlblocks import buffer
-from rlblocks.blocks import readers, slices
+from rlblocks.blocks import counting, merging, readers, slices
 from rlblocks.checkpoint.pickling import tensor_from
 from rlblocks.composition import Composition
 
@@ -36,8 +36,15 @@ def _load_slice_sampler(self: Any, state: dict[str, Any]) -> None:
         self.slice_reader = slices.Slice(old.length, old.burn_in, ends=ends)
 
 
-for _kind in (Composition, readers.NStep, slices.SliceSampler):
+for _kind in (
+    Composition,
+    readers.NStep,
+    slices.SliceSampler,
+    merging.HashPriority,
+    counting.CountSampler,
+):
     _gains_settings(_kind)
 vars(slices)["Slicing"] = Slicing
+vars(merging)["CountSampler"] = counting.CountSampler
 vars(buffer)["_unpickled"] = tensor_from
 slices.PrioritizedSliceSampler.__setstate__ = _load_slice_sampler  # type: ignore[attr-defined]

@@ -11,6 +11,8 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
+from rlblocks.checks import require_setting
+
 T = TypeVar("T")
 
 _EXIT_WAIT_SECONDS = 5.0
@@ -40,6 +42,10 @@ def prefetch(source: Iterable[T] | Callable[[], T], depth: int = 2) -> "Prefetch
 
 class Prefetcher(Iterator[T]):
     """The iterator that `prefetch` returns. Also a context manager."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        require_setting(self, Prefetcher, name, "call prefetch(source, depth) again")
+        super().__setattr__(name, value)
 
     def __init__(self, draw: Callable[[], T], depth: int) -> None:
         self._worker = _Worker(draw, depth)

@@ -13,10 +13,11 @@ from typing import Any
 
 from torch import Tensor
 
-from rlblocks.blocks.coverage import CoveragePriority
+from rlblocks.blocks.counting import CountSampler, MergingReservoir
+from rlblocks.blocks.coverage import ActionCoveragePriority, CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
 from rlblocks.blocks.hindsight import Hindsight
-from rlblocks.blocks.merging import CountSampler, HashPriority, MergeAlike, MergedPriority
+from rlblocks.blocks.merging import HashPriority, MergedPriority
 from rlblocks.blocks.priorities import AgePriority, RandomPriority, RewardPriority, SurprisePriority
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.blocks.readers import DiscountedReturn, FrameStack, NStep
@@ -112,15 +113,17 @@ def reward(capacity: int, **options: Any) -> Buffer:
 def coverage(
     capacity: int, field: str | Sequence[str] | None = None, *, refresh: int = 0, **options: Any
 ) -> Buffer:
-    """Keeps the rows with the fewest neighbours in `field`, by default `obs`; replays uniformly.
+    """Keeps the rows with the fewest neighbours in `field`, and replays them uniformly.
 
-    `field` may list several. Where observations repeat, `["obs", "action"]` tells their actions
-    apart. After each write, `refresh` held rows have their neighbours counted again.
+    `field` may list several. By default it is the observation with the action, if rows have one.
+    After each write, `refresh` held rows have their neighbours counted again.
     """
+    obs = _names(options).obs
+    assigner = ActionCoveragePriority(obs) if field is None else CoveragePriority(field)
     return _buffer(
         capacity,
         options,
-        priorities={"coverage": CoveragePriority(field or _names(options).obs)},
+        priorities={"coverage": assigner},
         eviction=DropLowest("coverage"),
         refresh={"coverage": refresh} if refresh else None,
     )
@@ -162,31 +165,38 @@ def lifelong(
     *,
     short_term_share: float = 0.3,
     key: Any = None,
+    ignore: Sequence[str] = (),
     alpha: float = 0.5,
     **options: Any,
 ) -> Buffer:
     """Keeps one copy of each transition: the newest, and a random sample of all earlier ones.
 
-    Equal transitions share a row, which has the newest one's fields and the column `"count"`. The
-    more often a transition was seen, the likelier it stays. `short_term_share` of a batch comes
-    from the last `short_term` steps, by default three tenths of the capacity, and the rest from
-    all rows by `count ** alpha`, with weights of 1. `key` says which rows are alike; see
-    `HashPriority`. It needs no task labels, and does best with `value_distillation` in the loss.
+    Rows that are equal in every field share a slot, which has the column `"count"`. The more often
+    a transition was seen, the likelier it stays. `short_term_share` of a batch comes from the last
+    `short_term` steps, by default three tenths of the capacity, and the rest from all rows by
+    `count ** alpha`. The loss must use `batch.weights`, which restore how often each occurred.
+
+    `ignore` lists fields that do not tell rows apart, such as a task's label or stored Q-values; a
+    merged row has the newest one's. Or `key` says what does: see `HashPriority`.
     """
     if short_term is None:
         short_term = max(1, whole_number("capacity", capacity) * 3 // 10)
     short_term = whole_number("short_term", short_term)
     share = real_number("short_term_share", short_term_share, 0, 1)
+    key = _names(options) if key is None and not ignore else key
+    memory = MergingReservoir(short_term)
     return _buffer(
         capacity,
         options,
         priorities={
-            "hash": HashPriority(_names(options) if key is None else key),
+            "hash": HashPriority(key, ignore),  # type: ignore[arg-type]
             "count": MergedPriority("hash"),
-            "random_key": MergedPriority("hash", RandomPriority(), "max"),
+            "merged_steps": memory.merged_steps,
+            "recent_steps": memory.recent_steps,
+            "random_key": memory.random_key,
         },
-        eviction=MergeAlike("hash", "random_key", keep_newest=short_term),
-        sampler=CountSampler("count", alpha, short_term, share),
+        eviction=memory,
+        sampler=CountSampler("count", alpha, short_term, share, memory=memory),
     )
 
 
@@ -293,7 +303,7 @@ def _rank(keep: str | PriorityAssigner, options: dict[str, Any]) -> tuple[str, P
         "reservoir": ("random_key", RandomPriority()),
         "surprise": ("surprise", SurprisePriority()),
         "reward": ("abs_reward", RewardPriority(_names(options).reward)),
-        "coverage": ("coverage", CoveragePriority(_names(options).obs)),
+        "coverage": ("coverage", ActionCoveragePriority(_names(options).obs)),
         "return": ("abs_return", RewardPriority("return")),
         "fifo": ("arrival", AgePriority()),
     }

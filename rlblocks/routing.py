@@ -33,10 +33,14 @@ class Allotter:
         counts = [int(share * batch_size) for share in shares]
         if counts == [share * batch_size for share in shares] and sum(counts) == batch_size:
             return counts
-        offset = digest((self.seed, self.draws)) % 2**32 / 2**32
+        offset = self.random()
         sums = list(itertools.accumulate(shares))
         edges = [min(math.floor(s / sums[-1] * batch_size + offset), batch_size) for s in sums]
         return [end - start for start, end in itertools.pairwise([0, *edges])]
+
+    def random(self, *purpose: str) -> float:
+        """A number in [0, 1) for this draw."""
+        return digest((self.seed, self.draws, *purpose)) % 2**32 / 2**32
 
 
 def most_id(parts: int) -> int:
@@ -92,21 +96,27 @@ def length(leaf: Any) -> list[int]:
     return [len(leaf)] if isinstance(leaf, list | tuple | Mapping) else []
 
 
-def select(name: str, tree: Any, rows: np.ndarray, count: int) -> dict[str, Any]:
-    """The `rows` of each leaf. Raises `ValueError` unless each has `count`."""
+def select(
+    name: str, tree: Any, rows: np.ndarray, count: int, shared: bool = False
+) -> dict[str, Any]:
+    """The `rows` of each leaf. Raises `ValueError` unless it has `count`, or is `shared` by all."""
 
     def rows_of(key: Key, leaf: Any) -> Any:
+        if shared and not length(leaf):
+            return leaf
         if length(leaf) != [count]:
             got = length(leaf)[0] if length(leaf) else "a single value"
             raise ValueError(f"{label(key)} must have {count} rows, got {got}")
         if isinstance(leaf, Tensor):
-            return leaf[torch.from_numpy(rows)]
+            return leaf[torch.from_numpy(rows).to(leaf.device, non_blocking=True)]
         return leaf[rows] if isinstance(leaf, np.ndarray) else [leaf[row] for row in rows]
 
     return map_leaves(rows_of, name, tree)
 
 
-def own_update(ids: Tensor, values: Mapping[str, Any]) -> tuple[Tensor, Any] | None:
+def own_update(
+    ids: Tensor, values: Mapping[str, Any], shared: bool = False
+) -> tuple[Tensor, Any] | None:
     """An update without the rows whose ids are all -1, or `None` if that leaves none.
 
     Off the CPU it stays whole, as finding those rows would stall the device.
@@ -117,7 +127,7 @@ def own_update(ids: Tensor, values: Mapping[str, Any]) -> tuple[Tensor, Any] | N
     if ids.ndim == 0:
         return (ids, values) if held else None
     rows = np.flatnonzero(held.any(axis=tuple(range(1, ids.ndim))))
-    values = select("values", values, rows, len(ids))
+    values = select("values", values, rows, len(ids), shared)
     return (ids[torch.from_numpy(rows)], values) if len(rows) else None
 
 

@@ -5,8 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Batch, Buffer, PrioritizedSampler, SurprisePriority, presets
+from rlblocks import (
+    Batch,
+    Buffer,
+    NStep,
+    PrioritizedSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    SurprisePriority,
+    presets,
+)
 from rlblocks.mix import Mix
+from tests.behaviour.kit import walk
 
 
 def filled(preset, start, count, **options):
@@ -334,6 +344,43 @@ def test_the_way_of_devices_gives_what_the_hosts_does(loss_shares, monkeypatch):
         return mix.sample(31)
 
     on_host = drawn()
-    monkeypatch.setattr("rlblocks.mix.is_dynamo_compiling", lambda: True)
+    monkeypatch.setattr("rlblocks.mix.on_host", lambda _: False)
     assert torch.equal(drawn().ids, on_host.ids)
     torch.testing.assert_close(drawn().weights, on_host.weights)
+
+
+@pytest.mark.parametrize("size", [4, 80])
+def test_each_part_gets_the_sampler_and_the_readers_of_a_call(size):
+    def oldest(batch_size, table):
+        return torch.zeros(batch_size, dtype=torch.int64), None
+
+    parts = [presets.fifo(9, gamma=1.0, n_step=3, seed=0) for _ in range(2)]
+    for number, part in enumerate(parts):
+        part.extend(walk(10 * number + 9, 10 * number))
+    mix = Mix([Mix(parts[:1]), parts[1]])
+    batch = mix.sample(size, oldest, iter([NStep(2, 1.0)]), batches=2)
+    assert batch.reward.tolist() == [[0 + 1] * (size // 2) + [10 + 11] * (size // 2)] * 2
+    assert mix.sample(size, SliceSampler(1)).obs.shape == (size, 1)
+    with pytest.raises(ValueError, match="follows one buffer"):
+        mix.sample(size, SamplerWithoutReplacement())
+    with pytest.raises(TypeError, match="a Naive, takes no sampler="):
+        Mix([mix, Naive(0, 2)]).sample(size, oldest)
+
+
+@pytest.mark.parametrize("one", [1, 1.0, np.float32(1), torch.tensor(1.0)])
+def test_one_number_is_added_to_all_rows(one):
+    mix = Mix([filled(presets.prioritized, 0, 2), filled(presets.surprise, 100, 2)])
+    mix.update_items([0, 0, 3], {"surprise": one}, reduce="add")
+    assert [part.contents().surprise.tolist() for part in mix.buffers] == [[3, 1], [1, 2]]
+
+
+def test_a_captured_split_cannot_go_stale(monkeypatch):
+    mix = Mix([filled(presets.fifo, 0, 2), filled(presets.fifo, 100, 2)])
+    monkeypatch.setattr("rlblocks.mix.is_capturing", lambda: True)
+    with pytest.raises(ValueError, match="whole rows"):
+        mix.sample(3)
+    mix.sample(4)
+    mix.load_state_dict(mix.state_dict())
+    for name in "shares", "loss_shares":
+        with pytest.raises(ValueError, match=f"repeats the {name}"):
+            setattr(mix, name, [1, 3])

@@ -34,6 +34,7 @@ OUR_BLOCKS = [
     (check_assigner, rl.RewardPriority(), {}),
     (check_assigner, rl.SurprisePriority(), {}),
     (check_assigner, rl.CoveragePriority(), {"skip": "split"}),
+    (check_assigner, rl.ActionCoveragePriority(), {"skip": "split"}),
     (check_eviction, rl.FIFO(), {}),
     (check_eviction, rl.Reservoir(), {}),
     (check_eviction, rl.DropLowest("surprise"), {}),

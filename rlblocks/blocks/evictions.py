@@ -5,11 +5,12 @@ from typing import ClassVar
 import attrs
 from torch import Tensor
 
-from rlblocks.checks import setting, whole_number
+from rlblocks.checks import explains_settings, setting, whole_number
 from rlblocks.table.rows import Rows
 from rlblocks.view import TableView
 
 
+@explains_settings
 @attrs.frozen
 class FIFO:
     """The oldest row leaves."""
@@ -20,6 +21,7 @@ class FIFO:
         return table.ring_slots(rows.count)
 
 
+@explains_settings
 @attrs.frozen
 class Reservoir:
     """Every row so far is equally likely to be held.
@@ -33,6 +35,7 @@ class Reservoir:
         return table.reservoir_slots(rows.count, self.segment)
 
 
+@explains_settings
 @attrs.frozen
 class DropLowest:
     """The row that is now lowest in the column `name` leaves, the older on a tie.
@@ -52,6 +55,7 @@ class DropLowest:
         return table.ranked(self.name, keep_newest=self.keep_newest).place(rows)
 
 
+@explains_settings
 @attrs.frozen
 class TaskBalanced:
     """Each task gets an equal share, and what a small task leaves unused goes to the others.

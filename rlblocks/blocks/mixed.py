@@ -1,83 +1,201 @@
-"""One batch from several samplers."""
+"""One batch from several samplers, each of which is its share of the loss."""
 
 import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from rlblocks.blocks.protocols import Sampler
-from rlblocks.checks import fractions
+from rlblocks.checks import fractions, is_capturing, on_host, require_setting
 from rlblocks.view import TableView
+
+FEWEST_TO_SCALE = 32
+"""A part with fewer rows cannot be scaled by its own weights: a single row's would always be 1."""
+
+SCALING_DRAWS = 256
+"""How many draws scale it instead."""
+
+TINY = torch.finfo(torch.float32).tiny
+
+Part = tuple[Tensor, Tensor | None, Tensor | None]
+"""Slots, weights that average 1, and the largest weight to expect; `None` for weights of 1."""
+
+
+def draw_part(sampler: Any, count: int, table: TableView) -> Part:
+    """`count` draws of `sampler`, without the scale that it chose for its weights."""
+    if count < FEWEST_TO_SCALE and hasattr(sampler, "draw_part"):
+        return sampler.draw_part(count, table)
+    slots, weights = _checked_draw(sampler, count, table)
+    if weights is None:
+        return slots, None, None
+    kept: Any = slice(None)
+    if count < FEWEST_TO_SCALE:
+        stride = SCALING_DRAWS // count
+        slots, weights = _checked_draw(sampler, count * stride, table)
+        kept = torch.arange(count, device=table.device) * stride + (table.random(1) * stride).long()
+    weights = weights / weights.mean().clamp(min=TINY)
+    return slots[kept], weights[kept], weights.max()
+
+
+def _checked_draw(sampler: Any, count: int, table: TableView) -> tuple[Tensor, Any]:
+    slots, weights = sampler(count, table)
+    slots = torch.as_tensor(slots, device=table.device)
+    if weights is not None:
+        weights = torch.as_tensor(weights, device=table.device).detach().float()
+    for name, given in ("slots", slots), ("weights", weights):
+        if given is not None and given.shape != (count,):
+            raise ValueError(f"{sampler} was asked for {count} {name}, and gave {[*given.shape]}")
+    return slots, weights
+
+
+def innermost(sampler: Any) -> Iterator[Any]:
+    """The samplers that `sampler` is made of, or itself."""
+    if not hasattr(sampler, "inner_blocks"):
+        yield sampler
+    for inner in getattr(sampler, "inner_blocks", ()):
+        yield from innermost(inner)
 
 
 class MixedSampler:
     """Draws a share of each batch with each of `samplers`, in their order.
 
-    A share that is no whole number of rows is rounded at random, and so exact on average. Every
-    row keeps the weight that its own sampler gave it.
+    A share that is no whole number of rows is rounded at random, and so exact on average. It is
+    also that sampler's share of the loss: its weights are divided by their mean, and then all by
+    the largest.
 
     Args:
         shares: Each sampler's part of a batch, in any unit; equal by default. Can be set mid-run.
     """
 
+    samplers: tuple[Any, ...]
+
     def __init__(self, samplers: Sequence[Sampler], shares: Iterable[float] | None = None) -> None:
-        self.samplers: tuple[Any, ...] = tuple(samplers) if isinstance(samplers, Sequence) else ()
-        if not self.samplers or any(isinstance(s, type) or not callable(s) for s in self.samplers):
+        given: tuple[Any, ...] = tuple(samplers) if isinstance(samplers, Sequence) else ()
+        if not given or any(isinstance(s, type) or not callable(s) for s in given):
             raise TypeError(
                 f"samplers must list samplers such as UniformSampler(), got {samplers!r}"
             )
-        self.shares = [1.0] * len(self.samplers) if shares is None else shares
-        self.skips_undrawable = all(getattr(s, "skips_undrawable", False) for s in self.samplers)
-        self.needs_newest = max(getattr(s, "needs_newest", 0) for s in self.samplers)
-        readers = {s.slice_reader for s in self._having("slice_reader")} - {None}
-        if len(readers) > 1:
+        self.__setstate__({"samplers": given, "_shares": [1.0] * len(given)})
+        self.shares = self._shares if shares is None else shares
+        if len(readers := self._slice_readers()) > 1:
             raise ValueError(f"the samplers must draw the same slices, got {list(readers)}")
-        self.slice_reader = next(iter(readers), None)
-        if self._having("on_change"):
-            self.on_change = functools.partial(_tell, self.samplers)
 
     @property
     def shares(self) -> tuple[float, ...]:
-        """Scaled to a sum of 1. A sampler with a share of 0 is not asked."""
+        """Scaled to a sum of 1."""
         return self._shares
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
-        self._shares = fractions("shares", shares, len(self.samplers), "sampler")
+        given = fractions("shares", shares, len(self.samplers), "sampler")
+        if self._is_pinned and not all(map(math.isclose, given, self._shares)):
+            raise ValueError(
+                "a captured graph takes a fixed number of rows from a sampler that keeps its "
+                "place, so shares cannot change: capture a step with a new MixedSampler"
+            )
+        self._shares: tuple[float, ...] = given
+        self._write_edges()
+
+    def _write_edges(self) -> None:
+        if self._edges is not None:
+            for at, edge in enumerate(itertools.accumulate(self._shares)):
+                self._edges[at].fill_(edge)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = f"set it on the sampler that has it, as in sampler.samplers[i].{name}"
+        require_setting(self, MixedSampler, name, inner)
+        super().__setattr__(name, value)
 
     @property
     def inner_blocks(self) -> tuple[Any, ...]:
         """Its samplers, so that one with state is refused if another buffer has it."""
         return self.samplers
 
+    @property
+    def skips_undrawable(self) -> bool:
+        """Whether each of its samplers does."""
+        return all(getattr(s, "skips_undrawable", False) for s in self.samplers)
+
+    @property
+    def needs_newest(self) -> int:
+        """How many of the newest rows the eviction policy must hold."""
+        return max(getattr(s, "needs_newest", 0) for s in self.samplers)
+
+    @property
+    def slice_reader(self) -> Any:
+        """The reader that its samplers bring, if any."""
+        return next(iter(self._slice_readers()), None)
+
+    def _slice_readers(self) -> set[Any]:
+        return {s.slice_reader for s in self._having("slice_reader")} - {None}
+
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor | None]:
-        wanted = [round(share * batch_size, 9) for share in self._shares]
-        counts = [math.ceil(each) for each in wanted]
-        drawn = [s(count, table) for s, count in zip(self.samplers, counts, strict=True) if count]
-        slots = torch.cat([torch.as_tensor(part, device=table.device) for part, _ in drawn])
-        weights = None
-        if slots.shape != (sum(counts),):
-            raise ValueError(
-                f"the samplers were asked for {counts} slots, and gave {list(slots.shape)}"
-            )
-        if any(given is not None for _, given in drawn):
-            ones = torch.ones(batch_size, dtype=torch.float32, device=slots.device)
-            weights = torch.cat([ones[: len(s)] if w is None else w.float() for s, w in drawn])
-        if sum(counts) > batch_size:
-            kept = _without_surplus(wanted, counts, batch_size, table)
-            slots, weights = slots[kept], None if weights is None else weights[kept]
-        return slots, weights
+        if len(self.samplers) == 1:
+            return self.samplers[0](batch_size, table)
+        slots, weights, largest = self.draw_part(batch_size, table)
+        if weights is None or largest is None:
+            return slots, None
+        return slots, weights / largest.clamp(min=TINY)
+
+    def draw_part(self, count: int, table: TableView) -> Part:
+        """Slots, weights that average 1, and the largest weight to expect."""
+        counts = [math.ceil(round(share * count, 9)) for share in self._shares]
+        if table.device.type == "cpu" and sum(counts) == count:
+            return self._draw(counts, table)
+        offset = table.random(1)
+        if not on_host(offset):
+            return self._draw_on_device(count, counts, offset, table)
+        edges = (round(edge * count, 9) for edge in itertools.accumulate(self._shares))
+        ends = [min(math.floor(edge + offset.item()), count) for edge in edges]
+        return self._draw([end - start for start, end in itertools.pairwise([0, *ends])], table)
+
+    def _draw(self, counts: list[int], table: TableView) -> Part:
+        asked = zip(self.samplers, counts, strict=True)
+        return _joined([draw_part(sampler, count, table) for sampler, count in asked if count])
+
+    def _draw_on_device(
+        self, size: int, counts: list[int], offset: Tensor, table: TableView
+    ) -> Part:
+        """Draws more than enough, and picks by shares that are on the device, with no wait."""
+        if self._edges is None or self._edges.device != table.device:
+            self._move_edges(table.device)
+        ends = (self._edges * size).round(decimals=9).add(offset).floor().clamp(max=size).long()
+        # A graph may be replayed with other shares. Only CUDA says whether it is recording one.
+        spares = table.device.type != "cpu" and (
+            table.device.type != "cuda" or torch.compiler.is_dynamo_compiling() or is_capturing()
+        )
+        if any(map(_keeps_its_place, innermost(self))):
+            spares = False
+            if is_capturing():
+                self._is_pinned = True
+        rows = picked = torch.arange(size, device=table.device)
+        parts, start = [], 0
+        for sampler, count, end in zip(self.samplers, counts, ends, strict=True):
+            asked = [n for n in (count, (size - count) * spares) if n]
+            parts += [draw_part(sampler, n, table) for n in asked]
+            unused, start = sum(asked) - (end - start), end
+            picked = picked + (rows >= end) * unused
+            if count and hasattr(sampler, "give_back"):
+                sampler.give_back(unused)
+        slots, weights, largest = _joined(parts)
+        return slots[picked], None if weights is None else weights[picked], largest
+
+    def _move_edges(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._edges: Any = torch.zeros(len(self._shares), dtype=torch.float64, device=device)
+        self._write_edges()
 
     def _having(self, name: str) -> list[Any]:
         return [sampler for sampler in self.samplers if hasattr(sampler, name)]
 
     def setup(self, table: TableView) -> None:
         """Sets up each sampler."""
+        self._move_edges(table.device)
         for sampler in self._having("setup"):
             sampler.setup(table)
 
@@ -97,12 +215,20 @@ class MixedSampler:
         for sampler, own in zip(self._having("state_dict"), state["samplers"], strict=True):
             sampler.load_state_dict(own)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_edges": None, "_is_pinned": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._edges, self._is_pinned = None, False
+        vars(self).update(state)
+        if self._having("on_change"):
+            vars(self)["on_change"] = functools.partial(_tell, self.samplers)
+
     def __copy__(self) -> Self:
         """With copies of the samplers, so that it can serve another buffer."""
         twin, copies = object.__new__(type(self)), {id(s): copy.copy(s) for s in self.samplers}
-        vars(twin).update(vars(self), samplers=tuple(copies[id(s)] for s in self.samplers))
-        if "on_change" in vars(self):
-            twin.on_change = functools.partial(_tell, twin.samplers)
+        samplers = tuple(copies[id(s)] for s in self.samplers)
+        twin.__setstate__(self.__getstate__() | {"samplers": samplers})
         return twin
 
     def __repr__(self) -> str:
@@ -110,24 +236,22 @@ class MixedSampler:
         return f"MixedSampler({list(self.samplers)}, shares={shares})"
 
 
+def _keeps_its_place(sampler: Any) -> bool:
+    """Whether draws that go unused would be missed. Masses are settings, and no place."""
+    has_state = hasattr(sampler, "state_dict") and not hasattr(sampler, "total_mass")
+    return has_state or not getattr(sampler, "replace", True)
+
+
+def _joined(parts: list[Part]) -> Part:
+    slots = torch.cat([slots for slots, _, _ in parts])
+    peaks = [largest for _, _, largest in parts if largest is not None]
+    if not peaks:
+        return slots, None, None
+    weights = [peaks[0].new_ones(len(own)) if w is None else w for own, w, _ in parts]
+    return slots, torch.cat(weights), functools.reduce(torch.maximum, peaks).clamp(min=1)
+
+
 def _tell(samplers: tuple[Any, ...], slots: Tensor, table: TableView) -> None:
     for sampler in samplers:
         if hasattr(sampler, "on_change"):
             sampler.on_change(slots, table)
-
-
-def _without_surplus(wanted: list[float], counts: list[int], size: int, table: TableView) -> Tensor:
-    """The positions of `size` rows: a sampler that gave too much of a row loses one that often.
-
-    Which parts lose one is decided on the device, as a count on the host would wait for it.
-    """
-    surplus = list(itertools.accumulate(n - each for n, each in zip(counts, wanted, strict=True)))
-    total, starts = sum(counts) - size, [0, *itertools.accumulate(counts)]
-    random = table.random(total + 1)
-    points = random[0] + torch.arange(total, device=table.device)
-    lost = random[1:] * counts[0]
-    for edge, start, count in zip(surplus, starts[1:], counts[1:], strict=False):
-        if count:
-            lost = torch.where(points >= edge, random[1:] * count + start, lost)
-    order = torch.arange(size, device=table.device)
-    return order + torch.searchsorted(lost.long() - points.long(), order, right=True)

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from rlblocks.blocks.protocols import PriorityAssigner
-from rlblocks.checks import optional, real_number, setting
+from rlblocks.checks import explains_settings, optional, real_number, setting
 from rlblocks.table.rows import Rows
 from rlblocks.view import TableView
 
 
+@explains_settings
 @attrs.frozen
 class AgePriority:
     """Newer is higher: the row's arrival number, exact up to 2**53.
@@ -27,6 +28,7 @@ class AgePriority:
         return torch.exp2(later.double() / -self.half_life)
 
 
+@explains_settings
 @attrs.frozen
 class RandomPriority:
     """A uniform key in [0, 1), drawn anew on a refresh. Dropping the lowest makes a reservoir."""
@@ -35,6 +37,7 @@ class RandomPriority:
         return rows.random()
 
 
+@explains_settings
 @attrs.frozen
 class RewardPriority:
     """The absolute value of `field`; for a vector, the sum of its absolute values."""
@@ -51,6 +54,7 @@ class RewardPriority:
         return magnitude if magnitude.ndim == 1 else magnitude.flatten(1).sum(1)
 
 
+@explains_settings
 @attrs.frozen
 class SurprisePriority:
     """A column for the learner to write, usually with the absolute TD error.

@@ -6,16 +6,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from rlblocks.checks import flag, one_of, real_number, setting, whole_number
+from rlblocks.checks import (
+    explains_settings,
+    flag,
+    one_of,
+    real_number,
+    setting,
+    state_tensor,
+    whole_number,
+)
 from rlblocks.view import TableView
 
 
-def _state(values: Any, dtype: torch.dtype, device: Any = "cpu") -> Tensor:
-    """A copy that can be written in any autograd mode."""
-    with torch.inference_mode(False):
-        return torch.as_tensor(values, dtype=dtype, device=device).clone()
-
-
+@explains_settings
 @attrs.frozen
 class UniformSampler:
     """Every row is equally likely, with replacement."""
@@ -26,6 +29,7 @@ class UniformSampler:
         return table.random_slots(batch_size), None
 
 
+@explains_settings
 @attrs.define(eq=False)
 class SamplerWithoutReplacement:
     """Each row once an epoch, in a new order each time. `Buffer.epoch` iterates over one.
@@ -36,12 +40,12 @@ class SamplerWithoutReplacement:
 
     # The epoch's number, the rows yielded in it, and its size.
     _progress: Tensor = attrs.field(
-        init=False, repr=False, factory=lambda: _state([0, 0, 0], torch.int64)
+        init=False, repr=False, factory=lambda: state_tensor([0, 0, 0], torch.int64)
     )
 
     def setup(self, table: TableView) -> None:
         """Moves its state to the table's device."""
-        self._progress = _state(self._progress, torch.int64, table.device)
+        self._progress = state_tensor(self._progress, torch.int64, table.device)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         if self._progress.device != table.device:
@@ -57,6 +61,10 @@ class SamplerWithoutReplacement:
         """How many drawable rows the current epoch has left, up to `count`. Waits for the
         device."""
         return int((table.shuffled_slots(count, self._progress, peek=True) >= 0).sum())
+
+    def give_back(self, count: Tensor) -> None:
+        """Yields the last row again, if `count` is 1 and not 0: a `MixedSampler` did not use it."""
+        self._progress[1].sub_(count)
 
     def clear(self) -> None:
         """Ends the current epoch."""
@@ -76,6 +84,7 @@ def _share_beta(sampler: "PrioritizedSampler", field: Any, beta: float) -> float
     return beta
 
 
+@explains_settings
 @attrs.define(eq=False)
 class PrioritizedSampler:
     """Draws a row with probability P proportional to `(priority + eps) ** alpha`.
@@ -87,8 +96,7 @@ class PrioritizedSampler:
         name: The priority column, which must then never be negative.
         beta: Weights are `(N * P) ** -beta`, divided by the largest.
         normalize: Where that largest is taken: in the `"batch"` or the whole `"buffer"`.
-        stratified: Takes one draw from each equal part of the total, in the order of the slots.
-            Otherwise draws are independent.
+        stratified: Takes one draw from each equal part of the total. Else they are independent.
     """
 
     skips_undrawable: ClassVar[bool] = True
@@ -106,16 +114,28 @@ class PrioritizedSampler:
 
     @_beta.default
     def _first_beta(self) -> Tensor:
-        return _state(self.beta, torch.float64)
+        return state_tensor(self.beta, torch.float64)
 
     def setup(self, table: TableView) -> None:
         """Builds the sum tree."""
-        self._beta = _state(self.beta, torch.float64, table.device)
+        self._beta = state_tensor(self.beta, torch.float64, table.device)
         self._weighted(table)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         weighted = table.weighted(self.name, self.alpha, self.eps, self.normalize)
         return weighted.draw_with_weights(batch_size, self._beta, self.stratified)
+
+    def draw_part(self, count: int, table: TableView) -> tuple[Tensor, Tensor, Tensor]:
+        """Slots, weights that average 1 over 256 further draws, and the largest weight to expect.
+
+        For a part of a batch that is too small to scale its own weights.
+        """
+        weighted = self._weighted(table)
+        slots = self(count, table)[0]
+        masses = weighted.masses(torch.cat([slots, weighted.draw(256, True)]))
+        weights = (masses.min() / masses) ** self._beta
+        mean = weights.mean()
+        return slots, (weights[:count] / mean).float(), (1 / mean).float()
 
     def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:
         """float64 `[]` each: the sum of the drawable rows' `(priority + eps) ** alpha`, and the
@@ -140,6 +160,7 @@ class PrioritizedSampler:
         self.alpha, self.beta, self.eps = state["alpha"], state["beta"], state["eps"]
 
 
+@explains_settings
 @attrs.frozen
 class DualSampler:
     """Draws `share` of a batch from the newest `short_term` rows, and the rest from the others.
@@ -162,9 +183,11 @@ class DualSampler:
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         newer, older = table.split_by_age(self.short_term)
-        return newer.mixed_into(older.draw(batch_size), self.share), None
+        slots = newer.mixed_into(older.draw(batch_size), self.share)
+        return slots[table.random(batch_size).argsort()], None
 
 
+@explains_settings
 @attrs.frozen
 class TaskSampler:
     """Every task that is held gets an equal part of a batch, drawn uniformly, with weights of 1."""
@@ -180,4 +203,5 @@ class TaskSampler:
         tasks = table.groups(self.field, self.max_tasks)
         parts = (torch.arange(batch_size, device=table.device) + table.random(1)) / batch_size
         numbers = (parts.clamp(max=1 - 2**-50) * (tasks.counts > 0).sum()).long()
-        return tasks.draw(tasks.values[numbers]), None
+        shuffled = numbers[table.random(batch_size).argsort()]  # so that any part of it is fair
+        return tasks.draw(tasks.values[shuffled]), None

@@ -21,6 +21,7 @@ from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, ma
 from rlblocks.checkpoint.fields import read_fields, room_for
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
 from rlblocks.checkpoint.version_1 import upgraded, upgraded_blocks
+from rlblocks.checkpoint.version_2 import with_current_presets
 from rlblocks.composition import Composition
 from rlblocks.engine.engine import Engine
 from rlblocks.indexes.groups import Membership
@@ -98,8 +99,12 @@ class Saved:
                 f"the checkpoint has a newer format (version {state['version']}) than this "
                 f"rlblocks reads (version {FORMAT_VERSION}); upgrade rlblocks"
             )
+        ours = signature(composition, engine)
+        if state["version"] <= 2:
+            newest = getattr(composition.eviction, "keep_newest", 0)
+            state = with_current_presets(state, ours, newest)
         blocks = upgraded_blocks(state) if state["version"] == 1 else state["blocks"]
-        require_same_blocks(blocks, signature(composition, engine))
+        require_same_blocks(blocks, ours)
         if state["version"] == 1:
             state = upgraded(state, getattr(engine.joiner, "depth", 1))
         store, capacity = engine.store, _number("its capacity", state["capacity"], 1)

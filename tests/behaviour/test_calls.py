@@ -80,12 +80,12 @@ def always(slot, weight=None):
 @pytest.mark.parametrize(
     ("size", "shares"), [(8, [1, 2, 1]), (5, [0.3, 0.45, 0.25]), (1, [2, 0, 1])]
 )
-def test_mixed_samplers_get_their_shares_and_keep_their_weights(kit, size, shares):
+def test_mixed_samplers_get_their_shares_whatever_scale_their_weights_have(kit, size, shares):
     sampler = rl.MixedSampler([always(0), always(1, 0.5), always(2, 0.25)], shares)
     buffer = kit.buffer(9, sampler=sampler)
     buffer.extend(walk(3))
     batches = buffer.sample(size, batches=60)
-    assert batches.weights.equal(0.5**batches.k) and batches.k.diff().ge(0).all()
+    assert batches.weights.eq(1).all() and batches.k.diff().ge(0).all()
     counts = torch.nn.functional.one_hot(batches.k, 3).sum(1).numpy()
     wanted = np.array(shares) / sum(shares) * size
     assert (abs(counts - wanted) < 1).all()

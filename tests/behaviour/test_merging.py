@@ -8,7 +8,6 @@ import torch
 
 from rlblocks import (
     Buffer,
-    CountSampler,
     HashPriority,
     MergeAlike,
     MergedPriority,
@@ -62,14 +61,91 @@ def test_masked_rows_do_not_count(kit):
     assert (buffer.held("obs"), buffer.held("count")) == ([1, 2], [2, 1])
 
 
-def test_a_transition_merges_whatever_else_its_row_holds():
-    buffer = presets.lifelong(20, time_fields=TimeFields(obs="state"))
-    row = {"state": np.ones(3), "action": 1, "reward": 0.0, "next_obs": 2, "terminated": False}
-    for task, change in enumerate([{}, {}, *({name: value * 0} for name, value in row.items())]):
-        buffer.add({**row, **change, "task": task, "q": np.full(2, task)})
-    held = buffer.contents()
-    assert (held.task.tolist(), held["count"].tolist()) == ([2, 3, 5, 6], [1, 1, 1, 4])
-    assert held.q[-1].tolist() == [6, 6]
+def merging(kit, capacity, newest):
+    """A row's rank is its own field, so it is the same however the calls are split."""
+    priorities = {"hash": HashPriority("obs"), "rank": lambda rows, table: rows["luck"]}
+    return kit.buffer(capacity, priorities=priorities, eviction=MergeAlike("hash", "rank", newest))
+
+
+def test_a_call_keeps_its_newest_row_when_the_lowest_is_seen_again(kit):
+    buffer = merging(kit, 3, 2)
+    for obs in [1, 2, 3], [1, 8]:
+        buffer.extend({"obs": np.array(obs), "luck": np.array(obs)})
+    assert buffer.held("obs") == [3, 1, 8]
+
+
+@pytest.mark.parametrize("newest", [0, 1, 2, 5])
+@pytest.mark.parametrize("size", [2, 3, 7, 40])
+def test_a_call_leaves_what_single_adds_would(kit, newest, size):
+    random, buffer, model = np.random.default_rng(size), merging(kit, 6, newest), {}
+    lucks = random.permutation(14) // 2  # with ties
+    for start in range(0, 20 * size, size):
+        obs = random.integers(14, size=size)
+        for time, each in enumerate(obs.tolist(), start):
+            model.pop(each, None)
+            model[each] = time
+            if len(model) > 6:
+                del model[min((k for k in model if model[k] <= time - newest), key=lucks.item)]
+        times = np.arange(start, start + size)
+        ids = buffer.extend({"obs": obs, "luck": lucks[obs], "time": times})
+        held = dict(zip(buffer.held("obs"), buffer.held("time"), strict=True))
+        assert times[ids >= 0].tolist() == [time for time in held.values() if time >= start]
+        if kit.on_cpu or not newest:
+            assert held == model
+        else:  # where the rows compete at once, only the choice among older rows may differ
+            assert len(held) == len(model)
+            assert {k for k in model if model[k] >= start + size - newest} <= held.keys()
+            model = held
+        if start % 7 == 6:
+            buffer.remove(buffer.contents().ids[:2])
+            model = dict(list(model.items())[2:])
+
+
+STEP = {"obs": np.ones(3), "action": 1, "reward": 0.0, "next_obs": 2, "terminated": False}
+
+
+@pytest.mark.parametrize("name", ["goal", "cost", "task", "truncated", "next_state"])
+def test_rows_that_differ_in_any_field_stay_apart(kit, name):
+    buffer = kit.preset("lifelong", 20, ignore=["anchor"])
+    for value in [0, 1, 2, 3, 4, 0]:
+        buffer.add(STEP | {name: value})
+    assert (buffer.held(name), buffer.held("count")) == ([1, 2, 3, 4, 0], [1, 1, 1, 1, 2])
+
+
+@pytest.mark.parametrize("options", [{"ignore": ["task", "q", "absent"]}, {"key": TimeFields()}])
+def test_labels_can_be_left_out(kit, options):
+    buffer = kit.preset("lifelong", 20, **options)
+    for task, change in enumerate([{}, {}, *({name: value * 0} for name, value in STEP.items())]):
+        row = STEP | change | {"task": task, "q": np.full(2, task)}
+        buffer.add(row | {"terminated": False})
+    assert (buffer.held("task"), buffer.held("count")) == ([2, 3, 5, 6], [1, 1, 1, 4])
+    assert buffer.held("q")[-1] == [6, 6]
+
+
+def test_ignoring_everything_or_beside_a_key_is_refused():
+    with pytest.raises(ValueError, match="leaves no field"):
+        presets.lifelong(4, ignore=["obs"]).add({"obs": 1})
+    with pytest.raises(ValueError, match="not both"):
+        presets.lifelong(4, key="obs", ignore=["task"])
+    with pytest.raises(TypeError, match="ignore must be a list"):
+        presets.lifelong(4, ignore="task")
+
+
+@pytest.mark.xfail(reason="rows may still carry a derived column", raises=pytest.fail.Exception)
+@pytest.mark.parametrize("name", ["count", "hash", "random_key", "recent_steps"])
+def test_a_field_named_like_a_column_is_refused(kit, name):
+    buffer = kit.preset("lifelong", 9)
+    with pytest.raises(ValueError, match=f"{name!r}.*rename"):
+        buffer.add(STEP | {name: 7})
+    assert not len(buffer)
+
+
+def test_contents_carry_their_counts_to_another_buffer(kit):
+    first, second = kit.preset("lifelong", 9), kit.preset("lifelong", 9)
+    first.extend({"obs": np.array([1, 2, 1, 1])})
+    second.extend(first.contents())
+    second.add({"obs": 2})
+    assert (second.held("obs"), second.held("count")) == ([1, 2], [3, 2])
 
 
 def test_a_key_function_says_which_rows_are_alike(kit):
@@ -124,27 +200,11 @@ def test_a_bad_key_is_named(key, error, message):
         presets.lifelong(4, key=key, fields={"text": object}).add({"obs": 1, "text": "a"})
 
 
-@pytest.mark.parametrize(("alpha", "share"), [(0.5, 0.3), (1, 0), (0, 1)])
-def test_replay_is_split_between_the_newest_and_the_counts(kit, alpha, share):
-    buffer = kit.preset("lifelong", 9, 2, short_term_share=share, alpha=alpha)
-    buffer.extend({"obs": np.repeat([0, 1, 2, 3], [16, 4, 1, 1])})
-    masses = np.array([16, 4, 1, 1]) ** alpha
-    expected = (1 - share) * masses / masses.sum() + share * np.array([0, 0, 0.5, 0.5])
-    drawn = np.concatenate([buffer.sample(size).obs for size in [5] * 20 + [20_000]])
-    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / len(drawn), expected, atol=0.012)
-
-
-def test_without_recent_rows_all_come_by_count(kit):
-    sampler = CountSampler("count", 1, short_term=1, share=1)
-    buffer = kit.buffer(4, priorities={"count": lambda rows, table: rows["obs"]}, sampler=sampler)
-    buffer.remove(buffer.extend({"obs": np.array([0, 5, 7])})[2:])
-    assert buffer.sample(6).obs.tolist() == [5] * 6
-
-
-def test_what_was_seen_often_stays_longer():
-    buffer = presets.lifelong(300, 10, seed=0)
-    buffer.extend({"obs": np.concatenate([np.arange(100).repeat(20), np.arange(100, 200)])})
-    buffer.extend({"obs": np.arange(200, 5000)})
-    held = buffer.contents().obs
-    # About 4% of the keys are high enough, and the frequent rows have had twenty tries.
-    assert 45 < (held < 100).sum() < 75 and ((held >= 100) & (held < 200)).sum() < 12
+def test_objects_tell_rows_apart_too():
+    buffer = presets.lifelong(9, fields={"note": object}, copy_objects=False, ignore=["anchor"])
+    buffer.extend({"obs": [1, 1, 1, 1], "note": ["left", {"a": [1]}, "right", "left"]})
+    buffer.add({"obs": 1, "note": {"a": [1]}})
+    held = buffer.contents()
+    assert (list(held.note), held["count"].tolist()) == (["right", "left", {"a": [1]}], [1, 2, 2])
+    with pytest.raises(TypeError, match=r"ignore=\['note'\]"):
+        buffer.add({"obs": 1, "note": lambda: 0})

@@ -76,6 +76,8 @@ def rows_of(view):
 def assert_whole(got, released, path):
     if "lifelong" in path:  # a hash may be computed anew
         del got["contents"]["hash"], released["contents"]["hash"]
+        for added in "merged_steps", "recent_steps":
+            got["contents"].pop(added, None)
     if differs(path, OTHER_DRAWS):
         assert_as_released(got["contents"], released["contents"])
         assert got["ages"] == released["ages"]

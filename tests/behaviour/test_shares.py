@@ -1,0 +1,119 @@
+"""A share of a batch is that share of the loss, and any part of a batch is a fair sample."""
+
+import numpy as np
+import pytest
+import torch
+
+import rlblocks as rl
+from tests.behaviour.kit import no_host_reads
+
+EITHER = {"k": np.arange(100) % 2, "surprise": 1.0 + 8 * (np.arange(100) % 2)}
+
+
+def own_sampler(batch_size, table):
+    """Scales its weights by the batch's largest, and sorts its slots."""
+    mass = table.weighted("surprise")
+    slots = mass.draw(batch_size).sort().values
+    weights = 1 / mass.probabilities(slots)
+    return slots, weights / weights.max()
+
+
+SKEWED = {
+    "built in": lambda: rl.PrioritizedSampler("surprise", 1, 1, 0),
+    "own": lambda: own_sampler,
+    "nested": lambda: rl.MixedSampler([rl.PrioritizedSampler("surprise", 1, 1, 0), own_sampler]),
+}
+
+
+def holding(kit, sampler, rows=EITHER):
+    buffer = kit.buffer(100, priorities={"surprise": rl.SurprisePriority()}, sampler=sampler)
+    buffer.extend(rows)
+    return buffer
+
+
+def assert_corrected(weights, k, others):
+    """One draw in ten is of the rarer half, and both halves weigh as much as uniform draws."""
+    assert (k == 0).float().mean() == pytest.approx(0.1, abs=0.09)
+    for kind, chance in enumerate([0.1, 0.9]):
+        assert weights[k == kind].mean() / others.mean() == pytest.approx(0.5 / chance, rel=0.2)
+    assert max(weights.max(), others.max()) <= 1
+
+
+@pytest.mark.parametrize("sampler", SKEWED)
+@pytest.mark.parametrize("rows", [1, 3, 64])
+def test_a_mixed_sampler_corrects_a_part_of_any_size(kit, sampler, rows):
+    buffer = holding(kit, rl.MixedSampler([SKEWED[sampler](), rl.UniformSampler()]))
+    batch = buffer.sample(2 * rows, batches=max(4, 60 // rows))
+    assert_corrected(batch.weights[:, :rows], batch.k[:, :rows], batch.weights[:, rows:])
+
+
+class Hidden:
+    """A user's buffer, whose sampler a mix cannot reach."""
+
+    def __init__(self, buffer):
+        self.sample, self.update_items = lambda n: buffer.sample(n), buffer.update_items
+        self.columns = buffer.columns
+
+
+@pytest.mark.parametrize(
+    ("sampler", "wrap"),
+    [
+        *((name, lambda buffer: buffer) for name in SKEWED),
+        ("built in", Hidden),
+        ("built in", lambda buffer: rl.Mix([buffer, buffer], seed=0)),
+        ("built in", lambda buffer: rl.Mix([buffer], seed=0)),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_mix_corrects_a_part_of_any_size(kit, sampler, wrap, rows):
+    skewed, even = holding(kit, SKEWED[sampler]()), holding(kit, rl.UniformSampler())
+    mix = rl.Mix([wrap(skewed.buffer), even.buffer], seed=0)
+    with no_host_reads(kit.device):
+        batch = mix.sample(2 * rows, batches=60 // rows)
+    batch = batch.to("cpu")
+    assert_corrected(batch.weights[:, :rows], batch.k[:, :rows], batch.weights[:, rows:])
+
+
+def test_a_prioritized_half_is_half_of_the_loss(kit):
+    sampler = rl.MixedSampler([rl.UniformSampler(), rl.PrioritizedSampler("surprise", 1, 1)])
+    buffer = holding(kit, sampler, {"k": np.arange(100), "surprise": np.arange(1.0, 101)})
+    halves = buffer.sample(64, batches=5).weights.view(5, 2, 32).sum(2)
+    torch.testing.assert_close(halves[:, 0], halves[:, 1])
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("removed", [0, 7])
+def test_a_mixed_sampler_loses_no_row_of_an_epoch(kit, first, removed):
+    def marker(batch_size, table):
+        zeros = torch.zeros(batch_size, device=table.device)
+        return zeros.long(), zeros
+
+    samplers = [rl.SamplerWithoutReplacement(), marker]
+    buffer = kit.buffer(30, sampler=rl.MixedSampler(samplers if first else samplers[::-1]))
+    ids = buffer.extend({"k": np.arange(30)})
+    if removed:
+        buffer.remove(ids[-removed:])
+    batch, held = buffer.sample(5, batches=30), 30 - removed
+    for epoch in batch.k[batch.weights > 0].split(held)[:2]:
+        assert sorted(epoch.tolist()) == list(range(held))
+
+
+def test_a_small_part_of_a_mix_loses_no_row_of_an_epoch(kit):
+    rows = {"k": np.arange(20)}
+    parts = [holding(kit, rl.SamplerWithoutReplacement(), rows).buffer for _ in range(2)]
+    batch = rl.Mix(parts, seed=0).sample(4, batches=10).to("cpu")
+    assert sorted(batch.k[:, :2].flatten().tolist()) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [("dual_memory", {}), ("lifelong", {}), ("task_balanced", {"by": "task"})],
+)
+def test_any_part_of_a_batch_is_a_fair_sample(kit, preset, options):
+    buffer = kit.preset(preset, 100, **options)
+    buffer.extend({"k": np.arange(100), "task": np.arange(100) // 25})
+    k = buffer.sample(4000).k.double()
+    for parts in k.view(4, -1), k.view(-1, 4).T:
+        assert (parts.mean(1) - k.mean()).abs().max() < 4
+    places = buffer.sample(4, batches=60).k.double().mean(0)
+    assert (places - k.mean()).abs().max() < 13
