@@ -14,6 +14,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from rlblocks.blocks.evictions import FIFO
+from rlblocks.blocks.readers import FrameStack
 from rlblocks.checks import optional, whole_number
 from rlblocks.writers.channel import Address
 from rlblocks.writers.sender import Sender
@@ -47,6 +49,11 @@ class Writer:
         self._stream = optional(whole_number)("stream", stream, 0)
         self._first = self._stream or 0
         self._declared_fields = dict(getattr(buffer, "declared_fields", {}))
+        # Users' blocks stay behind, as they may be large or refuse to be pickled.
+        self._capacity = getattr(buffer, "capacity", None)
+        self._eviction = FIFO() if isinstance(getattr(buffer, "eviction", None), FIFO) else None
+        readers = getattr(buffer, "readers", None)
+        self._readers = readers and tuple(each for each in readers if type(each) is FrameStack)
         self._address = serve(buffer, merges).address
 
     @property
@@ -58,6 +65,21 @@ class Writer:
     def declared_fields(self) -> dict[str, Any]:
         """The buffer's `fields=`, which tells a collector what is stored as a whole object."""
         return dict(self._declared_fields)
+
+    @property
+    def capacity(self) -> int | None:
+        """The buffer's capacity, if it has one."""
+        return self._capacity
+
+    @property
+    def eviction(self) -> FIFO | None:
+        """The buffer's policy if that is `FIFO`, which tells a loader what would overflow."""
+        return self._eviction
+
+    @property
+    def readers(self) -> tuple[FrameStack, ...] | None:
+        """The `FrameStack` among the buffer's readers, for a recorder; `None` if it shows none."""
+        return self._readers
 
     def add(self, row: Mapping[str, Any], stream: int = 0) -> None:
         """Queues one row: a mapping, nested or not, of tensors, arrays or numbers."""

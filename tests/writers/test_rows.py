@@ -235,6 +235,19 @@ def test_a_recorder_writes_a_vector_environment_from_the_writers_stream_on():
     assert_same(buffer, expected)
 
 
+def test_adapters_see_through_a_writer_what_they_would_refuse():
+    gym = pytest.importorskip("gymnasium")
+    from rlblocks.adapters.gymnasium import Recorder
+    from rlblocks.adapters.offline import fill_from_dataset
+
+    small, stacking = presets.fifo(8), presets.fifo(8, frame_stack=2)
+    writers = pickle.loads(pickle.dumps([small.writer(), stacking.writer()]))
+    with pytest.raises(ValueError, match="allow_overflow"):
+        fill_from_dataset(writers[0], stacked([step(x) | {"action": 0} for x in range(9)]))
+    with pytest.raises(ValueError, match="newest_frame"):
+        Recorder(gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 2), writers[1])
+
+
 # Refusals
 
 
