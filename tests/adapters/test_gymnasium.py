@@ -530,8 +530,9 @@ def test_the_newest_frame_of_stacked_text(mode):
 def test_stacks_of_stacks_are_refused_unless_asked_for(backend):
     inner = VECTORS[backend]([lambda: stacking(0)] * 2) if backend else stacking(0)
     buffer = presets.fifo(50, frame_stack=2)
-    with pytest.raises(ValueError, match="stacks of stacks; pass newest_frame=True"):
-        Recorder(inner, buffer)
+    for target in buffer, buffer.writer():
+        with pytest.raises(ValueError, match="stacks of stacks; pass newest_frame=True"):
+            Recorder(inner, target)
     with Recorder(inner, buffer, newest_frame=False) as env:
         play(env, 2, backend)
     assert buffer.sample(1).obs.shape == (1, 2, 3, 3)

@@ -339,6 +339,17 @@ def test_a_fifo_holds_every_step_or_refuses(make):
             assert fill_from_dataset(make(capacity), FLAGS["d4rl"]) == 10
 
 
+def test_a_writer_is_refused_what_its_fifo_cannot_hold():
+    with (buffer := presets.fifo(9)).writer() as writer:
+        with pytest.raises(ValueError, match="allow_overflow=True"):
+            fill_from_dataset(writer, FLAGS["d4rl"])
+        assert len(buffer) == 0
+    fill_from_dataset(
+        (buffer := presets.fifo(13, frame_stack=2)).writer(), episode := exorl(episodes()[0])
+    )
+    assert len(buffer) == len(episode["action"]) - 1
+
+
 def test_a_reservoir_chooses_among_more_steps_than_it_holds():
     assert fill_from_dataset(buffer := presets.reservoir(4), FLAGS["d4rl"]) == 10
     assert len(buffer) == 4

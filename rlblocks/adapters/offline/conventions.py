@@ -94,7 +94,7 @@ class Conventions:
     def _read(
         self, arrays: Arrays, steps: Steps, usual: str | None, marks_limits: bool = True
     ) -> Steps:
-        steps, dummy_first = steps.cut_at_gaps(marks_limits), self.dummy_first
+        steps, dummy_first = self.ends.cut_at_gaps(steps, marks_limits), self.dummy_first
         if _is_exorl(arrays):
             terminated = ~arrays.flags("discount")
             truncated = steps.truncated & ~terminated
@@ -147,7 +147,7 @@ class Conventions:
         if arrays.has_masks():
             truncated = steps.truncated & ~terminal
             steps = attrs.evolve(steps, terminated=terminal, truncated=truncated, unexplained=None)
-        return self.ends.settled(steps.cut_at_gaps(True), "truncated")
+        return self.ends.settled(self.ends.cut_at_gaps(steps, True), "truncated")
 
 
 def _is_rlds(arrays: Arrays) -> bool:

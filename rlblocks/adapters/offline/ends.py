@@ -12,10 +12,11 @@ from rlblocks.adapters.offline.steps import Steps
 
 @attrs.frozen
 class Ends:
-    """The arguments `dones` and `time_limit` of `fill_from_dataset`."""
+    """The arguments `dones` and `time_limit` of `fill_from_dataset`, and the buffer's rule."""
 
     dones: str | None = attrs.field()
     time_limit: float | None = attrs.field()
+    continuous: bool  # Whether a `next_obs` is the following `obs` within an episode.
 
     @dones.validator
     def _check_dones(self, _: Any, value: Any) -> None:
@@ -31,14 +32,19 @@ class Ends:
                 f"got {value!r:.60}"
             )
 
+    def cut_at_gaps(self, steps: Steps, marks_limits: bool) -> Steps:
+        cut = steps.cut_at_gaps(marks_limits)  # In any case, as damage shows when they are read.
+        return cut if self.continuous else steps
+
     def with_time_limits(self, steps: Steps, extra_rows: int) -> Steps:
         """For data that marks none. An episode has `extra_rows` more rows than steps."""
         ended = steps.terminated | steps.truncated
-        if self.time_limit is None and steps.next_obs is None and not ended[:-1].all():
+        shown = steps.next_obs is not None and self.continuous
+        if self.time_limit is None and not shown and not ended[:-1].all():
             raise ValueError(
-                "the dataset has neither 'timeouts' nor 'next_observations', so it does not show "
-                "where an episode hit a time limit; pass time_limit= with the most steps of an "
-                "episode, or time_limit=math.inf if there was none"
+                "the dataset has neither 'timeouts' nor 'next_observations' that are the following "
+                "steps', so it does not show where an episode hit a time limit; pass time_limit= "
+                "with the most steps of an episode, or time_limit=math.inf if there was none"
             )
         at_limit = _counts(steps) % ((self.time_limit or math.inf) + extra_rows) == 0
         return attrs.evolve(steps, truncated=steps.truncated | (at_limit & ~steps.terminated))

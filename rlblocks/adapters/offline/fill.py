@@ -85,7 +85,7 @@ def fill_from_dataset(
     if not isinstance(dummy_first, bool | None):
         raise TypeError(f"dummy_first must be a bool, got {dummy_first!r:.60}")
     declared = declared_fields(buffer)
-    conventions = Conventions(Ends(dones, time_limit), dummy_first)
+    conventions = Conventions(Ends(dones, time_limit, _is_continuous(buffer)), dummy_first)
     layouts, survey = Layouts(declared, conventions), _Survey(allow_nonfinite)
     with opened(dataset) as source:
         source = list(source) if isinstance(source, Iterator) else source
@@ -102,7 +102,7 @@ def fill_from_dataset(
         fields = {key: _for_each_row(fields[key], key, survey.rows, declared) for key in fields}
         require_rows(fields, survey.rows, f"the dataset has {survey.rows} steps")
         if stream is None:
-            stream = claims.take_free(buffer, layouts)[0]
+            stream = claims.take_free(buffer, layouts)[0] or None  # Shards then spread episodes.
         else:
             claims.take(buffer, layouts, [whole_number("stream", stream, 0)])
         try:
@@ -172,7 +172,8 @@ class _Survey:
             self.gaps = (
                 f"{steps.where}{': ' * bool(steps.where)}at {len(gaps):,} of {len(steps):,} "
                 f"steps, first at row {gaps[0]}, the next observation is not the following "
-                "step's, though no flag ends the episode; it was cut there"
+                "step's, though no flag ends the episode; it was cut there. If the two differ on "
+                "purpose, give the buffer time_fields=TimeFields(continuous=False)"
             )
 
     def widened(self, tree: Any, name: str) -> Any:
@@ -196,6 +197,10 @@ def _require_finite(reward: np.ndarray | None, kept: np.ndarray) -> None:
         )
 
 
+def _is_continuous(buffer: Any) -> bool:
+    return getattr(getattr(buffer, "time_fields", None), "continuous", True)
+
+
 def _require_room(buffer: Any, survey: _Survey) -> None:
     """Other policies are there to choose among more rows than they hold."""
     if not isinstance(getattr(buffer, "eviction", None), FIFO):
@@ -212,10 +217,12 @@ def _require_room(buffer: Any, survey: _Survey) -> None:
 
 def _stores_first_frames(buffer: Any) -> bool:
     """Whether each episode takes one more slot, as with frame stacks that are joined on read."""
-    if not any(getattr(reader, "stacks_frames", False) for reader in buffer.readers):
+    stacks = any(getattr(reader, "stacks_frames", False) for reader in buffer.readers or ())
+    crosses = getattr(getattr(buffer, "sampler", None), "ends", None) == "cross"
+    if not stacks or crosses or not _is_continuous(buffer):
         return False
     try:
-        next(iter(buffer.episodes()), None)
+        next(iter(getattr(buffer, "episodes", tuple)()), None)  # A writer does not say.
     except ValueError:  # joined on write
         return False
     return True
@@ -234,7 +241,7 @@ def _for_each_row(value: Any, name: str, count: int, declared: Mapping[str, Any]
 
 
 def _write(
-    buffer: Any, parts: Iterable[Steps], survey: _Survey, stream: int, fields: dict[str, Any]
+    buffer: Any, parts: Iterable[Steps], survey: _Survey, stream: int | None, fields: dict[str, Any]
 ) -> int:
     declared, written, passed = declared_fields(buffer), 0, 0
     try:
@@ -254,14 +261,14 @@ def _write(
                     rows = {name: as_field(rows[name], declared.get(name), True) for name in rows}
                 with located(place, ValueError):
                     if not written:
-                        buffer.end_episode(stream)
+                        buffer.end_episode(stream or 0)
                     if kept.any():
                         buffer.extend(rows, stream)
                 written += int(kept.sum())
             passed += len(steps)
     except BaseException as error:
         if written:
-            buffer.end_episode(stream)
+            buffer.end_episode(stream or 0)
             if type(error) is ValueError:
                 raise ValueError(f"{error} (the {written:,} steps before were written)") from error
         raise
