@@ -76,6 +76,7 @@ class WarmUp:
             2 * len(streams) + 1,  # With frames stored once, an episode takes one more slot.
             readers=copy.deepcopy(self.buffer.readers),
             fields=getattr(self.buffer, "declared_fields", None),
+            time_fields=getattr(self.buffer, "time_fields", None),
             transform=getattr(self.buffer, "transform", None),
             device=self.buffer.device,
             seed=len(streams),
