@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from rlblocks import buffer
-from rlblocks.blocks import counting, merging, readers, slices
+from rlblocks.blocks import counting, merging, readers, samplers, slices
 from rlblocks.checkpoint.pickling import tensor_from
 from rlblocks.composition import Composition
 
@@ -42,6 +42,8 @@ for _kind in (
     slices.SliceSampler,
     merging.HashPriority,
     counting.CountSampler,
+    samplers.UniformSampler,
+    samplers.PrioritizedSampler,
 ):
     _gains_settings(_kind)
 vars(slices)["Slicing"] = Slicing

@@ -59,6 +59,7 @@ def prioritized(
     *,
     normalize: str = "batch",
     stratified: bool = True,
+    replace: bool = True,
     **options: Any,
 ) -> Buffer:
     """Keeps the newest rows, and replays them by the column `"surprise"` (Schaul et al., 2016).
@@ -70,7 +71,9 @@ def prioritized(
         options,
         priorities={"surprise": SurprisePriority()},
         eviction=FIFO(),
-        sampler=PrioritizedSampler("surprise", alpha, beta, eps, normalize, stratified),
+        sampler=PrioritizedSampler(
+            "surprise", alpha, beta, eps, normalize, stratified, replace=replace
+        ),
     )
 
 

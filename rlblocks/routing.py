@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
-from rlblocks.storage.indexing import concatenate, pick
+from rlblocks.storage.indexing import concatenate, pick, take
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
 from rlblocks.table.seeds import digest, usable_seed
@@ -108,7 +108,7 @@ def select(
             got = length(leaf)[0] if length(leaf) else "a single value"
             raise ValueError(f"{label(key)} must have {count} rows, got {got}")
         if isinstance(leaf, Tensor):
-            return leaf[torch.from_numpy(rows).to(leaf.device, non_blocking=True)]
+            return take(leaf.detach(), as_integers("rows", rows, leaf.device))
         return leaf[rows] if isinstance(leaf, np.ndarray) else [leaf[row] for row in rows]
 
     return map_leaves(rows_of, name, tree)

@@ -1,14 +1,18 @@
 """Which rows are replayed?"""
 
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlblocks.checks import (
     explains_settings,
     flag,
+    on_host,
     one_of,
     real_number,
     setting,
@@ -21,12 +25,72 @@ from rlblocks.view import TableView
 @explains_settings
 @attrs.frozen
 class UniformSampler:
-    """Every row is equally likely, with replacement."""
+    """Every row is equally likely.
+
+    Args:
+        replace: Whether a batch may hold a row twice. Without, a batch of more rows than can be
+            drawn raises `ValueError`, and off the CPU each batch takes a pass over the slots.
+    """
 
     skips_undrawable: ClassVar[bool] = True
 
+    replace: bool = setting(flag, default=True, kw_only=True)
+
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        return table.random_slots(batch_size), None
+        if self.replace:
+            return table.random_slots(batch_size), None
+        found, _ = _first_distinct(batch_size, table.random_slots, table)
+        if len(found) < batch_size:
+            found, _ = _race(batch_size, found, table.drawable.double(), table)
+        return found, None
+
+
+def _first_distinct(
+    count: int, draw: Callable[[int], Tensor], table: TableView, spare: int = 0
+) -> tuple[Tensor, int]:
+    """The first `count + spare` different slots of independent draws, and how many draws that took.
+
+    It gives up where a few rows take nearly all draws, and off the CPU, where it cannot look.
+    """
+    drawable = table.drawable_count
+    _require_rows(count, int(drawable) if on_host(drawable) else table.capacity)
+    if not on_host(drawable):
+        return drawable.new_zeros(0), 0
+    count, drawn = count + spare, np.zeros(0, np.int64)
+    while True:
+        drawn = np.concatenate([drawn, draw(max(len(drawn), count + count // 8 + 4)).numpy()])
+        firsts = np.sort(np.unique(drawn, return_index=True)[1])[:count]
+        if len(firsts) == count:
+            return torch.from_numpy(drawn[firsts]), int(firsts[-1]) + 1
+        if len(drawn) > min(256 * count, table.capacity):
+            return torch.from_numpy(drawn[firsts]), len(drawn)
+
+
+def _race(
+    count: int, found: Tensor, rates: Tensor, table: TableView, spare: int = 0
+) -> tuple[Tensor, Tensor]:
+    """`found`, filled up with the slots whose exponential clocks of these `rates` ring first.
+
+    Also gives when the last one rang. A slot is -1, and that time infinite, if too few ever do.
+    """
+    # Logarithms, as a rate may be too small to divide by.
+    times = (-(-table.random(table.capacity)).log1p()).log() - rates.log()
+    times = times.masked_fill(rates == 0, math.inf)
+    times = times.index_fill(0, found, math.inf) if len(found) else times
+    times = torch.nn.functional.pad(times, (0, spare), value=math.inf)
+    times, slots = times.topk(count + spare - len(found), largest=False)
+    slots = torch.cat([found, slots.masked_fill(times == math.inf, -1)])
+    if on_host(slots):
+        _require_rows(count, int((slots >= 0).sum()))
+    return slots, times[-1].exp()
+
+
+def _require_rows(count: int, most: int) -> None:
+    if count > most:
+        raise ValueError(
+            f"cannot sample {count} rows with replace=False, as at most {most} can be drawn: add "
+            "rows, or ask for fewer"
+        )
 
 
 @explains_settings
@@ -79,6 +143,11 @@ class SamplerWithoutReplacement:
         self._progress.copy_(state["progress"])
 
 
+def _chances(probabilities: Tensor, time: Tensor) -> Tensor:
+    """Of being drawn by then; 1 for a slot of -1, so that the others keep their weights."""
+    return (-(-probabilities * time).expm1()).masked_fill(probabilities == 0, 1)
+
+
 def _share_beta(sampler: "PrioritizedSampler", field: Any, beta: float) -> float:
     sampler._beta.fill_(beta)
     return beta
@@ -96,7 +165,10 @@ class PrioritizedSampler:
         name: The priority column, which must then never be negative.
         beta: Weights are `(N * P) ** -beta`, divided by the largest.
         normalize: Where that largest is taken: in the `"batch"` or the whole `"buffer"`.
-        stratified: Takes one draw from each equal part of the total. Else they are independent.
+        stratified: Takes one draw from each equal part of the total. Else they are independent, as
+            they always are with `replace=False`.
+        replace: As for `UniformSampler`. Without, each next row is drawn from the rest, and a row's
+            chance of being in the batch takes the place of P in its weight.
     """
 
     skips_undrawable: ClassVar[bool] = True
@@ -109,6 +181,7 @@ class PrioritizedSampler:
         one_of, "batch", "buffer", default="batch", on_setattr=attrs.setters.frozen
     )
     stratified: bool = setting(flag, default=True)
+    replace: bool = setting(flag, default=True, kw_only=True)
     # A tensor, so that a new beta reaches a compiled or captured step.
     _beta: Tensor = attrs.field(init=False, repr=False)
 
@@ -123,18 +196,50 @@ class PrioritizedSampler:
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
         weighted = table.weighted(self.name, self.alpha, self.eps, self.normalize)
-        return weighted.draw_with_weights(batch_size, self._beta, self.stratified)
+        if self.replace:
+            return weighted.draw_with_weights(batch_size, self._beta, self.stratified)
+        slots, time = self._distinct(batch_size, table)
+        chances = _chances(weighted.probabilities(slots), time)
+        least = chances.min()
+        if self.normalize == "buffer":
+            least = least.fmin(_chances(weighted.least / weighted.total, time))
+        return slots, ((least / chances) ** self._beta).float()
+
+    def _distinct(self, count: int, table: TableView) -> tuple[Tensor, Tensor]:
+        """Different slots in random order, and the time at which one more would have been drawn.
+
+        Draws are the ticks of a Poisson process. So given that time, a row is among them with the
+        chance `1 - exp(-P * time)`, whose inverse is an unbiased weight (Kool et al., 2019).
+        """
+        weighted = self._weighted(table)
+        slots, draws = _first_distinct(count, weighted.draw, table, spare=1)
+        time = -(-table.random(draws)).log1p().sum()
+        if len(slots) <= count:
+            rates = weighted.probabilities(torch.arange(table.capacity, device=table.device))
+            if self.alpha and not self.eps:
+                has_mass = (table[self.name] > 0) & (rates > 0)
+                rates = rates * (has_mass | ~has_mass.any())
+            slots, rest = _race(count, slots, rates, table, spare=1)
+            time = time + rest
+        return slots[table.random(count).argsort()], time
 
     def draw_part(self, count: int, table: TableView) -> tuple[Tensor, Tensor, Tensor]:
-        """Slots, weights that average 1 over 256 further draws, and the largest weight to expect.
+        """Slots, weights that average 1 over 256 further draws, and the largest of all those.
 
         For a part of a batch that is too small to scale its own weights.
         """
         weighted = self._weighted(table)
-        slots = self(count, table)[0]
-        masses = weighted.masses(torch.cat([slots, weighted.draw(256, True)]))
-        weights = (masses.min() / masses) ** self._beta
+        may_repeat = self.replace or count == 1
+        if may_repeat:
+            slots = weighted.draw(count, self.stratified)
+        else:
+            slots, time = self._distinct(count, table)
+        drawn = weighted.probabilities(torch.cat([slots, weighted.draw(256, True)]))
+        chances = drawn if may_repeat else _chances(drawn, time)
+        weights = (chances.min() / chances) ** self._beta
         mean = weights.mean()
+        if not may_repeat:  # the further draws came by P, and not by these chances
+            mean = (weights * chances / drawn).sum() / (chances / drawn).sum()
         return slots, (weights[:count] / mean).float(), (1 / mean).float()
 
     def total_mass(self, table: TableView) -> tuple[Tensor, Tensor]:

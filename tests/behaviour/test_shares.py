@@ -6,6 +6,7 @@ import torch
 
 import rlblocks as rl
 from tests.behaviour.kit import no_host_reads
+from tests.devices.on_device import captured, never_waiting
 
 EITHER = {"k": np.arange(100) % 2, "surprise": 1.0 + 8 * (np.arange(100) % 2)}
 
@@ -117,3 +118,43 @@ def test_any_part_of_a_batch_is_a_fair_sample(kit, preset, options):
         assert (parts.mean(1) - k.mean()).abs().max() < 4
     places = buffer.sample(4, batches=60).k.double().mean(0)
     assert (places - k.mean()).abs().max() < 13
+
+
+def always(slot):
+    return lambda batch_size, table: (torch.full((batch_size,), slot, device=table.device), None)
+
+
+def test_a_captured_graph_follows_new_shares(kit):
+    if kit.on_cpu:
+        pytest.skip("needs a device")
+    sampler = rl.MixedSampler([always(0), SKEWED["built in"](), always(1)], [1, 0, 3])
+    rows = {"k": np.arange(3), "surprise": np.array([0, 0, 1.0])}
+    buffer = holding(kit, sampler, rows).buffer
+    buffer.sample(8)
+    batch, replay = captured(lambda: buffer.sample(8), kit.device)
+    assert batch.k.tolist() == [0] * 2 + [1] * 6
+    for shares in [5, 2, 1], [0, 8, 0], [0, 0, 8]:
+        with never_waiting(kit.device):
+            sampler.shares = shares
+        replay()
+        assert batch.k.tolist() == np.repeat([0, 2, 1], shares).tolist()
+        assert batch.weights.tolist() == pytest.approx([1] * 8)
+
+
+def test_the_shares_of_a_captured_epoch_cannot_change(kit, monkeypatch):
+    if kit.on_cpu:
+        pytest.skip("needs a device")
+    sampler = rl.MixedSampler([rl.SamplerWithoutReplacement(), rl.UniformSampler()])
+    monkeypatch.setattr("rlblocks.blocks.mixed.is_capturing", lambda: True)
+    holding(kit, sampler).sample(4)
+    with pytest.raises(ValueError, match="shares cannot change"):
+        sampler.shares = [1, 3]
+
+
+@pytest.mark.parametrize("reduce", [None, "max"])
+def test_a_mix_takes_ids_on_the_host_with_values_on_the_device(kit, reduce):
+    parts = [holding(kit, rl.UniformSampler(), {"k": np.arange(2)}).buffer for _ in range(2)]
+    values = torch.tensor([2.0, 3, 4]).to(kit.device)
+    with no_host_reads(kit.device):
+        rl.Mix(parts).update_items([3, 0, 1], {"surprise": values}, reduce)
+    assert [part.contents().surprise.tolist() for part in parts] == [[3, 1], [4, 2]]
