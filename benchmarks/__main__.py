@@ -22,7 +22,6 @@ SECTIONS = {  # in the order of docs/speed.md, each with its module in `benchmar
     **dict.fromkeys(["peers", "storage"], "peers"),
     **dict.fromkeys(["capacity", "slices", "threads", "start"], "scaling"),
 }
-_EARLIER_NAMES = {"features": "presets"}
 _EXAMPLES = """examples:
   python -m benchmarks --only rainbow --rounds 5
   python -m benchmarks agents presets --contenders rlblocks
@@ -129,7 +128,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--smoke", action="store_true", help="tiny buffers and turns, to see that it all runs")
     add("--update-docs", action="store_true", help="rewrite docs/speed.md from a full run")
     options = parser.parse_args(arguments)
-    options.sections = [_EARLIER_NAMES.get(name, name) for name in options.sections]
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if options.rounds < 1:

@@ -106,7 +106,7 @@ def test_a_copied_block_lies_outside_the_package():
 
 def test_a_failing_section_fails_the_command_but_not_the_others(monkeypatch, capsys):
     monkeypatch.setattr("benchmarks.sections.blocks.mix", lambda run: 1 / 0)
-    assert main(["mix", "features", "--only", "fifo", "--contenders", "rlblocks", "--smoke"]) == 1
+    assert main(["mix", "presets", "--only", "fifo", "--contenders", "rlblocks", "--smoke"]) == 1
     printed = capsys.readouterr()
     assert "| fifo " in printed.out and "FAILED: mix" in printed.err
 
