@@ -180,7 +180,10 @@ class Mix:
                 batch, mean = buffer.sample(count, **blocks | {"sampler": scaling}), scaling.mean
             else:
                 stride = SCALING_DRAWS // count if getattr(buffer, "columns", None) else 1
-                batch = buffer.sample(count * stride, **blocks)
+                if hasattr(buffer, "_sample_counting") and not blocks:  # it has a rate limit
+                    batch = buffer._sample_counting(count * stride, count)
+                else:
+                    batch = buffer.sample(count * stride, **blocks)
         except ValueError as error:
             raise ValueError(f"buffers[{part}] of the mix: {error}") from error
         batch, asked = _checked(part, batch), count * stride
