@@ -136,7 +136,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.presets:
         for name in ("minigrid-small", "minigrid-hard", "minigrid-unbalanced"):
-            experiment = load_experiment(name, buffers=PRESETS, seeds=range(10))
+            experiment = load_experiment(name, methods=PRESETS, seeds=range(10))
             results = run(experiment, options.out / f"presets-{name}", workers=options.workers)
             print(f"\n{name}\n\n{results.table('unlimited')}", flush=True)
         return

@@ -34,15 +34,15 @@ def keep_endings(capacity, seed):
 
 
 # 3. The experiment: every method on every seed. A method is a buffer with an agent, which is Double
-# DQN unless you give another. "lifelong" merges equal transitions and holds the network near the
-# Q-values stored with them; the last method tries that second idea with your buffer.
+# DQN unless you give another. "lifelong" holds the network near the Q-values that it gave earlier
+# tasks when they ended; the last method tries that idea with your buffer.
 experiment = Experiment(
     tasks=tasks,
     methods=[
         "fifo",
         "lifelong",
         keep_endings,
-        {"name": "anchored", "buffer": keep_endings, "agent": {"anchor": 0.25}},
+        {"name": "anchored", "buffer": keep_endings, "agent": {"frozen_anchor": 3}},
     ],
     seeds=[0] if quick else [0, 1],
     capacity=steps // 5,
@@ -51,8 +51,8 @@ experiment = Experiment(
     curve_points=2 if quick else 10,
 )
 
-# 4. Seeds run in parallel, and each run is saved as it ends: interrupt this script, start it
-# again, and it goes on. After changing a setting or the buffer, give another folder.
+# 4. Seeds run in parallel, and are saved as they go: interrupt this script, start it again, and it
+# goes on. After changing a setting or the buffer, give another folder.
 results = run(experiment, out, workers=1 if quick else None)
 print(results.table(baseline="fifo"))
 

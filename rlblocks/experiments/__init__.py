@@ -9,7 +9,7 @@ from rlblocks.experiments.agents.dqn import DoubleDQN  # noqa: E402
 from rlblocks.experiments.agents.sac import SAC  # noqa: E402
 from rlblocks.experiments.agents.sb3 import SB3Agent  # noqa: E402
 from rlblocks.experiments.experiment import Experiment  # noqa: E402
-from rlblocks.experiments.figure import plot_capacities, plot_results  # noqa: E402
+from rlblocks.experiments.figure import plot_capacities, plot_results, plot_tasks  # noqa: E402
 from rlblocks.experiments.reading import load_experiment  # noqa: E402
 from rlblocks.experiments.results import Results  # noqa: E402
 from rlblocks.experiments.runner import run  # noqa: E402
@@ -29,5 +29,6 @@ __all__ = [
     "load_experiment",
     "plot_capacities",
     "plot_results",
+    "plot_tasks",
     "run",
 ]

@@ -1,4 +1,4 @@
-"""The buffers that an experiment can name: the presets, and two more."""
+"""The buffers that an experiment can name: the presets, and a few more."""
 
 import inspect
 from collections.abc import Callable
@@ -10,6 +10,12 @@ from rlblocks import presets
 def unlimited(capacity: int, *, total_steps: int, **options: Any) -> Any:
     """Keeps every step of the curriculum, whatever `capacity` is."""
     return presets.fifo(total_steps, **options)
+
+
+def rehearsal(capacity: int, short_term: int | None = None, **options: Any) -> Any:
+    """Dual memory, whose newest three tenths make up half of a batch."""
+    short_term = max(1, capacity * 3 // 10) if short_term is None else short_term
+    return presets.dual_memory(capacity, short_term, **options)
 
 
 def arrival_surprise(capacity: int, *, agent: Any, **options: Any) -> Any:

@@ -10,8 +10,7 @@ from pathlib import Path
 import attrs
 
 from rlblocks.experiments.curricula import CURRICULA
-from rlblocks.experiments.experiment import compared
-from rlblocks.experiments.figure import plot_capacities, plot_results
+from rlblocks.experiments.figure import plot_capacities, plot_results, plot_tasks
 from rlblocks.experiments.methods import built_in_methods
 from rlblocks.experiments.names import unknown
 from rlblocks.experiments.reading import load_experiment
@@ -41,24 +40,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     import_extra("matplotlib", "experiments")
-    keys = ("seeds", "capacity", "forward_transfer", "score", "boundaries", "device")
+    keys = ("seeds", "capacity", "scale", "forward_transfer", "score", "boundaries", "device")
     changes = {key: value for key in keys if (value := getattr(options, key)) is not None}
     experiment = load_experiment(options.experiment)
-    named = {method.name: method for method in compared(experiment)}
+    named = {method.name: method for method in experiment.methods}
     for name in options.methods or ():
         if ":" not in name and name not in (known := [*named, *built_in_methods()]):
             raise unknown("method", name, known)
     methods = [named.get(name, name) for name in dict.fromkeys(options.methods or named)]
-    experiment = attrs.evolve(experiment, buffers=(), methods=methods, **changes)
+    experiment = attrs.evolve(experiment, methods=methods, **changes)
     names = [method.name for method in experiment.methods]
     if options.baseline not in (None, *names):
         raise unknown("baseline", options.baseline, names)
     out = (options.out or Path("results", Path(options.experiment).stem)).expanduser()
 
-    results = run(experiment, out, workers=options.workers, progress=not options.quiet)
+    results = run(
+        experiment,
+        out,
+        workers=options.workers,
+        progress=not options.quiet,
+        tensorboard=options.tensorboard,
+    )
     print(results.table(options.baseline))
     print(f"\nMeans over seeds, with 95% bootstrap intervals.\nResults: {out / FILE_NAME}")
-    figures = {"figure.png": plot_results}
+    figures = {"figure.png": plot_results, "tasks.png": plot_tasks}
     if isinstance(experiment.capacity, tuple):
         figures["capacities.png"] = plot_capacities
     for name, plot in figures.items() if results.runs else ():
@@ -75,7 +80,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="rlblocks",
         description="Trains agents with their buffers through a curriculum, and compares them.",
-        epilog="Options replace the settings of the file. A rerun skips the finished runs.",
+        epilog="Options replace the settings of the file. A rerun goes on where it stopped.",
     )
     add = parser.add_argument
     add(
@@ -85,13 +90,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add(
         "--methods",
-        "--buffers",
         nargs="+",
         metavar="NAME",
-        help="lifelong, ewc, agem, unlimited, a preset, or module:function",
+        help="lifelong, a baseline such as ewc or unlimited, a preset, or module:function",
     )
     add("--seeds", nargs="+", type=int, metavar="SEED", help="one run for each method and seed")
     add("--capacity", nargs="+", metavar="ROWS", help="one size of buffer, or several")
+    add("--scale", type=float, metavar="FACTOR", help="multiplies the steps and the capacity")
     add("--score", help="success, return, or info:KEY")
     add("--boundaries", help="known, or hidden from agents and buffers")
     add("--device", help="for agents and buffers, such as cuda")
@@ -101,13 +106,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--forward-transfer",
         action=argparse.BooleanOptionalAction,
-        help="also train on each later task from scratch, once a seed (default: yes)",
+        help="also train on each task alone, once a seed (default: yes)",
     )
+    add("--tensorboard", action="store_true", help="log the curves to DIR/tensorboard")
     add("--quiet", action="store_true", help="no progress bar")
     options, extra = parser.parse_known_args(arguments)
     if extra:
         flags = [f"--{key.replace('_', '-')}" for key in vars(options) if key != "experiment"]
-        flags.append("--buffers")
         parser.error(str(unknown("argument", extra[0], flags)))
     if sizes := options.capacity:
         if options.experiment is None and len(sizes) > 1 and not _is_number(sizes[-1]):

@@ -22,6 +22,21 @@ def _pendulum(name: str, steps: int, **options: Any) -> dict[str, Any]:
     }
 
 
+_GAMES = {"B": "Breakout", "S": "SpaceInvaders", "F": "Freeway"}
+# The sequences of the benchmark FAME (github.com/datake/FAME)
+_SEQUENCES = "BSBSSFB SBBSSBB BSBFFBF FBSBBBS FFSSBBF FSFFBSB FSBFSFB BSFBSFB BSSSFBB FBFSFBF"
+
+
+def _minatar(game: str) -> dict[str, Any]:
+    return {
+        "env": f"MinAtar/{game}-v0",
+        "name": game,
+        "steps": 50_000,
+        "evaluation_steps": 300,
+        "options": {"difficulty_ramping": False},
+    }
+
+
 # For short stages: each update carries values further, and exploration ends sooner.
 _QUICK_AGENT = {"target_every": 20, "epsilon_steps": 1000}
 
@@ -58,5 +73,28 @@ CURRICULA: dict[str, dict[str, Any]] = {
         "batch_size": 128,
         "update_every": 1,
         "evaluation_episodes": 50,
+    },
+    "minatar": {
+        "tasks": [_minatar(game) for game in _GAMES.values()],
+        "orders": [[_GAMES[letter] for letter in sequence] for sequence in _SEQUENCES.split()],
+        "methods": ["fifo", "lifelong"],
+        "capacity": 10_000,
+        "agent": {
+            "hidden": [64],
+            "learning_rate": 3e-3,
+            "gamma": 0.99,
+            "n_step": 5,
+            "target_every": 25,
+            "epsilon_end": 0.03,
+            "epsilon_steps": 10_000,
+            "longest_repeat": 40,
+        },
+        "score": "return",
+        "normalize": True,
+        "envs": 32,
+        "update_every": 32,
+        "evaluation_episodes": 32,
+        "curve_points": 1,
+        "curve_episodes": 8,
     },
 }

@@ -1,6 +1,6 @@
 """The settings of an experiment."""
 
-import importlib.metadata
+import functools
 import inspect
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -9,19 +9,18 @@ from typing import Any
 import attrs
 import torch
 
-from rlblocks.experiments.fingerprint import SCHEME, fingerprint
-from rlblocks.experiments.methods import Method, parse_agent, parse_buffer
-from rlblocks.experiments.names import count, count_field, unknown
+from rlblocks.checks import flag, real_number, setting
+from rlblocks.experiments.buffers import built_in_buffers
+from rlblocks.experiments.fingerprint import fingerprint, own_code, versions
+from rlblocks.experiments.methods import LARGEST_BATCH, Method, parse_agent
+from rlblocks.experiments.names import count, import_callable, unknown
 from rlblocks.experiments.recipes import Recipe
 from rlblocks.experiments.tasks import Task
 
-_PACKAGES = ("rlblocks", "torch", "numpy", "gymnasium", "minigrid")
 _MOST_LISTED = 100_000  # stages, seeds, or points of a curve
-_DEFAULT_BUFFERS = ("fifo", "reservoir")
-_COUNTS = """repeats batch_size learning_starts update_every evaluation_episodes curve_points
-    curve_episodes"""
-# Results show these only where they are set, so that those without them stay in format 1.
-_OPTIONAL = ("score", "boundaries", "device", "gradient_steps")
+_MOST_ENVS = 4096
+_PLAIN = """repeats envs batch_size learning_starts update_every gradient_steps evaluation_episodes
+    curve_points curve_episodes score boundaries device normalize"""
 
 
 def from_table(kind: type, table: Mapping[str, Any]) -> Any:
@@ -60,30 +59,32 @@ def _tasks(specs: Any) -> tuple[Task, ...]:
     return tuple(spec if isinstance(spec, Task) else from_table(Task, spec) for spec in specs)
 
 
-class _Unchosen(tuple[Recipe, ...]):
-    """The default buffers, which give way to `methods`."""
-
-
-def _buffers(specs: Any) -> tuple[Recipe, ...]:
-    is_default = specs is _DEFAULT_BUFFERS or isinstance(specs, _Unchosen)
-    return (_Unchosen if is_default else tuple)(map(parse_buffer, _listed(specs, "buffers", True)))
-
-
 def _methods(specs: Any) -> tuple[Method, ...]:
-    return () if specs == () else tuple(map(Method.parse, _listed(specs, "methods")))
+    return tuple(map(Method.parse, _listed(specs, "methods")))
+
+
+def _scratch_buffer(spec: Any) -> Recipe:
+    return Recipe.parse(spec, "buffer", built_in_buffers())
+
+
+def _orders(orders: Any) -> tuple[tuple[str, ...], ...]:
+    listed = _listed(orders, "orders", may_be_empty=True)
+    if any(map(_is_one, listed)):
+        raise TypeError(f"orders must be a list of lists of the tasks' names, got {orders!r:.200}")
+    return tuple(_listed(order, "each of orders") for order in listed)
 
 
 def _seeds(seeds: Any) -> tuple[int, ...]:
     if isinstance(seeds, str) or not isinstance(seeds, Iterable):  # 5 might mean five seeds
         raise TypeError(f"seeds must be a list, such as [0, 1, 2], got {seeds!r}")
     listed = _listed(seeds, "seeds")
-    return tuple(dict.fromkeys(count(seed, "each seed", 0, 2**64 - 1) for seed in listed))
+    return tuple(dict.fromkeys(count("each seed", seed, 0, 2**64 - 1) for seed in listed))
 
 
 def _capacity(rows: Any) -> Any:
     if _is_one(rows):
-        return count(rows, "capacity")
-    return tuple(dict.fromkeys(count(each, "capacity") for each in _listed(rows, "capacity")))
+        return count("capacity", rows)
+    return tuple(dict.fromkeys(count("capacity", each) for each in _listed(rows, "capacity")))
 
 
 def _score(score: Any) -> str:
@@ -114,102 +115,134 @@ class Experiment:
 
     A buffer or an agent is a built-in name, "module:function", a callable, or a mapping of `use`
     (one of those), an optional `name`, and options. A method is a buffer, which gets `agent`, or a
-    mapping of `name`, `agent` and `buffer`. Raises ValueError or TypeError for a bad setting, with
-    the nearest match for a misspelt name.
+    mapping of `name`, `agent`, `buffer` and `batch_size`. With `orders`, lists of the tasks' names,
+    seed s plays order s modulo their number. `scale` multiplies the steps and the capacity. Raises
+    ValueError or TypeError for a bad setting, with the nearest match for a misspelt name.
     """
 
     tasks: tuple[Task, ...] = attrs.field(converter=_tasks)
-    buffers: tuple[Recipe, ...] = attrs.field(default=_DEFAULT_BUFFERS, converter=_buffers)
+    methods: tuple[Method, ...] = attrs.field(default=("fifo", "reservoir"), converter=_methods)
     seeds: tuple[int, ...] = attrs.field(default=(0,), converter=_seeds)
-    agent: Recipe = attrs.field(default=parse_agent("double_dqn"), converter=parse_agent)
+    agent: Recipe = attrs.field(default="double_dqn", converter=parse_agent)
     capacity: Any = attrs.field(default=2000, converter=_capacity)  # an int, or a tuple of them
-    repeats: int = count_field(default=1, maximum=_MOST_LISTED)
-    batch_size: int = count_field(default=64, maximum=2**20)
-    learning_starts: int = count_field(default=200, minimum=0)
-    update_every: int = count_field(default=2)
-    evaluation_episodes: int = count_field(default=100, maximum=10**6)
-    curve_points: int = count_field(default=5, maximum=_MOST_LISTED)
-    curve_episodes: int = count_field(default=20, maximum=10**6)
-    forward_transfer: bool = attrs.field(default=True)
-    scratch_buffer: Recipe = attrs.field(default=parse_buffer("fifo"), converter=parse_buffer)
-    methods: tuple[Method, ...] = attrs.field(default=(), converter=_methods)
+    orders: tuple[tuple[str, ...], ...] = attrs.field(default=(), converter=_orders)
+    repeats: int = setting(count, 1, _MOST_LISTED, default=1)
+    scale: float = setting(real_number, 1e-6, 1e6, default=1.0)
+    envs: int = setting(count, 1, _MOST_ENVS, default=1)
+    batch_size: int = setting(count, 1, LARGEST_BATCH, default=64)
+    learning_starts: int = setting(count, 0, default=200)
+    update_every: int = setting(count, default=2)
+    gradient_steps: int = setting(count, 1, _MOST_LISTED, default=1)
+    evaluation_episodes: int = setting(count, 1, 10**6, default=100)
+    curve_points: int = setting(count, 1, _MOST_LISTED, default=5)
+    curve_episodes: int = setting(count, 1, 10**6, default=20)
+    forward_transfer: bool = setting(flag, default=True)
+    normalize: bool = setting(flag, default=False)
+    scratch_buffer: Recipe = attrs.field(default="fifo", converter=_scratch_buffer)
     score: str = attrs.field(default="success", converter=_score)
     boundaries: str = attrs.field(default="known", converter=_boundaries)
     device: str = attrs.field(default="cpu", converter=_device)
-    gradient_steps: int = count_field(default=1, maximum=_MOST_LISTED)
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(flag := self.forward_transfer, bool):
-            raise TypeError(f"forward_transfer must be true or false, got {flag!r}")
         if not any(task.train for task in self.tasks):
             raise ValueError("every task has train = false: at least one must be trained on")
-        if (stages := self.repeats * len(self.tasks)) > _MOST_LISTED:
+        longest = max(map(len, self.orders or [self.tasks]))
+        if (stages := self.repeats * longest) > _MOST_LISTED:
             raise ValueError(
                 f"repeats times tasks must be at most {_MOST_LISTED:,}, got {stages:,}"
             )
-        names = [method.name for method in compared(self)]
-        if not names:
-            raise ValueError("buffers must not be empty")
+        lengths = {tuple(self.tasks[at].steps for at in order) for order in self._positions}
+        if len(lengths) > 1:
+            raise ValueError(
+                "so that the seeds' curves line up, the stages of all orders must have the same "
+                f"steps, got {' and '.join(str(list(each)) for each in sorted(lengths)[:2])}"
+            )
+        names = [method.name for method in self.methods]
         for name in names:
             if names.count(name) > 1:
-                kind = "methods" if self.methods else "buffers"
-                raise ValueError(f"two {kind} are called {name!r}: give each its own 'name'")
+                raise ValueError(f"two methods are called {name!r}: give each its own 'name'")
 
-    def stages(self) -> list[tuple[int, int]]:
-        """(task index, steps) for each stage of training. A task that returns keeps its index."""
-        pairs = zip(self._indices(), self.tasks, strict=True)
-        return [(index, task.steps) for index, task in pairs if task.train] * self.repeats
+    def stages(self, seed: int = 0) -> list[tuple[int, int]]:
+        """(task index, steps) for each stage of a seed. A task that returns keeps its index."""
+        return [(self._indices[at], self._scaled(self.tasks[at].steps)) for at in self._order(seed)]
 
     def distinct_tasks(self) -> list[Task]:
         """The tasks by index, with those that are only evaluated."""
-        indices = self._indices()
-        return [self.tasks[indices.index(index)] for index in range(max(indices) + 1)]
+        return [self.tasks[self._indices.index(index)] for index in range(max(self._indices) + 1)]
 
-    def _indices(self) -> list[int]:
-        found: dict[str, int] = {}
-        return [found.setdefault(_sorted_text(_identity(task)), len(found)) for task in self.tasks]
-
-    def from_scratch(self, task: int) -> "Experiment":
-        """The first stage of a task alone: the reference for forward transfer."""
-        tasks, buffers = [self.distinct_tasks()[task]], [self.scratch_buffer]
-        return attrs.evolve(self, tasks=tasks, buffers=buffers, methods=(), repeats=1)
+    def from_scratch(self, task: int, seed: int = 0) -> "Experiment":
+        """A task's own stages alone: the reference for forward transfer and normalized scores."""
+        tasks = [self.tasks[at] for at in self._order(seed) if self._indices[at] == task]
+        methods = [Method(self.scratch_buffer.name, self.scratch_buffer)]
+        return attrs.evolve(self, tasks=tasks, methods=methods, orders=(), repeats=1)
 
     @property
     def total_steps(self) -> int:
         """The environment steps of one run."""
-        return self.repeats * sum(task.steps for task in self.tasks if task.train)
+        return sum(steps for _, steps in self.stages())
+
+    @property
+    def capacities(self) -> list[int]:
+        """The capacities that run, with `scale` applied."""
+        given = self.capacity if isinstance(self.capacity, tuple) else [self.capacity]
+        return list(dict.fromkeys(map(self._scaled, given)))
 
     def settings(self) -> dict[str, Any]:
         """Everything but the seed that decides a run's numbers, as plain data."""
-        fields = attrs.fields_dict(Experiment)
-        chosen = [name for name in _OPTIONAL if getattr(self, name) != fields[name].default]
+        orders = [
+            [{"task": index, "steps": steps} for index, steps in self.stages(seed)]
+            for seed in range(len(self._positions))
+        ]
+        tasks, capacities = self.distinct_tasks(), self.capacities
         return {
-            "tasks": [_identity(task) for task in self.distinct_tasks()],
-            "stages": [{"task": index, "steps": steps} for index, steps in self.stages()],
-            "capacity": fingerprint(self.capacity),
-            **{name: getattr(self, name) for name in (*_COUNTS.split(), *chosen)},
+            "tasks": [_identity(task) for task in tasks],
+            "stages": orders[0],
+            **({"orders": orders} if len(orders) > 1 else {}),
+            "capacity": capacities if isinstance(self.capacity, tuple) else capacities[0],
+            **{name: getattr(self, name) for name in _PLAIN.split()},
             "agent": _describe(self.agent),
             "scratch_buffer": _describe(self.scratch_buffer),
-            "buffers": {method.name: self._describe_method(method) for method in compared(self)},
-            "versions": {name: _version(name) for name in _PACKAGES},
-            "fingerprints": SCHEME,
+            "buffers": {method.name: self._describe_method(method) for method in self.methods},
+            "versions": versions([task.source for task in tasks], "torch", "numpy", "gymnasium"),
+            "rlblocks": own_code(),
         }
 
     def _describe_method(self, method: Method) -> dict[str, Any]:
-        agent, usual = _describe(method.agent(self.agent)), _describe(self.agent)
-        return _describe(method.buffer) | ({} if agent == usual else {"agent": agent})
+        return _describe(method.buffer) | {
+            "agent": _describe(method.agent(self.agent, self.boundaries)),
+            "batch_size": method.batch_size(self.batch_size),
+            "resets": list(method.rule.resets),
+        }
 
+    def _scaled(self, size: int) -> int:
+        return count("each size times scale", max(1, round(size * self.scale)))
 
-def compared(experiment: Experiment) -> list[Method]:
-    """The methods that an experiment runs: its `buffers`, then its `methods`."""
-    gives_way = experiment.methods and isinstance(experiment.buffers, _Unchosen)
-    return [*map(Method.of_buffer, () if gives_way else experiment.buffers), *experiment.methods]
+    def _order(self, seed: int) -> list[int]:
+        return self._positions[seed % len(self._positions)] * self.repeats
+
+    @functools.cached_property
+    def _positions(self) -> list[list[int]]:
+        """Each order, as positions in `tasks`."""
+        trained = [at for at, task in enumerate(self.tasks) if task.train]
+        if not self.orders:
+            return [trained]
+        by_name = {self.tasks[at].label: at for at in trained}
+        if len(by_name) < len(trained):
+            raise ValueError("with orders, list each task once, and give each its own name")
+        for name in (name for order in self.orders for name in order):
+            if not isinstance(name, str) or name not in by_name:
+                raise unknown("trained task in orders:", name, by_name)
+        return [[by_name[name] for name in order] for order in self.orders]
+
+    @functools.cached_property
+    def _indices(self) -> list[int]:
+        found: dict[str, int] = {}
+        return [found.setdefault(_sorted_text(_identity(task)), len(found)) for task in self.tasks]
 
 
 def _identity(task: Task) -> dict[str, Any]:
-    shown = {key: getattr(task, key) for key in ("options", "max_steps", "solved_at")}
-    shown |= {key: getattr(task, key) for key in ("drift", "view", "planes") if getattr(task, key)}
-    shown |= {} if task.train else {"train": False}
+    keys = "options max_steps evaluation_steps solved_at drift view planes train"
+    shown = {key: getattr(task, key) for key in keys.split()}
     return fingerprint({"name": task.label, "env": task.source, **shown})
 
 
@@ -224,15 +257,11 @@ def _sorted_text(identity: Any) -> str:
 
 def _describe(recipe: Recipe) -> dict[str, Any]:
     parameters = inspect.signature(recipe.factory).parameters.values()
+    given_by_runner = ("seed", "device", "envs", "total_steps")
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    defaults.pop("seed", None)
-    options = {**defaults, **recipe.options}
-    at_default = [k for k, v in defaults.items() if fingerprint(v) == fingerprint(options[k])]
-    return fingerprint({"use": recipe.factory, "options": options, "at_default": at_default})
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    options = {k: v for k, v in defaults.items() if k not in given_by_runner} | recipe.options
+    for key in ("network", "extra_loss"):  # so that an edit to their code shows
+        if isinstance(options.get(key), str) and ":" in options[key]:
+            options[key] = import_callable(options[key])
+    described = fingerprint({"use": recipe.factory, "options": options})
+    return described | {"versions": versions([recipe.factory])}

@@ -36,7 +36,7 @@ def plot_results(results: Results) -> "Figure":
         curves = results.curves(name)
         _plot_scores(top, curves, key)
         _plot_memory(bottom, curves)
-        _mark_stages(top, bottom, results.settings["stages"])
+        _mark_stages(results.settings, top, bottom)
         final = results.metric("final", name)
         title = f"{name}: final {final.mean():.2f} (n={len(final)})"
         top.set_title(title, fontsize="medium", parse_math=False)
@@ -44,6 +44,32 @@ def plot_results(results: Results) -> "Figure":
             top.set_ylabel(key.replace("returns", "return"))
             bottom.set_ylabel("memory share")
     _legend(figure, figure.axes[0].lines[: len(results.tasks)], results.tasks, columns + 2)
+    return figure
+
+
+def plot_tasks(results: Results) -> "Figure":
+    """For each task, every method's score over training, with 95% intervals over seeds.
+
+    Raises ValueError if there are no runs.
+    """
+    names, key = results.buffers, score_key(results.settings)
+    if not names:
+        raise ValueError("there are no runs to plot")
+    columns = min(len(results.tasks), _MOST_COLUMNS)
+    rows = math.ceil(len(results.tasks) / columns)
+    figure = _new_figure(max(3.4 * columns, 6.4), 2.8 * rows + 0.6)
+    curves = [results.curves(name) for name in names]
+    for task, title in enumerate(results.tasks):
+        axes = figure.add_subplot(rows, columns, task + 1, xlabel="steps")
+        for index, curve in enumerate(curves):
+            _plot_band(axes, curve["steps"], curve[key][:, :, task], f"C{index}")
+        _mark_stages(results.settings, axes)
+        axes.set_title(title, fontsize="medium", parse_math=False)
+        axes.set_xlim(0, curves[0]["steps"][-1])
+        axes.margins(y=0.08)
+        axes.locator_params(axis="x", nbins=4)
+        axes.set_ylabel("" if task % columns else key.replace("returns", "return"))
+    _legend(figure, figure.axes[0].lines[: len(names)], names, columns + 2)
     return figure
 
 
@@ -92,11 +118,15 @@ def _legend(figure: "Figure", lines: Any, labels: list[str], columns: int) -> No
         text.set(text=label, parse_math=False)
 
 
+def _plot_band(axes: Any, steps: np.ndarray, scores: np.ndarray, color: str) -> None:
+    mean, low, high = np.transpose([bootstrap(seeds) for seeds in scores.T])
+    axes.plot(steps, mean, color=color)
+    axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+
+
 def _plot_scores(axes: Any, curves: dict[str, np.ndarray], key: str) -> None:
-    for task, points in enumerate(curves[key].T):
-        mean, low, high = np.transpose([bootstrap(seeds) for seeds in points])
-        axes.plot(curves["steps"], mean, color=f"C{task}")
-        axes.fill_between(curves["steps"], low, high, color=f"C{task}", alpha=0.2, linewidth=0)
+    for task in range(curves[key].shape[2]):
+        _plot_band(axes, curves["steps"], curves[key][:, :, task], f"C{task}")
     axes.set_xlim(0, curves["steps"][-1])
     axes.margins(y=0.08)
     if key == "success":
@@ -116,11 +146,12 @@ def _plot_memory(axes: Any, curves: dict[str, np.ndarray]) -> None:
     axes.stackplot(curves["steps"], np.vstack([shares[:1], shares]).T, colors=colors, alpha=0.7)
 
 
-def _mark_stages(top: Any, bottom: Any, stages: list[dict[str, int]]) -> None:
+def _mark_stages(settings: dict[str, Any], top: Any, *others: Any) -> None:
     start = 0
-    for stage in stages:
-        top.axvspan(start, start + stage["steps"], 0.965, 1, color=f"C{stage['task']}", linewidth=0)
-        if start:
-            for axes in (top, bottom):
-                axes.axvline(start, color="0.3", linestyle="--", linewidth=0.8)
+    for stage in settings["stages"]:
+        if others and "orders" not in settings:  # Elsewhere a colour is not one task's.
+            color = f"C{stage['task']}"
+            top.axvspan(start, start + stage["steps"], 0.965, 1, color=color, linewidth=0)
+        for axes in (top, *others) if start else ():
+            axes.axvline(start, color="0.3", linestyle="--", linewidth=0.8)
         start += stage["steps"]

@@ -1,35 +1,39 @@
 """Describes settings as JSON, so that a rerun can tell whether they have changed."""
 
+import ast
 import contextlib
-import dis
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import inspect
 import math
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from types import CodeType
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 import torch
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-SCHEME = 2  # Raised when a fingerprint comes to reach more code.
+_PACKAGE = Path(__file__).parents[1]
+# Lists and other objects in a closure are usually logs, which change as the function runs.
+_SETTINGS = (int, float, str, tuple, dict, np.generic, functools.partial, type)
 
 
 def fingerprint(value: Any, parents: tuple[int, ...] = ()) -> Any:
-    """`value` as plain data. A user's function or class brings a hash of its code."""
+    """`value` as plain data. A user's function or class brings a hash of its source files."""
     if id(value) in parents:
         return "..."
     nested = functools.partial(fingerprint, parents=(*parents, id(value)))
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         plain = nested(value.tolist())
-        return plain if math.prod(value.shape) <= 100 else _hash(repr(plain))
+        return plain if math.prod(value.shape) <= 100 else digest(repr(plain))
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)
     if value is None or isinstance(value, int | float | str):
@@ -43,129 +47,133 @@ def fingerprint(value: Any, parents: tuple[int, ...] = ()) -> Any:
     if isinstance(value, functools.partial):
         return nested({"use": value.func, "args": value.args, "options": value.keywords})
     if isinstance(value, EnvSpec):
-        keys = ("id", "entry_point", "kwargs", "max_episode_steps", "reward_threshold")
-        return nested({key: getattr(value, key) for key in keys})
+        keys = ("id", "kwargs", "max_episode_steps", "reward_threshold")
+        return nested({key: getattr(value, key) for key in keys} | {"use": _definition(value)})
     if inspect.ismethod(value):
         return nested({"use": value.__func__, "self": value.__self__})
     if inspect.isroutine(value) or inspect.isclass(value):
-        name = f"{value.__module__}:{value.__qualname__}"
-        return name if _is_installed(value) else nested({"use": name, **_definition(value)})
+        name = f"{_module_of(value)}:{getattr(value, '__qualname__', '')}"
+        return nested({"use": name, **_own_source(value)}) if _is_users(value) else name
     if attrs.has(type(value)):
         return nested({"use": type(value), "state": attrs.asdict(value, recurse=False)})
     if hasattr(value, "__dict__") and not inspect.ismodule(value):
         return nested({"use": type(value), "state": vars(value)})
-    return repr(value)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
-def _is_installed(code: Any) -> bool:
-    module = code if inspect.ismodule(code) else inspect.getmodule(code)
-    name = code.__name__ if inspect.ismodule(code) else code.__module__
-    if str(name).partition(".")[0] in ("rlblocks", *sys.builtin_module_names):
-        return True
-    path = getattr(module, "__file__", None) or ""
-    return inspect.isbuiltin(code) or path.startswith(_installed_folders())
+def versions(factories: Iterable[Any], *packages: str) -> dict[str, str]:
+    """The installed versions of `packages`, and of those that the factories come from or import."""
+    modules = set(packages)
+    for factory in map(_definition, factories):
+        modules |= {_module_of(factory), *getattr(factory, "packages", ())}
+        if _is_users(factory):
+            modules |= _sources(_module_of(factory))[1]
+    tops = {name.partition(".")[0] for name in modules} - {"rlblocks", *sys.stdlib_module_names}
+    return {name: version for top in sorted(tops) for name, version in _distributions(top)}
 
 
 @functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+def own_code() -> str:
+    """A hash of this package's source: any edit may change what a seed draws."""
+    files = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    return digest("".join(path.read_text(encoding="utf-8") for path in files))
 
 
-def _definition(code: Any) -> dict[str, Any]:
-    if not inspect.isfunction(code):
-        members = {k: v for k, v in vars(code).items() if _is_written(k, v)}
-        return {"bases": getattr(code, "__bases__", ()), "members": _settings_among(members)}
-    return {
-        "code": _hash(_instructions(code.__code__)),
-        "source": _source(code),
-        "python": sys.implementation.cache_tag,
-        "defaults": [code.__defaults__, code.__kwdefaults__],
-        "uses": _settings_among(_reached(code)),
-    }
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """False for what Python itself puts in a class, which differs between its versions."""
-    return not name.startswith("__") or (callable(member) and "annotate" not in name)
-
-
-def _source(function: Any) -> str | None:
-    """A hash of the text, which unlike the bytecode outlasts a new version of Python."""
-    try:
-        lines = inspect.getsourcelines(function.__code__)[0]
-    except (OSError, SyntaxError):
-        # What `dataclass` generates follows from the class's other members.
-        return "generated" if function.__name__.startswith("__") else None
-    return _hash(repr([line.rstrip() for line in lines if line.strip()[:1] not in ("", "#")]))
-
-
-def _reached(function: Any) -> dict[str, Any]:
-    """What a function may read: its closure, its globals, and names in the user's own modules."""
-    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
-    names = [name for code in _nested(function.__code__) for name in code.co_names]
-    loaded = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    found = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
-    found |= inspect.getclosurevars(function).nonlocals
-    for step in steps:
-        if step.opname == "IMPORT_NAME":
-            found |= _own_modules(step.argval, function.__globals__.get("__package__"))
-    waiting, seen = list(found.items()), set()
-    for path, value in waiting:
-        if inspect.ismodule(value) and value not in seen and not _is_installed(value):
-            seen.add(value)
-            members = {f"{path}.{name}": vars(value)[name] for name in names if name in vars(value)}
-            found |= members
-            waiting += members.items()
-    return found
-
-
-def _own_modules(name: str, package: str | None) -> dict[str, Any]:
-    """The user's module that a function imports in its body, where it may not have run yet."""
-    for full in (name, f"{package}.{name}".rstrip(".")) if package else (name,):
-        # An import that fails here fails in the run too, with a better message.
-        with contextlib.suppress(ImportError, ValueError, AttributeError):
-            top = importlib.util.find_spec(full.partition(".")[0])
-            path = top and (top.origin or next(iter(top.submodule_search_locations or ()), None))
-            if path and os.path.isabs(path) and not path.startswith(_installed_folders()):
-                return {full: importlib.import_module(full)}
-    return {}
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for item in code.co_consts:
-        if inspect.iscode(item):
-            yield from _nested(item)
-
-
-def _instructions(code: Any) -> str:
-    # Unlike source text, this exists in a notebook or a shell, and ignores comments.
-    constants = [
-        _instructions(item) if inspect.iscode(item) else repr(fingerprint(item))
-        for item in code.co_consts
-    ]
-    return repr((code.co_code, code.co_names, constants))
-
-
-def _settings_among(values: Mapping[str, Any]) -> dict[str, Any]:
-    # Lists and other objects that a function reaches are usually logs, which change as it runs.
-    kinds = (int, float, str, tuple, dict, np.generic, functools.partial, type)
-    values = {name: _undecorated(value) for name, value in values.items()}
-    return {k: v for k, v in values.items() if isinstance(v, kinds) or inspect.isfunction(v)}
-
-
-def _undecorated(value: Any) -> Any:
-    """The function inside a static method, a property or a cache."""
-    if isinstance(value, property):
-        return (value.fget, value.fset)
-    if isinstance(value, functools.cached_property | functools.partialmethod):
-        return value.func
-    if isinstance(value, staticmethod | classmethod):
-        return _undecorated(value.__func__)
-    if callable(value) and not (inspect.isfunction(value) or inspect.isclass(value)):
-        return getattr(value, "__dict__", {}).get("__wrapped__", value)
-    return value
-
-
-def _hash(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _definition(factory: Any) -> Any:
+    """The function or class behind a factory."""
+    if isinstance(factory, EnvSpec):
+        entry = factory.entry_point
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+    return _definition(factory.func) if isinstance(factory, functools.partial) else factory
+
+
+def _module_of(code: Any) -> str:
+    return getattr(code, "__module__", None) or "builtins"
+
+
+def _is_users(code: Any) -> bool:
+    name = _module_of(code)
+    if name.partition(".")[0] in ("rlblocks", *sys.stdlib_module_names) and name != "__main__":
+        return False
+    return not _is_installed(getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+def _is_installed(path: str) -> bool:
+    folders = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+    return path.startswith((*folders, f"{_PACKAGE}{os.sep}")) or "site-packages" in path
+
+
+def _own_source(code: Any) -> dict[str, Any]:
+    texts = _sources(_module_of(code))[0]
+    # A notebook has no file, and a lambda may stand in the part of one that is left out.
+    members = vars(code).values() if inspect.isclass(code) else [code]
+    for function in filter(inspect.isfunction, members):
+        with contextlib.suppress(OSError):
+            is_in_file = texts and function.__name__ != "<lambda>"
+            texts += [] if is_in_file else [inspect.getsource(function)]
+    if not inspect.isfunction(code):
+        return {"source": digest("".join(texts))}
+    closure = inspect.getclosurevars(code).nonlocals.items()
+    uses = {k: v for k, v in closure if isinstance(v, _SETTINGS) or inspect.isfunction(v)}
+    defaults = [code.__defaults__, code.__kwdefaults__]
+    return {"source": digest("".join(texts)), "defaults": defaults, "uses": uses}
+
+
+def _sources(module: str) -> tuple[list[str], set[str]]:
+    """The code of a user's module and of their own that it imports; and its other imports."""
+    texts, others, waiting = [], set(), [module]
+    for name in waiting:
+        path = _file_of(name)
+        if not path.endswith(".py") or _is_installed(path) or not os.path.isfile(path):
+            others |= {name} if path else set()
+            continue
+        package = name if path.endswith("__init__.py") else name.rpartition(".")[0]
+        text, imports = _parsed(Path(path).read_bytes(), package)
+        texts.append(text)
+        waiting += [each for each in imports if each not in waiting]
+    return texts, others
+
+
+def _file_of(module: str) -> str:
+    top = module.partition(".")[0]
+    if top != module and _is_installed(path := _file_of(top)):
+        return path  # Looking inside a package would import it.
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__file__", None) or ""
+    with contextlib.suppress(ImportError, ValueError, AttributeError):
+        return getattr(importlib.util.find_spec(module), "origin", None) or ""
+    return ""
+
+
+@functools.lru_cache(256)
+def _parsed(source: bytes, package: str) -> tuple[str, list[str]]:
+    """A file without its comments and the lists that a rerun may add to; and what it imports."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith("experiment"):
+            node.keywords = [k for k in node.keywords if k.arg not in ("seeds", "methods")]
+    return ast.unparse(tree), list(dict.fromkeys(_imports(tree, package)))
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (home, *(f"{home}.{alias.name}" for alias in node.names))
+
+
+@functools.cache
+def _distributions(module: str) -> list[tuple[str, str]]:
+    try:
+        return [(module, importlib.metadata.version(module))]
+    except importlib.metadata.PackageNotFoundError:
+        if not _is_installed(_file_of(module)):
+            return []
+        names = importlib.metadata.packages_distributions().get(module, [])
+        return [(name, importlib.metadata.version(name)) for name in names]

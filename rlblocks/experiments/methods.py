@@ -1,64 +1,75 @@
 """A method, which is an agent and a buffer: the unit that an experiment compares."""
 
-import inspect
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
+from rlblocks import presets
 from rlblocks.experiments.agent import BUILT_IN_AGENTS
-from rlblocks.experiments.buffers import built_in_buffers
-from rlblocks.experiments.names import unknown
+from rlblocks.experiments.buffers import built_in_buffers, rehearsal
+from rlblocks.experiments.names import count, unknown
 from rlblocks.experiments.recipes import Recipe
 
-_KEYS = ("name", "use", "agent", "buffer")
-_SCARCE = 1000  # transitions: fewer cannot pin down what an earlier task taught
+LARGEST_BATCH = 2**20
+_KEYS = ("name", "use", "agent", "buffer", "batch_size")
 
 
 @attrs.frozen
-class _Combination:
-    """A built-in method that is more than a buffer. The rest are options of the agent."""
+class _Rule:
+    """What a built-in method is, beyond its buffer."""
 
-    buffer: str
-    needs: dict[str, Any] = attrs.field(factory=dict)
-    if_offered: dict[str, Any] = attrs.field(factory=dict)
-    if_scarce: dict[str, Any] = attrs.field(factory=dict)
+    buffer: Callable[..., Any] = presets.fifo
+    agent: dict[str, Any] = attrs.field(factory=dict)  # options
+    agent_if_hidden: dict[str, Any] | None = None  # in their place, where boundaries are hidden
+    batches: int = 1  # 2: a batch of new transitions, and as many from the long-term memory
+    resets: tuple[str, ...] = ()  # what is built anew for each stage
 
 
-_COMBINED = {
-    "lifelong": _Combination("lifelong", {"anchor": 0.25}, {"floor": True}, {"frozen_anchor": 1.0}),
-    "ewc": _Combination("fifo", {"consolidate": "ewc"}),
-    "agem": _Combination("fifo", {"consolidate": "agem"}),
+_RULES = {
+    "lifelong": _Rule(
+        rehearsal,
+        {"frozen_anchor": 3.0, "average_rate": 0.01},
+        {"anchor": 0.25, "average_rate": 0.01},
+        batches=2,
+    ),
+    "clear": _Rule(
+        rehearsal, {"anchor": 0.1, "anchor_rate": 0.0, "policy_cloning": 0.1}, batches=2
+    ),
+    "ewc": _Rule(agent={"consolidate": "ewc"}),
+    "agem": _Rule(agent={"consolidate": "agem"}),
+    "reset": _Rule(resets=("agent", "buffer")),
+    "reset_replay": _Rule(rehearsal, batches=2, resets=("agent",)),
 }
 
 
 def built_in_methods() -> dict[str, Any]:
     """The buffer of every method that has a name."""
-    buffers = built_in_buffers()
-    return buffers | {name: buffers[each.buffer] for name, each in _COMBINED.items()}
+    return built_in_buffers() | {name: rule.buffer for name, rule in _RULES.items()}
 
 
 @attrs.frozen
 class Method:
     """`buffer` with the agent `own_agent`, or else the experiment's.
 
-    The options of the built-in method `base`, and then `agent_options`, are laid over that agent's.
+    The options of the built-in `rule`, and then `agent_options`, are laid over that agent's.
     """
 
     name: str
     buffer: Recipe
     own_agent: Recipe | None = None
     agent_options: dict[str, Any] = attrs.field(factory=dict)
-    base: _Combination = _Combination("")
+    own_batch_size: int | None = None
+    rule: _Rule = _Rule()
 
     @classmethod
     def parse(cls, spec: Any) -> "Method":
-        """Takes whatever names a buffer, or a table of name, agent, and buffer or use."""
+        """Takes whatever names a buffer, or a table of name, agent, batch_size, buffer or use."""
         if isinstance(spec, Method):
             return spec
-        if not (isinstance(spec, Mapping) and spec.keys() & {"agent", "buffer"}):
-            return cls.of_buffer(parse_buffer(spec))
+        if not (isinstance(spec, Mapping) and spec.keys() & {"agent", "buffer", "batch_size"}):
+            buffer = parse_buffer(spec)
+            return cls(buffer.name, buffer, rule=_RULES.get(buffer.key, _Rule()))
         for key in spec:
             if key not in _KEYS:
                 raise unknown("method key", key, _KEYS)
@@ -70,39 +81,37 @@ class Method:
         else:
             named = str(spec.get("name")) in built_in_methods()
             method = cls.parse(spec.get("use", spec["name"] if named else "fifo"))
-        agent, name = spec.get("agent", {}), str(spec.get("name") or method.name)
+        agent, changes = spec.get("agent", {}), dict[str, Any]()
+        if "batch_size" in spec:
+            changes["own_batch_size"] = count("batch_size", spec["batch_size"], 1, LARGEST_BATCH)
         if is_only_options(agent):
-            return attrs.evolve(method, name=name, agent_options=dict(agent))
-        return attrs.evolve(method, name=name, own_agent=parse_agent(agent))
-
-    @classmethod
-    def of_buffer(cls, buffer: Recipe) -> "Method":
-        """The method that a buffer's name stands for."""
-        return cls(buffer.name, buffer, base=_COMBINED.get(buffer.key, _Combination("")))
+            changes["agent_options"] = method.agent_options | dict(agent)
+        else:
+            changes["own_agent"] = parse_agent(agent)
+        return attrs.evolve(method, name=str(spec.get("name") or method.name), **changes)
 
     def has_other_agent(self, default: Recipe) -> bool:
         """Whether its agent differs from `default` by more than options."""
         return self.own_agent is not None and self.own_agent.factory is not default.factory
 
-    def agent(self, default: Recipe, capacity: int = _SCARCE) -> Recipe:
-        """Its agent at this capacity, in an experiment whose agent is `default`."""
-        agent = self.own_agent or default
-        takes = inspect.signature(agent.factory).parameters
-        options = {} if self.has_other_agent(default) else dict(default.options)
-        wanted = self.base.needs | self.base.if_offered
-        wanted |= self.base.if_scarce if capacity < _SCARCE else {}
-        options |= {key: value for key, value in wanted.items() if key in takes}
-        options |= self.own_agent.options if self.own_agent else self.agent_options
-        return attrs.evolve(agent, options=options)
+    def batch_size(self, usual: int) -> int:
+        return self.own_batch_size or usual * self.rule.batches
 
-    def check_agent(self, default: Recipe) -> None:
-        """Refuses or warns if the agent cannot do its part of a built-in method."""
-        agent = self.agent(default)
-        if lacking := [key for key in self.base.needs if key not in agent.options]:
-            message = f"{self.name} needs an agent with the option {lacking[0]!r}"
-            if self.buffer.key not in built_in_buffers():
-                raise ValueError(f"{message}, which {agent.name} lacks")
-            warnings.warn(f"{message}: {agent.name} goes without", stacklevel=2)
+    def agent(self, default: Recipe, boundaries: str) -> Recipe:
+        """Its agent, given the experiment's. Raises ValueError if that cannot do its part."""
+        agent, needed = self.own_agent or default, self.rule.agent
+        if boundaries == "hidden":
+            needed = self.rule.agent_if_hidden or needed
+            if self.rule.resets:
+                raise ValueError(f'{self.name} resets at each stage: set boundaries = "known"')
+        if lacking := [key for key in needed if not agent.takes(key)]:
+            raise ValueError(
+                f"{self.name} needs an agent with the option {lacking[0]!r}, which {agent.name} "
+                "lacks; to run a buffer alone, give the method as { name = ..., buffer = ... }"
+            )
+        options = {} if self.has_other_agent(default) else default.options
+        own = self.own_agent.options if self.own_agent else {}
+        return attrs.evolve(agent, options=options | needed | own | self.agent_options)
 
 
 def parse_buffer(spec: Any) -> Recipe:

@@ -2,15 +2,12 @@
 
 import difflib
 import importlib
-import math
-import numbers
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import attrs
+from rlblocks.checks import whole_number
 
 _MOST = 10**12  # more steps, rows or episodes than any run could reach
 _WIDEST_LAYER = 2**15
@@ -27,51 +24,28 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     return ValueError(message)
 
 
-def count(value: Any, name: str, minimum: int = 1, maximum: int = _MOST) -> int:
-    """`value` as an int; 1e4 is one. Raises ValueError for anything else, or out of bounds."""
-    if _is_number(value) and value > maximum:
-        raise ValueError(f"{name} must be at most {maximum:,}, got {_shown(value)}")
-    if not (_is_number(value) and value >= minimum and value == int(value)):
-        raise ValueError(
-            f"{name} must be a whole number of at least {minimum}, got {_shown(value)}"
-        )
-    return int(value)
-
-
-def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a float. Raises ValueError unless it is a finite number from `low` to `high`."""
-    if not (_is_number(value) and low <= value <= high and abs(value) <= sys.float_info.max):
-        kind = f"a number from {low} to {high}" if high < math.inf else "a finite number"
-        kind += f" of at least {low}" if low > -math.inf and high == math.inf else ""
-        raise ValueError(f"{name} must be {kind}, got {_shown(value)}")
-    return float(value)
+def count(name: str, value: Any, least: int = 1, most: int = _MOST) -> int:
+    """`whole_number`, for which 1e4 is one too, with an upper bound."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    if (number := whole_number(name, int(value) if is_whole else value, least)) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value!r:.30}")
+    return number
 
 
 def layer_sizes(hidden: Any) -> list[int]:
     """The option `hidden` of an agent. Raises ValueError unless it lists widths within reason."""
     if not isinstance(hidden, list | tuple):
         raise ValueError(f"hidden must be a list of layer sizes, got {hidden!r}")
-    return [count(size, "hidden", 1, _WIDEST_LAYER) for size in hidden]
+    return [count("hidden", size, 1, _WIDEST_LAYER) for size in hidden]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _shown(value: Any) -> str:
-    return (
-        f"the text {value!r}: write a number without quotes" if type(value) is str else repr(value)
-    )
-
-
-def count_field(minimum: int = 1, maximum: int = _MOST, **options: Any) -> Any:
-    """An attrs field that holds a count, or None if that is its default."""
-
-    def convert(value: Any, field: Any) -> int | None:
-        is_unset = value is None and field.default is None
-        return None if is_unset else count(value, field.name, minimum, maximum)
-
-    return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
+def function_option(name: str, value: Any) -> Callable[..., Any] | None:
+    """An option that is a function or None. A file gives it as "module:function"."""
+    if isinstance(value, str) and ":" in value:
+        return import_callable(value)
+    if not (value is None or callable(value)):
+        raise ValueError(f"{name} must be a function or 'module:function', got {value!r}")
+    return value
 
 
 def import_module(name: str) -> Any:

@@ -5,52 +5,70 @@ from typing import Any
 import attrs
 
 from rlblocks.experiments.buffers import unlimited
-from rlblocks.experiments.experiment import Experiment, compared
+from rlblocks.experiments.experiment import Experiment
 from rlblocks.experiments.methods import Method
-from rlblocks.experiments.tasks import with_common_view
 
 
 @attrs.frozen
-class Entry:
-    """One method at one capacity, which is trained once for each seed.
+class Run:
+    """One method at one capacity with one seed.
 
-    `experiment` has that method and capacity alone. `label` is how its records start: with
-    "buffer", its name in the results, or for a reference from scratch with "task".
+    `label` is how its record starts: with "seed", and with "buffer", its name in the results, or
+    for a reference from scratch with "task".
     """
 
     experiment: Experiment
+    method: Method
+    capacity: int
     label: dict[str, Any]
 
     @property
-    def method(self) -> Method:
-        return compared(self.experiment)[0]
+    def seed(self) -> int:
+        return self.label["seed"]
 
-    def is_done_by(self, record: dict[str, Any]) -> bool:
-        keys = ["buffer"] if "buffer" in self.label else ["task", "capacity", "reference"]
-        return all(record.get(key) == self.label.get(key) for key in keys)
+    @property
+    def is_reference(self) -> bool:
+        return "task" in self.label
+
+    @property
+    def name(self) -> str:
+        """What messages and logs call it, without its seed."""
+        if not self.is_reference:
+            return self.label["buffer"]
+        name = f"{self.experiment.tasks[0].label} alone"
+        name += f" by {self.label['reference']}" if "reference" in self.label else ""
+        return f"{name}@{self.capacity}" if "capacity" in self.label else name
 
 
-def entries(experiment: Experiment) -> list[Entry]:
-    """Every method at every capacity, then the references that forward transfer needs."""
-    experiment = attrs.evolve(experiment, tasks=with_common_view(experiment.tasks))
-    several = isinstance(experiment.capacity, tuple)
-    capacities = experiment.capacity if several else (experiment.capacity,)
-    later_tasks = list(dict.fromkeys(task for task, _ in experiment.stages()))[1:]
+def identity(record: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for a run's label and its record."""
+    keys = ["buffer"] if "buffer" in record else ["task", "capacity", "reference"]
+    return record["seed"], *(record.get(key) for key in keys)
+
+
+def plan(experiment: Experiment) -> list[Run]:
+    """Seed by seed, so that an interrupted experiment still compares all its methods."""
+    return [run for seed in experiment.seeds for run in _runs_of(experiment, seed)]
+
+
+def _runs_of(experiment: Experiment, seed: int) -> list[Run]:
+    """Every method at every capacity, then each task alone if a metric needs that."""
+    several, capacities = isinstance(experiment.capacity, tuple), experiment.capacities
+    wanted = experiment.forward_transfer or experiment.normalize
+    tasks = sorted({task for task, _ in experiment.stages(seed)}) if wanted else []
+    alone = {task: experiment.from_scratch(task, seed) for task in tasks}
     runs, references = [], {}
-    for method in compared(experiment):
+    for method in experiment.methods:
         # Unlimited memory is the same at every capacity, so it runs once.
         once = method.buffer.factory is unlimited
+        # Another agent is measured against itself, since it may need its own buffer.
+        own = {"reference": method.name} if method.has_other_agent(experiment.agent) else {}
         for capacity in [max(capacities)] if once else capacities:
-            one = attrs.evolve(experiment, buffers=(), methods=[method], capacity=capacity)
-            size = {"capacity": capacity} if several else {}
-            # Another agent is measured against itself, since it may need its own buffer.
-            own = {"reference": method.name} if method.has_other_agent(experiment.agent) else {}
+            label = {**({"capacity": capacity} if several else {}), **own, "seed": seed}
             name = f"{method.name}@{capacity}" if several and not once else method.name
-            runs.append(Entry(one, {"buffer": name, **size, **own}))
-            for task in later_tasks if experiment.forward_transfer else ():
-                alone = one.from_scratch(task)
-                alone = attrs.evolve(alone, buffers=(), methods=[method]) if own else alone
-                references[task, capacity, *own.values()] = Entry(
-                    alone, {"task": task, **size, **own}
-                )
+            runs.append(Run(experiment, method, capacity, {"buffer": name, **label}))
+            for task, single in alone.items():
+                run = Run(single, method if own else single.methods[0], capacity, label.copy())
+                run.label["task"] = task
+                references[identity(run.label)] = run
     return [*runs, *references.values()]

@@ -1,6 +1,5 @@
 """Reads an experiment from a TOML file, or from the name of a built-in curriculum."""
 
-import codecs
 import os
 import re
 import sys
@@ -34,7 +33,7 @@ def load_experiment(source: str | os.PathLike[str], **changes: Any) -> Experimen
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
     try:
-        return from_table(Experiment, _merged(_extend(_parse(path.read_bytes())), changes))
+        return from_table(Experiment, _merged(_extend(_parse(path)), changes))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except TypeError as error:
@@ -59,8 +58,8 @@ def _extend(table: dict[str, Any]) -> dict[str, Any]:
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`changes` over `base`. An agent's options merge, unless the change names another agent."""
-    if changes.keys() & {"buffers", "methods"}:
-        base = {key: value for key, value in base.items() if key not in ("buffers", "methods")}
+    if "tasks" in changes:  # Orders name the tasks that they came with.
+        base = {key: value for key, value in base.items() if key != "orders"}
     merged = {**base, **changes}
     if "agent" in base and "agent" in changes:
         was, now = parse_agent(base["agent"]), changes["agent"]
@@ -71,8 +70,11 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    text = _decode(data)
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("not UTF-8: save the file as UTF-8") from None
     try:
         table = tomllib.loads(text, parse_float=_number)
     except tomllib.TOMLDecodeError as error:
@@ -91,21 +93,6 @@ def _nests_deeper(value: Any, levels: int) -> bool:
         return False
     parts = value.values() if isinstance(value, dict) else value
     return levels == 0 or any(_nests_deeper(part, levels - 1) for part in parts)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's default
-        data = data.decode("utf-16").encode()
-    data = re.sub(rb"\r+\n|\r", b"\n", data)
-    try:
-        return data.decode().lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        # Guessing the code page could misspell a name, but does no harm to a comment.
-        text = data.decode(errors="replace")
-        if not re.search("^[^#\n]*\ufffd|^.*\ufffd.*[\"']", text, re.MULTILINE):
-            return text
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8: save the file as UTF-8") from None
 
 
 def _number(text: str) -> int | float:

@@ -38,17 +38,25 @@ class Recipe:
             raise unknown(kind, use, built_in)
         return cls(str(name or use), built_in.get(use) or import_callable(use), options, use)
 
+    def takes(self, name: str) -> bool:
+        """Whether `build` passes the offer `name` on."""
+        parameters = inspect.signature(self.factory).parameters
+        # A factory's **options usually end at a Buffer, which takes these offers and no other.
+        return name in parameters or (self._takes_any and name in ("seed", "device", "readers"))
+
+    @property
+    def _takes_any(self) -> bool:
+        parameters = inspect.signature(self.factory).parameters.values()
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
     def build(self, *args: Any, **offers: Any) -> Any:
         """Calls the factory with `args`, the options, and those `offers` that it takes."""
-        parameters = inspect.signature(self.factory).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        # A factory's **options usually end at a Buffer, which takes these offers and no other.
-        names = {*parameters, *(("seed", "device", "readers") if takes_any else ())}
-        taken = {name: value for name, value in offers.items() if name in names}
+        taken = {name: value for name, value in offers.items() if self.takes(name)}
         try:
             return self.factory(*args, **{**taken, **self.options})
         except (TypeError, ValueError) as error:
-            known = [*parameters, *(_preset_options() if takes_any else ())]
+            known = [*inspect.signature(self.factory).parameters]
+            known += _preset_options() if self._takes_any else []
             raise explain(error, self.name, known) from error
 
 

@@ -12,12 +12,20 @@ import numpy as np
 
 from rlblocks.checkpoint.atomic import replace_atomically
 from rlblocks.experiments.names import unknown
-from rlblocks.experiments.records import Record, check_records, method_of, metrics, score_key
+from rlblocks.experiments.records import (
+    Record,
+    check_records,
+    method_of,
+    metric,
+    parts,
+    score_key,
+    task_names,
+)
 from rlblocks.experiments.statistics import Estimate, bootstrap
 
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 FILE_NAME = "results.json"
-METRICS = ("final", "forgetting", "forward_transfer", "zero_shot", "held_out")
+METRICS = ("final", "forgetting", "forward_transfer", "zero_shot", "held_out", "normalized")
 
 
 @attrs.define
@@ -25,7 +33,7 @@ class Results:
     """What results.json holds, as plain data. An unknown method or metric raises ValueError.
 
     `runs` has a dict for each method and seed, and `failures` one for each that diverged.
-    `scratch` has the learning curves of agents that were new to a task, for forward transfer.
+    `scratch` has the learning curves of agents that were trained on one task alone.
     Wherever a `buffer` is asked for, give a method's name; with several capacities, as "fifo@200".
     """
 
@@ -43,10 +51,10 @@ class Results:
             data = json.loads(path.read_bytes())
             version = data["format_version"]
             if version in FORMAT_VERSIONS:
-                parts = data["settings"], data["runs"], data["scratch"], data.get("failures", [])
-                check_records(*parts)
+                held = data["settings"], data["runs"], data["scratch"], data.get("failures", [])
+                check_records(*held)
                 json.dumps(data)  # What nests too deeply to be written again is refused now.
-                return cls(*parts)
+                return cls(*held)
         except (
             ValueError,
             LookupError,
@@ -58,26 +66,13 @@ class Results:
             fault = f"it lacks {error}" if isinstance(error, KeyError) else error
             kind = "" if version is None else f" of format version {version}"
             raise ValueError(f"{path} is damaged or not a results file{kind}: {fault}") from None
-        raise ValueError(f"{path} has format version {version!r}, not 1 or 2")
+        raise ValueError(f"{path} has format version {version!r}, not 1, 2 or 3")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file `path`, whole or not at all, in the oldest format that can hold it."""
-        data = attrs.asdict(self, recurse=False)
-        if is_plain := self._fits_format_1():
-            del data["failures"]
+        """Writes the file `path`, whole or not at all."""
+        data = {"format_version": FORMAT_VERSIONS[-1], **attrs.asdict(self, recurse=False)}
         with replace_atomically(path) as file:
-            file.write(
-                json.dumps({"format_version": 1 if is_plain else 2, **data}).encode() + b"\n"
-            )
-
-    def _fits_format_1(self) -> bool:
-        """Whether a reader of format 1 would compute the same metrics."""
-        return not (
-            self.failures
-            or score_key(self.settings) != "success"
-            or any(task.get("train") is False for task in self.settings["tasks"])
-            or any(run.keys() & {"capacity", "reference"} for run in (*self.runs, *self.scratch))
-        )
+            file.write(json.dumps(data).encode() + b"\n")
 
     @property
     def buffers(self) -> list[str]:
@@ -87,11 +82,7 @@ class Results:
     @property
     def tasks(self) -> list[str]:
         """The names of the tasks, by index. Tasks of one name are numbered."""
-        names = [task["name"] for task in self.settings["tasks"]]
-        return [
-            f"{name} #{names[:index].count(name) + 1}" if names.count(name) > 1 else name
-            for index, name in enumerate(names)
-        ]
+        return task_names([task["name"] for task in self.settings["tasks"]])
 
     def seeds(self, buffer: str) -> list[int]:
         """The seeds along the first axis of this method's arrays."""
@@ -138,51 +129,88 @@ class Results:
     def records(self, names: Iterable[str] = METRICS[:3]) -> list[dict[str, Any]]:
         """A flat dict for each run: buffer, seed, any capacity of several, and these metrics."""
         names, keys = [*map(_known, names)], ("buffer", "seed", "capacity")
-        measured = ((run, metrics(self.settings, run, self.scratch)) for run in self.runs)
         return [
-            {key: run[key] for key in keys if key in run} | {name: values[name] for name in names}
-            for run, values in measured
+            {key: run[key] for key in keys if key in run}
+            | {name: metric(name, self.settings, run, self.scratch) for name in names}
+            for run in self.runs
         ]
 
-    def metric(self, name: str, buffer: str) -> np.ndarray:
-        """`[seeds]` of "final", "forgetting", "forward_transfer", "zero_shot" or "held_out"."""
-        name, runs = _known(name), self._runs_of(buffer)
-        return np.array([metrics(self.settings, run, self.scratch)[name] for run in runs])
+    def metric(self, name: str, buffer: str, task: str | None = None) -> np.ndarray:
+        """`[seeds]` of a metric, or with a task's name that task's part. NaN where there is none.
 
-    def difference(self, buffer: str, baseline: str, metric: str = "final") -> Estimate:
+        `name` is "final", "normalized", "forgetting", "forward_transfer", "zero_shot" or
+        "held_out".
+        """
+        if task is None:
+            name, runs = _known(name), self._runs_of(buffer)
+            return np.array([metric(name, self.settings, run, self.scratch) for run in runs])
+        if task not in self.tasks:
+            raise unknown("task", task, self.tasks)
+        return self.by_task(name, buffer)[:, self.tasks.index(task)]
+
+    def by_task(self, name: str, buffer: str) -> np.ndarray:
+        """`[seeds, tasks]`: each task's part of a metric. `bootstrap` stratifies it by task."""
+        name, runs = _known(name), self._runs_of(buffer)
+        return np.array([parts(name, self.settings, run, self.scratch) for run in runs])
+
+    def difference(
+        self, buffer: str, baseline: str, metric: str = "final", task: str | None = None
+    ) -> Estimate:
         """The mean of `buffer` minus `baseline`, paired over the seeds that both have.
 
         A `baseline` without a capacity is taken at the capacity of `buffer`.
         """
         ours, theirs = (
-            dict(zip(self.seeds(name), self.metric(metric, name), strict=True))
+            dict(zip(self.seeds(name), self.metric(metric, name, task), strict=True))
             for name in (buffer, self._beside(buffer, baseline))
         )
         return bootstrap([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
 
     def table(self, baseline: str | None = None) -> str:
-        """A Markdown table of means with 95% intervals, and the final score minus `baseline`'s."""
-        score = "return" if score_key(self.settings) == "returns" else "success"
+        """A Markdown table of means with 95% intervals, and the score minus `baseline`'s.
+
+        With the setting `normalize` it shows normalized scores, in all and by task.
+        """
+        score = "normalized" if self.settings.get("normalize") else "final"
+        failed = [record["buffer"] for record in self.failures if "buffer" in record]
+        lines = []
+        for name in dict.fromkeys([*self.buffers, *failed]):
+            seeds = len(self.seeds(name)) if name in self.buffers else 0
+            shown = f"{seeds} (+{failed.count(name)} failed)" if name in failed else seeds
+            cells = [("method", _escaped(name)), ("seeds", shown)]
+            cells += self._estimates(name, score) if seeds else []
+            if seeds and baseline:
+                other = self._beside(name, baseline)
+                is_paired = other != name and (other in self.buffers or other not in failed)
+                lead = self.difference(name, other, score) if is_paired else "-"
+                cells.append((f"{score} minus {_escaped(baseline)}", lead))
+            lines.append(cells)
+        rows = [[title for title, _ in max(lines, key=len, default=[("method", "")])]]
+        for cells in lines:
+            rows.append([str(cell) for _, cell in cells] + ["-"] * (len(rows[0]) - len(cells)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+    def _estimates(self, buffer: str, score: str) -> list[tuple[str, Any]]:
+        values = self.metric(score, buffer)
+        if score == "normalized":
+            by_task = self.by_task(score, buffer)
+            return [
+                ("normalized", bootstrap(values)),
+                ("stratified IQM", bootstrap(by_task, "iqm")),
+                *zip(map(_escaped, self.tasks), map(bootstrap, by_task.T), strict=True),
+            ]
         titles = {"forgetting": "forgetting", "forward_transfer": "forward transfer"}
         titles["zero_shot"] = "zero-shot"
         if any(task.get("train") is False for task in self.settings["tasks"]):
             titles["held_out"] = "held out"
-        rows = [["method", "seeds", f"final {score}", "final IQM", *titles.values()]]
-        rows[0] += [f"final minus {_escaped(baseline)}"] if baseline else []
-        failed = [record["buffer"] for record in self.failures if "buffer" in record]
-        for name in dict.fromkeys([*self.buffers, *failed]):
-            final = self.metric("final", name) if name in self.buffers else np.array([])
-            seeds = f"{len(final)} (+{failed.count(name)} failed)" if name in failed else len(final)
-            cells = [_escaped(name), seeds, bootstrap(final), bootstrap(final, "iqm")]
-            if len(final):
-                cells += [bootstrap(self.metric(metric, name)) for metric in titles]
-                other = baseline and self._beside(name, baseline)
-                if other and other != name and (other in self.buffers or other not in failed):
-                    cells.append(self.difference(name, other))
-            rows.append([*map(str, cells), *["-"] * (len(rows[0]) - len(cells))])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        unit = "return" if score_key(self.settings) == "returns" else "success"
+        return [
+            (f"final {unit}", bootstrap(values)),
+            ("final IQM", bootstrap(values, "iqm")),
+            *((title, bootstrap(self.metric(name, buffer))) for name, title in titles.items()),
+        ]
 
     def _beside(self, buffer: str, baseline: str) -> str:
         sized = f"{baseline}@{self._runs_of(buffer)[0].get('capacity')}"

@@ -5,24 +5,32 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import attrs
+
 from rlblocks.experiments.experiment import Experiment
+from rlblocks.experiments.fingerprint import digest
 from rlblocks.experiments.learner import is_divergence
 from rlblocks.experiments.names import count
-from rlblocks.experiments.plan import Entry, entries
+from rlblocks.experiments.plan import Run, identity, plan
 from rlblocks.experiments.records import Record, method_of
 from rlblocks.experiments.results import FILE_NAME, Results
 from rlblocks.experiments.resuming import resume
-from rlblocks.experiments.training import train
+from rlblocks.experiments.snapshots import Snapshots
+from rlblocks.experiments.tasks import with_common_view
+from rlblocks.experiments.tensorboard import logging_to
+from rlblocks.experiments.training import Point, train
 from rlblocks.experiments.trial import check
 from rlblocks.experiments.workers import Progress, run_jobs
 from rlblocks.extras import import_extra
 
 if sys.platform != "win32":
     import fcntl
+
+_SNAPSHOTS = "unfinished"
 
 
 def run(
@@ -31,35 +39,52 @@ def run(
     *,
     workers: int | None = None,
     progress: bool = True,
+    tensorboard: bool = False,
 ) -> Results:
     """Trains every method on every seed, in `workers` processes (default: one for each core).
 
-    `out`/results.json is written as each run ends, and runs already in it are skipped. Returns
-    the runs that `experiment` asks for. One that diverges goes to `Results.failures`, with a
-    warning. Raises ValueError or TypeError, before any training, for a bad setting or if `out`
-    holds runs with other settings; and RuntimeError if a worker fails.
+    `out`/results.json is written as each run ends, and runs already in it are skipped. One that
+    was interrupted goes on from the last point of its curve. With `tensorboard`, the points are
+    also logged to `out`/tensorboard. Returns the runs that `experiment` asks for. One that
+    diverges goes to `Results.failures`, with a warning. Raises ValueError or TypeError, before any
+    training, for a bad setting or if `out` holds runs with other settings or code; and
+    RuntimeError if a worker fails.
     """
-    workers = _cores() if workers is None else count(workers, "workers")
+    workers = _cores() if workers is None else count("workers", workers)
     tqdm = import_extra("tqdm.auto", "experiments").tqdm
+    folder = None if out is None else Path(out).expanduser()
+    if tensorboard:
+        import_extra("tensorboard", "tensorboard")
+        if folder is None:
+            raise ValueError("tensorboard needs a folder to write to: give out")
+    experiment = attrs.evolve(experiment, tasks=with_common_view(experiment.tasks))
     # Through JSON, so that they compare equal to saved ones.
     results = Results(json.loads(json.dumps(experiment.settings())))
-    planned = entries(experiment)
-    check(planned)
+    planned = plan(experiment)
+    check(experiment, planned)
     with ExitStack() as stack:
-        path = None if out is None else Path(out).expanduser() / FILE_NAME
-        if path:
-            stack.enter_context(_claim(path.parent))
+        if folder:
+            stack.enter_context(_claim(folder))
+            path = folder / FILE_NAME
             results = resume(path, results.settings) if path.exists() else results
             results.save(path)  # An unwritable folder shows now, not after the first run.
-        jobs = list(_missing(planned, experiment.seeds, results))
-        steps = sum(job.args[0].experiment.total_steps for job in jobs)
+        done = set(map(identity, [*results.runs, *results.scratch, *results.failures]))
+        missing = [each for each in planned if identity(each.label) not in done]
+        files = {identity(r.label): folder and _snapshot_file(folder, results, r) for r in missing}
+        logs = folder / "tensorboard" if folder and tensorboard else None
+        jobs = [partial(_job, each, files[identity(each.label)], logs) for each in missing]
+        steps = sum(each.experiment.total_steps for each in missing)
         hidden = not (progress and jobs)
         bar = stack.enter_context(tqdm(total=steps, unit="step", unit_scale=True, disable=hidden))
         for record in stack.enter_context(closing(run_jobs(jobs, workers, bar.update))):
             _file(results, record)
-            if path:
+            if snapshot := files[identity(record)]:
                 results.save(path)
-    names = [entry.label["buffer"] for entry in planned if "buffer" in entry.label]
+                snapshot.unlink(missing_ok=True)
+        if folder:
+            with suppress(OSError):  # It is absent, or holds runs that were not asked for now.
+                (folder / _SNAPSHOTS).rmdir()
+    names = dict.fromkeys(each.label["buffer"] for each in planned if not each.is_reference)
     results = results.select(names, experiment.seeds)
     for failure in results.failures:
         name = failure.get("buffer") or f"{results.tasks[failure['task']]} from scratch"
@@ -68,26 +93,29 @@ def run(
     return results
 
 
-def _missing(
-    planned: list[Entry], seeds: tuple[int, ...], results: Results
-) -> Iterator[partial[Record]]:
-    """Seed by seed, so that an interrupted experiment still compares all its methods."""
-    records = [*results.runs, *results.scratch, *results.failures]
-    done = [{run["seed"] for run in records if entry.is_done_by(run)} for entry in planned]
-    for seed in seeds:
-        for entry, finished in zip(planned, done, strict=True):
-            if seed not in finished:
-                yield partial(_job, entry, seed)
+def _snapshot_file(folder: Path, results: Results, run: Run) -> Path:
+    """Named by all that decides the run, so that one with other settings never finds it."""
+    own = results.settings["buffers"].get(method_of(run.label) or run.label.get("reference"))
+    settings = results.settings | {"buffers": own, "capacity": run.capacity, "normalize": None}
+    return folder / _SNAPSHOTS / f"{digest(json.dumps([settings, run.label], sort_keys=True))}.pt"
 
 
-def _job(entry: Entry, seed: int, progress: Progress) -> Record:
-    label = {**entry.label, "seed": seed}
+def _job(run: Run, snapshot: Path | None, logs: Path | None, progress: Progress) -> Record:
+    reported = 0
+
+    def report(point: Point) -> None:
+        nonlocal reported
+        log(point)
+        progress(point["steps"] - reported)
+        reported = point["steps"]
+
     try:
-        return {**label, **train(entry.experiment, seed, progress)}
+        with logging_to(logs, run) as log:
+            return {**run.label, **train(run, Snapshots(snapshot), report)}
     except Exception as error:
         if is_divergence(error):  # The same seed would diverge again, so a rerun skips it.
-            return {**label, "error": str(error)[:500]}
-        error.add_note(f"in the run of {entry.method.name} with seed {seed}")
+            return {**run.label, "error": str(error)[:500]}
+        error.add_note(f"in the run of {run.name} with seed {run.seed}")
         raise
 
 

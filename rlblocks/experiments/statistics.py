@@ -23,21 +23,28 @@ class Estimate(NamedTuple):
 
 
 def bootstrap(values: ArrayLike, average: Literal["mean", "iqm"] = "mean") -> Estimate:
-    """The mean or interquartile mean of `values` `[seeds]`, with a percentile interval.
+    """The mean or interquartile mean of `values`, with a percentile interval.
 
-    NaNs are left out. The same values give the same interval. Raises ValueError for another
-    shape or average.
+    `values` are `[seeds]`, or `[seeds, tasks]` for a stratified interval, which resamples each
+    task's seeds by themselves (Agarwal et al., 2021). NaNs are left out. The same values give the
+    same interval. Raises ValueError for another shape or average.
     """
-    sample = np.asarray(values, float)
-    if sample.ndim != 1:
-        raise ValueError(f"values must have shape [seeds], got {list(sample.shape)}")
+    table = np.asarray(values, float)
+    if table.ndim not in (1, 2):
+        raise ValueError(
+            f"values must have shape [seeds] or [seeds, tasks], got {list(table.shape)}"
+        )
     if average not in ("mean", "iqm"):
         raise ValueError(f"average must be 'mean' or 'iqm', got {average!r}")
-    sample = np.sort(sample[~np.isnan(sample)])
-    size = len(sample)
-    if size < 2:
-        return Estimate(float(sample[0]) if size else np.nan, np.nan, np.nan)
+    strata = [np.sort(task[~np.isnan(task)]) for task in np.atleast_2d(table.T)]
+    if not (size := sum(map(len, strata))):
+        return Estimate(np.nan, np.nan, np.nan)
     cut = size // 4 if average == "iqm" else 0
-    resampled = np.sort(np.random.default_rng(0).choice(sample, (_RESAMPLES, size)))
-    low, high = np.quantile(resampled[:, cut : size - cut].mean(axis=1), [0.025, 0.975])
-    return Estimate(float(sample[cut : size - cut].mean()), float(low), float(high))
+    value = float(np.sort(np.concatenate(strata))[cut : size - cut].mean())
+    if max(map(len, strata)) < 2:
+        return Estimate(value, np.nan, np.nan)
+    random = np.random.default_rng(0)
+    draws = [random.choice(task, (_RESAMPLES, len(task))) for task in strata if len(task)]
+    resampled = np.sort(np.concatenate(draws, axis=1))[:, cut : size - cut].mean(axis=1)
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return Estimate(value, float(low), float(high))

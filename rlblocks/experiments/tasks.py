@@ -1,6 +1,7 @@
 """One task of a curriculum, and how its environment is made."""
 
 import inspect
+import math
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +12,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from rlblocks.checks import optional, real_number, setting
 from rlblocks.experiments.grid_view import VIEWS, GridView
-from rlblocks.experiments.names import count_field, import_callable, import_module, number, unknown
+from rlblocks.experiments.names import count, import_callable, import_module, unknown
 from rlblocks.experiments.recipes import explain, name_of
 from rlblocks.extras import import_extra
 
 # A greedy policy can walk in circles for ever.
-_FALLBACK_MAX_STEPS = 1000
+FALLBACK_MAX_STEPS = 10_000
 
 
 @attrs.frozen
@@ -29,7 +31,8 @@ class Task:
     Args:
         options: Go to the environment's constructor. One that it does not take sets the
             attribute of that name, such as Pendulum's mass `m`.
-        max_steps: Truncates episodes. Default: the registered limit, or 1,000.
+        max_steps: Truncates episodes. Default: the registered limit, or 10,000.
+        evaluation_steps: Ends evaluation episodes sooner than that.
         solved_at: The return that is a success. Default: the registered threshold, or else any
             return above 0.
         drift: Options as `[first, last]`, which move linearly through each stage, episode by
@@ -41,15 +44,16 @@ class Task:
     """
 
     env: str | Callable[..., gym.Env]
-    steps: int = count_field(default=None)
+    steps: int = setting(optional(count), default=None)
     name: str | None = attrs.field(default=None, kw_only=True)
     options: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
-    max_steps: int | None = count_field(default=None, kw_only=True)
+    max_steps: int | None = setting(optional(count), default=None, kw_only=True)
     solved_at: float | None = attrs.field(default=None, kw_only=True)
     drift: Mapping[str, Sequence[float]] = attrs.field(factory=dict, kw_only=True)
     train: bool = attrs.field(default=True, kw_only=True)
     view: str | None = attrs.field(default=None, kw_only=True)
-    planes: int | None = count_field(default=None, kw_only=True)
+    planes: int | None = setting(optional(count), default=None, kw_only=True)
+    evaluation_steps: int | None = setting(optional(count), default=None, kw_only=True)
     # Resolved here, because a worker process does not see what this one has registered.
     source: EnvSpec | Callable[..., gym.Env] = attrs.field(init=False, repr=False, eq=False)
 
@@ -66,14 +70,14 @@ class Task:
         if self.train and self.steps is None:
             raise ValueError("the task key 'steps' is missing")
         if self.solved_at is not None:
-            number(self.solved_at, "solved_at")
+            real_number("solved_at", self.solved_at, -math.inf)
         if self.view not in (None, *VIEWS):
             raise unknown("view", str(self.view), VIEWS)
         for key, ends in self.drift.items():
             if not (isinstance(ends, list | tuple) and len(ends) == 2):
                 raise ValueError(f"the drift of {key} must be [first, last], got {ends!r}")
             for end in ends:
-                number(end, f"each end of the drift of {key}")
+                real_number(f"each end of the drift of {key}", end, -math.inf)
             if key in self.options or not self.train:
                 raise ValueError(f"{key} cannot drift: it is among the options, or train is false")
         object.__setattr__(self, "source", _resolve(self.env))
@@ -105,7 +109,7 @@ class Task:
             raise ValueError(f"{self.label}: view is for MiniGrid without wrappers of your own")
         if not isinstance(env.observation_space, gym.spaces.Box):
             env = gym.wrappers.FlattenObservation(env)
-        return gym.wrappers.TimeLimit(self._padded(env), max_steps or _FALLBACK_MAX_STEPS)
+        return gym.wrappers.TimeLimit(self._padded(env), max_steps or FALLBACK_MAX_STEPS)
 
     def _padded(self, env: gym.Env) -> gym.Env:
         if self.planes is None:

@@ -1,25 +1,26 @@
 """Builds and tries all that the runs would, so that a mistake shows before any training."""
 
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import attrs
 import gymnasium as gym
 
 from rlblocks.experiments.evaluation import success_threshold
 from rlblocks.experiments.experiment import Experiment
 from rlblocks.experiments.learner import Learner, is_divergence
-from rlblocks.experiments.plan import Entry
-from rlblocks.experiments.rollout import transitions
+from rlblocks.experiments.plan import Run
+from rlblocks.experiments.rollout import Rollout
 from rlblocks.experiments.tasks import Task
 from rlblocks.experiments.training import reproducible
 
-_TRIAL_STEPS = 10
+_TRIAL_STEPS = 10  # in each environment
+_TRIAL_UPDATES = 3
 _LONGEST_EPISODE = 1000
 
 
-def check(entries: list[Entry]) -> None:
-    """Raises ValueError or TypeError for what would fail, and warns of what would be in vain."""
-    experiment = entries[0].experiment
+def check(experiment: Experiment, runs: list[Run]) -> None:
+    """Raises ValueError or TypeError for what would fail, and warns of what may be in vain."""
     tasks = experiment.distinct_tasks()
     with reproducible(0), ExitStack() as stack:
         envs = [stack.enter_context(task.make()) for task in tasks]
@@ -33,21 +34,19 @@ def check(entries: list[Entry]) -> None:
                         f"and {task.label} has {_spaces(each)}"
                     )
         # References differ only in their task, so one of each method will do.
-        distinct = {(e.label.get("buffer"), e.label.get("reference")): e for e in entries}
-        for entry in distinct.values():
-            entry.method.check_agent(experiment.agent)
-            _try(entry, tasks[0], envs[0])
+        distinct = {(run.label.get("buffer"), run.label.get("reference")): run for run in runs}
+        for run in distinct.values():
+            _try(attrs.evolve(run, label=run.label | {"seed": 0}))
+        last_update = experiment.total_steps // experiment.update_every * experiment.update_every
+        if last_update < max(experiment.learning_starts, 1):
+            raise ValueError(
+                f"the agent would never train: a run has {experiment.total_steps} steps, with "
+                f"learning_starts = {experiment.learning_starts} and "
+                f"update_every = {experiment.update_every}"
+            )
         for task, env in zip(tasks, envs, strict=True):
             if doubt := _why_unreachable(experiment, task, env):
                 warnings.warn(f"{task.label} may never count as solved: {doubt}", stacklevel=3)
-    last_update = experiment.total_steps // experiment.update_every * experiment.update_every
-    if last_update < max(experiment.learning_starts, 1):
-        warnings.warn(
-            f"the agent will never train: a run has {experiment.total_steps} steps, with "
-            f"learning_starts = {experiment.learning_starts} and "
-            f"update_every = {experiment.update_every}",
-            stacklevel=3,
-        )
 
 
 def _spaces(env: gym.Env) -> str:
@@ -55,26 +54,33 @@ def _spaces(env: gym.Env) -> str:
     return f"{obs.dtype} observations of shape {obs.shape} and actions {env.action_space}"
 
 
-def _try(entry: Entry, task: Task, env: gym.Env) -> None:
+def _try(run: Run) -> None:
     """Some mistakes, such as a misspelt field, show only with data."""
-    learner = Learner(entry.experiment, env, 0)
+    experiment, learner = run.experiment, Learner(run)
+    task, steps = experiment.stages()[0][0], _TRIAL_STEPS * experiment.envs
     try:
-        learner.start_stage(0)
-        for row in transitions(task, env, learner.explore, 0, _TRIAL_STEPS):
-            learner.store(row)
-        learner.end_stage(tell=False)
-        learner.rows_by_task(1)
+        learner.start_stage(task)
+        with closing(Rollout(experiment.distinct_tasks()[task], experiment.envs, [0], steps)) as at:
+            learner.play(at, steps, learn=False)
+        if hasattr(learner.buffer, "end_episode"):
+            learner.buffer.end_episode()
+        learner.rows_by_task(task + 1)
         if hasattr(learner.buffer, "can_sample"):  # Others may need more rows to sample.
-            learner.update(min(entry.experiment.batch_size, _TRIAL_STEPS // 2))
+            size = min(learner.batch_size, _TRIAL_STEPS // 2)
+            if not any(learner.update(size) for _ in range(_TRIAL_UPDATES)):
+                raise ValueError(
+                    'the buffer ranks by "surprise", but the agent\'s learn returns no TD errors: '
+                    "choose another agent, or a method without priorities"
+                )
     except Exception as error:
         if is_divergence(error):
             return  # The run of that seed will record it.
         if not isinstance(error, ValueError):
             raise
         hint = ""
-        if entry.experiment.boundaries == "hidden" and "'task'" in str(error):
+        if experiment.boundaries == "hidden" and "'task'" in str(error):
             hint = " (with hidden boundaries, transitions have no task)"
-        raise ValueError(f"{entry.method.name}: {error}{hint}") from error
+        raise ValueError(f"{run.method.name}: {error}{hint}") from error
 
 
 def _why_unreachable(experiment: Experiment, task: Task, env: gym.Env) -> str | None:

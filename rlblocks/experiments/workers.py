@@ -1,32 +1,25 @@
 """Runs jobs in processes of their own.
 
-Unlike multiprocessing, this takes lambdas and a notebook's functions, never runs the user's
-script again, and leaves no worker behind when the parent is killed.
+Unlike multiprocessing, loky takes lambdas and a notebook's functions, and never runs the user's
+script again.
 """
 
 import contextlib
 import os
-import pickle
-import queue
-import subprocess
-import sys
+import signal
 import threading
-import traceback
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from itertools import islice
+from pickle import PicklingError
 from typing import Any
 
-import cloudpickle  # comes with Gymnasium
+from rlblocks.extras import import_extra
 
 Progress = Callable[[int], object]
 Job = Callable[[Progress], Any]
 
-_START = (
-    "import os, signal, sys;"
-    "signal.signal(signal.SIGINT, signal.SIG_IGN);"  # The parent answers Ctrl-C.
-    "channel = os.dup(1); os.dup2(2, 1);"  # Nothing printed may mix with the messages.
-    f"sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve(channel)"
-)
+_to_parent: Any = None  # in a worker: its end of the pipe
 
 
 def run_jobs(jobs: Sequence[Job], workers: int, progress: Progress) -> Generator[Any, None, None]:
@@ -34,72 +27,50 @@ def run_jobs(jobs: Sequence[Job], workers: int, progress: Progress) -> Generator
 
     After a job fails, those under way still end and are yielded; then RuntimeError is raised.
     """
-    if min(workers, len(jobs)) <= 1:
+    if (workers := min(workers, len(jobs))) <= 1:
         yield from (job(progress) for job in jobs)
         return
+    loky = import_extra("loky", "experiments")
+    ours, theirs = loky.backend.get_context().Pipe()
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_start, initargs=(theirs,), env={"OMP_NUM_THREADS": "1"}
+    )
+    waiting, running, errors = iter(jobs), set[Any](), list[BaseException]()
     try:
-        waiting = deque(cloudpickle.dumps(job) for job in jobs)
-    except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(
-            f"cannot send the experiment to a worker ({error}): use one worker"
-        ) from None
-    messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-    with contextlib.ExitStack() as stack:
-        for _ in range(running := min(workers, len(jobs))):
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
-            )
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-            threading.Thread(target=_drive, args=(process, waiting, messages), daemon=True).start()
-        failures = []
-        while running:
-            kind, value = messages.get()
-            if kind == "progress":
-                progress(value)
-            elif kind == "result":
-                yield value
-            elif kind == "failure":
-                waiting.clear()
-                failures.append(value)
-            else:
-                running -= 1
-        if failures:
-            raise RuntimeError(f"a run failed in its worker process:\n{failures[0]}")
-
-
-def _drive(process: Any, waiting: deque[bytes], messages: queue.SimpleQueue) -> None:
-    """Feeds one worker until no job is left, and passes on what it says."""
-    try:
-        with process.stdout, process.stdin, contextlib.suppress(IndexError):
-            while True:
-                pickle.dump(waiting.popleft(), process.stdin)
-                process.stdin.flush()
-                while (message := pickle.load(process.stdout))[0] == "progress":
-                    messages.put(message)
-                messages.put(message)
-                if message[0] == "failure":
-                    break
-    except (EOFError, OSError, pickle.UnpicklingError):
-        messages.put(("failure", f"the process ended with exit status {process.wait()}"))
-    finally:
-        messages.put(("done", None))
-
-
-def _serve(descriptor: int) -> None:
-    channel = os.fdopen(descriptor, "wb")
-
-    def send(kind: str, value: Any) -> None:
-        channel.write(pickle.dumps((kind, value)))
-        channel.flush()
-
-    with contextlib.suppress(EOFError, BrokenPipeError):  # The parent is finished, or gone.
         while True:
-            job = pickle.load(sys.stdin.buffer)
-            try:
-                send("result", pickle.loads(job)(lambda steps: send("progress", steps)))
-            except Exception:
-                send("failure", traceback.format_exc())
+            free = 0 if errors else workers - len(running)
+            running |= {pool.submit(_work, job) for job in islice(waiting, free)}
+            if not running:
+                break
+            ended, running = wait(running, 0.2, FIRST_COMPLETED)
+            while ours.poll():
+                progress(ours.recv())
+            errors += [error for future in ended if (error := future.exception())]
+            yield from (future.result() for future in ended if not future.exception())
+    finally:
+        ours.close()
+        pool.shutdown(kill_workers=True)
+        theirs.close()
+    if errors and isinstance(errors[0], PicklingError):
+        raise TypeError("cannot send the experiment to a worker: use one worker") from errors[0]
+    if errors:
+        cause = errors[0].__cause__ or errors[0]  # loky puts the worker's traceback there
+        raise RuntimeError(f"a run failed in its worker process:\n{cause}")
+
+
+def _start(pipe: Any) -> None:
+    global _to_parent
+    _to_parent = pipe
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """loky's workers would outlive a parent that is killed. Its end of the pipe does not."""
+    with contextlib.suppress(EOFError, OSError):
+        _to_parent.recv()
+    os._exit(0)
+
+
+def _work(job: Job) -> Any:
+    return job(_to_parent.send)

@@ -1,16 +1,10 @@
-"""Argument checks that the learning helpers share."""
+"""Reads the tensors that the learning helpers are given."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-
-def check_fraction(name: str, value: float) -> None:
-    """Raises ValueError unless `value` is from 0 to 1."""
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
 
 
 def tensor_like(value: Any, like: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from rlblocks.learning.checks import check_fraction
+from rlblocks.checks import real_number
 
 
 @attrs.frozen
@@ -29,7 +29,7 @@ def epsilon_greedy(
     `generator` lives on the device of `q_values`; without one, torch's global generator is used.
     Raises ValueError unless `epsilon` is from 0 to 1.
     """
-    check_fraction("epsilon", epsilon)
+    real_number("epsilon", epsilon, 0, 1)
     best = q_values.argmax(dim=-1)
     explore = torch.rand(best.shape, generator=generator, device=best.device) < epsilon
     uniform = torch.randint(q_values.shape[-1], best.shape, generator=generator, device=best.device)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlblocks.learning.checks import check_fraction, full_precision, one_a_row
+from rlblocks.checks import real_number
+from rlblocks.learning.checks import full_precision, one_a_row
 from rlblocks.learning.returns import td_targets
 
 QFunction = Callable[[Any], Tensor]
@@ -37,7 +38,7 @@ class _Settings:
     target_model: QFunction
     gamma: float | None = attrs.field(
         default=None,
-        validator=attrs.validators.optional(lambda _, __, value: check_fraction("gamma", value)),
+        validator=attrs.validators.optional(lambda _, __, value: real_number("gamma", value, 0, 1)),
     )
     criterion: Callable[[Tensor, Tensor], Tensor] = _huber
     floor: str | None = attrs.field(default=None, kw_only=True)

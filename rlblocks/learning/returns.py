@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.learning.checks import check_fraction, full_precision, one_a_row
+from rlblocks.checks import real_number
+from rlblocks.learning.checks import full_precision, one_a_row
 
 
 def td_targets(reward: Any, discount: Any, next_values: Tensor, floor: Any = None) -> Tensor:
@@ -39,8 +40,8 @@ def lambda_returns(
     bootstraps from `next_values` alone. The result carries no gradient.
     Raises ValueError if shapes differ or `gamma` or `lam` is not from 0 to 1.
     """
-    check_fraction("gamma", gamma)
-    check_fraction("lam", lam)
+    real_number("gamma", gamma, 0, 1)
+    real_number("lam", lam, 0, 1)
     _check_shapes(rewards, next_values=next_values, terminated=terminated, truncated=truncated)
     terminated, next_values = terminated.bool(), next_values.detach()
     ended = terminated | truncated.bool()
@@ -79,7 +80,7 @@ def blend_errors(errors: Tensor, eta: float = 0.9, mask: Tensor | None = None) -
     `batch.ids`, it would replace the priorities of the slices that start at the later steps.
     Raises ValueError for other shapes, or if `eta` is not from 0 to 1.
     """
-    check_fraction("eta", eta)
+    real_number("eta", eta, 0, 1)
     if errors.ndim != 2 or errors.shape[1] == 0:
         raise ValueError(f"errors must have shape [batch, length], got {list(errors.shape)}")
     mask = torch.ones_like(errors, dtype=torch.bool) if mask is None else mask.bool()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rlblocks.learning.checks import check_fraction
+from rlblocks.checks import real_number
 
 
 def hard_update(model: nn.Module, *, target_model: nn.Module) -> None:
@@ -22,7 +22,7 @@ def soft_update(model: nn.Module, *, target_model: nn.Module, tau: float = 0.005
     Integer buffers, such as batch norm's counter, are copied. Raises ValueError, and changes
     nothing, if names or shapes differ or `tau` is not from 0 to 1.
     """
-    check_fraction("tau", tau)
+    real_number("tau", tau, 0, 1)
     with torch.no_grad():
         for source, target in _pairs(model, target_model):
             if target.is_floating_point() or target.is_complex():

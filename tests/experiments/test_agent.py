@@ -9,34 +9,26 @@ from torch import nn
 
 from rlblocks import presets
 from rlblocks.experiments import SAC, DoubleDQN, SB3Agent
-from rlblocks.learning import DoubleQLoss, hard_update, value_distillation
+from rlblocks.learning import DoubleQLoss, hard_update, policy_distillation, value_distillation
 
 SPACES = gym.spaces.Box(0, 1, (2, 3)), gym.spaces.Discrete(3)
-
-
-def as_module(network):
-    modules = [nn.Flatten()]
-    for weight, bias in network.layers:
-        layer = nn.Linear(*weight.shape)
-        layer.load_state_dict({"weight": weight.T, "bias": bias})
-        modules += [layer, nn.ReLU()]
-    return nn.Sequential(*modules[:-1])
 
 
 @pytest.mark.parametrize(
     "extras", [(), ("weights",), ("weights", "discount"), ("weights", "anchor", "return")]
 )
-def test_learns_as_autograd_and_torchs_adam_do(extras):
+def test_learns_as_the_public_losses_and_torchs_adam_do(extras):
     def extra(model, batch):
         return model(batch.next_obs).exp().mean()
 
     retains, floor = "anchor" in extras, "return" if "return" in extras else None
     options = {"anchor": 0.7, "floor": True, "extra_loss": lambda me, b: extra(me.model, b)}
+    options |= {"policy_cloning": 0.2}
     options = {"learning_rate": 0.01, "gamma": 0.8, **(options if retains else {})}
     agent = copy.deepcopy(DoubleDQN(*SPACES, hidden=[7, 5], target_every=10, **options))
-    model = as_module(agent.model)
-    target, first = copy.deepcopy(model), agent.model.weights.clone()
-    loss = DoubleQLoss(model, target, None if "discount" in extras else 0.8, floor=floor)
+    model, target, first = (copy.deepcopy(agent.model) for _ in range(3))
+    gamma = None if "discount" in extras else 0.8
+    loss = DoubleQLoss(model, target, gamma, lambda a, b: (a - b) ** 2 / 2, floor=floor)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     random = {"generator": torch.Generator().manual_seed(0)}
     for update in range(1, 26):
@@ -44,7 +36,7 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
             obs=torch.randn(16, 2, 3, **random),
             next_obs=torch.randn(16, 2, 3, **random),
             action=torch.randint(3, (16,), **random),
-            reward=2 * torch.randn(16, **random),  # both branches of the Huber loss
+            reward=2 * torch.randn(16, **random),
             terminated=torch.rand(16, **random) < 0.3,
             **{name: torch.rand(16, **random) for name in extras},
         )
@@ -56,7 +48,8 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
             batch.anchor_from = torch.arange(16) % 2  # The agent is at step 0, so half still wait.
             holds = 1 - batch.anchor_from
             distance = value_distillation(values, batch.anchor, batch.weights * holds)
-            (0.7 * distance + extra(model, batch)).backward()
+            cloning = policy_distillation(10 * values, 10 * batch.anchor, batch.weights * holds)
+            (0.7 * (distance + 0.2 * cloning) + extra(model, batch)).backward()
         optimizer.step()
         if update % 10 == 0:
             hard_update(model, target_model=target)
@@ -66,9 +59,75 @@ def test_learns_as_autograd_and_torchs_adam_do(extras):
             moved = torch.where(holds[:, None] > 0, 0.98 * batch.anchor + 0.02 * values, values)
             feedback = {"surprise": feedback.abs(), "anchor": moved}
         torch.testing.assert_close(agent.learn(batch), feedback)
-    torch.testing.assert_close(as_module(agent.model).state_dict(), model.state_dict())
-    assert (agent.model.weights - first).abs().max() > 0.05
+    torch.testing.assert_close(agent.model.state_dict(), model.state_dict())
+    assert (model(batch.obs) - first(batch.obs)).abs().max() > 0.05
     assert agent.act(batch.obs.numpy()).tolist() == model(batch.obs).argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "high", "channels"),
+    [
+        ((10, 10, 7), 1, 7),
+        ((10, 10, 16), 1, 16),
+        ((4, 40, 40), 255, 4),
+        ((40, 36, 3), 255, 3),
+        ((12, 12), 255, 1),
+        ((7, 7, 5), 1, None),
+        ((128,), 255, None),
+    ],
+)
+@pytest.mark.parametrize("make", [DoubleDQN, SAC])
+def test_images_get_convolutions_and_pixels_are_scaled(make, shape, high, channels):
+    agent = make(gym.spaces.Box(0, high, shape, np.uint8), DIAL if make is SAC else SPACES[1])
+    model, seen = agent.actor if make is SAC else agent.model, []
+    first = next(part for part in model.modules() if isinstance(part, nn.Conv2d | nn.Flatten))
+    first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    obs = np.full((2, *shape), high, np.uint8)
+    rows = {"obs": obs, "next_obs": obs, "reward": np.ones(2), "terminated": np.ones(2)}
+    assert agent.learn(rows | {"action": agent.act(obs)}).shape == (2,)
+    assert getattr(first, "in_channels", None) == channels
+    assert seen and all((inputs == 1).all() for inputs in seen)
+
+
+@pytest.mark.parametrize("make", [DoubleDQN, SAC])
+def test_ones_own_network_learns_and_acts_without_dropout(make):
+    built = []
+
+    def network(space, outputs):
+        built.append(nn.Sequential(nn.Linear(2, 32), nn.Dropout(0.1), nn.Linear(32, outputs)))
+        return built[-1]
+
+    actions, best = (DIAL, 5) if make is SAC else (gym.spaces.Discrete(4), 2)
+    agent = make(CUE, actions, network=network, hidden=[16], learning_rate=0.005)
+    before = [each[0].weight.clone() for each in built]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        study(agent, lesson([1.0, 0.0], best, actions), 400)
+    assert not any(map(torch.equal, before, (each[0].weight for each in built)))
+    chosen = agent.act(np.array([[1, 0]] * 20, "f"))
+    assert np.ptp(chosen) < 1e-5 and chosen.mean() == pytest.approx(best, abs=0.7)
+    for wrong in (lambda *_: nn.Linear(2, 9), lambda *_: nn.Linear(3, 4), lambda *_: None):
+        with pytest.raises(ValueError, match="network must"):
+            make(CUE, actions, network=wrong)
+
+
+def test_the_agent_acts_by_the_average_of_its_weights():
+    agent = DoubleDQN(CUE, SPACES[1], hidden=[], learning_rate=0.1, average_rate=0.25)
+    obs, values = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)), []
+    for best in (0, 0, 2, 2, 1):
+        study(agent, lesson([1.0, 0.5], best, SPACES[1]), 1)
+        values.append(agent.model(obs))  # linear in the weights, so these average as they do
+    expected = 0.75 * sum(values[:4]) / 4 + 0.25 * values[4]
+    assert agent.act(obs.numpy()).tolist() == expected.argmax(1).tolist()
+    assert expected.argmax(1).tolist() != values[4].argmax(1).tolist()
+
+
+def test_random_actions_repeat_by_a_power_law():
+    agent = DoubleDQN(CUE, gym.spaces.Discrete(10_000), hidden=[], envs=4000, longest_repeat=3)
+    taken = np.array([agent.explore(np.zeros((4000, 2)), 0) for _ in range(4)])
+    lengths = (taken == taken[0]).sum(0)
+    one = 6 / np.pi**2
+    assert np.bincount(lengths) / 4000 == pytest.approx([0, one, one / 4, 1 - 1.25 * one], abs=0.03)
 
 
 def test_explores_less_as_a_stage_goes_on():
@@ -151,6 +210,9 @@ def test_sb3s_dqn_follows_its_own_schedules():
     torch.testing.assert_close(
         agent.model.q_net.state_dict(), agent.model.q_net_target.state_dict()
     )
+    with pytest.raises(ValueError, match="importance weights"):
+        batch = lesson([1.0, 0.0], 2, SPACES[1]).sample(2)
+        agent.learn({**batch.fields, "weights": torch.tensor([1, 0.5])})
     for options, message in ({"algorithm": "PPO"}, "off-policy"), ({"buffer_size": 5}, "to set"):
         with pytest.raises(ValueError, match=message):
             SB3Agent(CUE, DIAL, **options)
@@ -160,7 +222,8 @@ def test_sb3s_dqn_follows_its_own_schedules():
 def test_consolidation_keeps_an_earlier_lesson(consolidate):
     first, errors = lesson([1.0, 0.5], 0, SPACES[1]), []
     for kind in (None, consolidate):
-        agent = DoubleDQN(CUE, SPACES[1], hidden=[8], learning_rate=0.02, consolidate=kind)
+        options = {"consolidate": kind, "ewc_strength": 100}
+        agent = DoubleDQN(CUE, SPACES[1], hidden=[8], learning_rate=0.02, **options)
         study(agent, first, 100)
         agent.end_stage(0, first)
         study(agent, lesson([0.5, 1.0], 2, SPACES[1]), 100)
@@ -190,3 +253,22 @@ def test_a_stages_end_freezes_its_anchors_once(make):
         expected.append(agent.annotate(row)["anchor"])
     np.testing.assert_allclose(buffer.contents().anchor, expected, atol=1e-6)
     assert not np.allclose(*expected)
+
+
+def test_a_frozen_task_is_held_by_its_anchors_until_it_returns():
+    agent = DoubleDQN(CUE, SPACES[1], hidden=[16], learning_rate=0.02, frozen_anchor=3.0, envs=200)
+    buffer, cues = presets.fifo(600, seed=0), np.array([[1.0, 0.5], [0.5, 1.0]], "f")
+
+    def stage(task, best):
+        rows = lesson(cues[task].tolist(), best, SPACES[1]).contents().fields
+        agent.start_stage(task, buffer)
+        buffer.extend(rows | agent.annotate(rows))
+        study(agent, buffer, 150)
+        agent.end_stage(task, buffer)
+        return agent.act(cues).tolist()
+
+    assert stage(0, best=0)[0] == 0
+    held = buffer.contents()  # From here on its rewards say otherwise, but count only on return.
+    buffer.update_items(held.ids, {"reward": (held.action == 1).float()})
+    assert stage(1, best=2) == [0, 2]
+    assert stage(0, best=1) == [1, 2]

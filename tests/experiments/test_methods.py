@@ -3,14 +3,15 @@
 import io
 import warnings
 
+import attrs
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 from rlblocks import presets
-from rlblocks.experiments import DoubleDQN, Results, Task, plot_capacities, plot_results, run
-from tests.experiments.toys import AlwaysFirst, Guess, tiny
+from rlblocks.experiments import Results, Task, plot_capacities, plot_results, run
+from tests.experiments.toys import AlwaysFirst, Guess, ListBuffer, tiny
 
 
 def quietly(experiment, out=None):
@@ -85,7 +86,7 @@ def test_hidden_boundaries_reach_neither_agent_nor_buffer():
     assert not any("task" in row for row in told["row"])
     assert results.curves("fifo")["memory"][0, -1].tolist() == [4, 10]
     with pytest.raises(ValueError, match="hidden boundaries"):
-        spied(boundaries="hidden", buffers=["task_balanced"])
+        spied(boundaries="hidden", methods=["task_balanced"])
 
 
 def test_an_update_that_only_serves_learn_is_no_hook():
@@ -104,7 +105,7 @@ def test_options_drift_by_episode_and_a_task_may_be_only_evaluated():
         Task(Dial, options={"level": -7}, train=False),
         Task(Dial, 10, drift={"level": [0, 5]}),
     ]
-    told, results = spied(tasks=tasks, score="return", forward_transfer=True)
+    told, results = spied(tasks=tasks, score="return")
     assert [row["reward"] for row in told["row"]] == pytest.approx([0, 0, 1, 1, 2, 2, 3, 3, 4, 4])
     assert results.tasks == ["Dial (level=-7)", "Dial (level=0 to 5)"]
     assert results.scores("fifo").tolist() == [[[-14, 10]]]
@@ -129,7 +130,6 @@ def test_each_kind_of_score(tmp_path, score, scores):
         (Task("Pendulum-v1", 9, solved_at=5), {"agent": "sac"}, "needs a return of 5"),
         (Task("CartPole-v1", 9, max_steps=200), {}, "return of 475, but episodes end after 200"),
         (Task("CartPole-v1", 9), {"score": "info:success"}, "had no 'success'"),
-        (Task("CartPole-v1", 9), {"learning_starts": 9}, "will never train"),
         (Task("CartPole-v1", 9), {}, None),
         (Task("Acrobot-v1", 9, max_steps=20), {}, None),
         (Task("Pendulum-v1", 9, max_steps=9, solved_at=-200), {"agent": "sac"}, None),
@@ -155,21 +155,20 @@ def test_methods_pair_agents_with_buffers():
         {"name": "slow", "agent": {"learning_rate": 0.0}},
         {"name": "sb3", "agent": {"use": "sb3", "policy_kwargs": {"net_arch": [4]}}},
     ]
-    results = quietly(tiny(buffers=[], methods=methods, forward_transfer=True))
+    results = quietly(tiny(methods=methods, forward_transfer=True))
     assert results.buffers == ["fifo", "ewc", "agem", "idle", "slow", "sb3"]
     options = results.settings["buffers"]["ewc"]["agent"]["options"]
     assert (options["consolidate"], options["hidden"]) == ("ewc", [8])
-    assert [run.get("reference") for run in results.scratch] == [None, "idle", "sb3"]
+    assert [run.get("reference") for run in results.scratch[::2]] == [None, "idle", "sb3"]
     assert results.metric("forward_transfer", "idle") == pytest.approx(0, abs=0.1)
     assert np.ptp(results.success("slow"), axis=1).max() == 0 < np.ptp(results.success("fifo"))
-    with pytest.raises(ValueError, match="'consolidate', which AlwaysFirst lacks"):
-        quietly(tiny(methods=["ewc"], agent=AlwaysFirst))
 
 
 def test_sac_runs_with_every_extra_loss():
     tasks = [Task("Pendulum-v1", 12, options={"m": m}, max_steps=5) for m in (1, 2)]
     extra = {"extra_loss": lambda agent, batch: agent.actor(batch.obs).square().mean()}
     methods = [
+        "fifo",
         "ewc",
         "agem",
         {"name": "anchored", "agent": {"frozen_anchor": 5}},
@@ -196,7 +195,7 @@ def test_minatars_games_share_a_curriculum():
 
 
 def test_several_capacities(tmp_path):
-    changes = {"buffers": ["fifo", "reservoir", "unlimited"], "agent": AlwaysFirst}
+    changes = {"methods": ["fifo", "reservoir", "unlimited"], "agent": AlwaysFirst}
     first = quietly(tiny(capacity=[5], forward_transfer=True, **changes), tmp_path)
     results = quietly(tiny(capacity=[5, 50], forward_transfer=True, **changes), tmp_path)
     assert results.buffers == ["fifo@5", "fifo@50", "reservoir@5", "reservoir@50", "unlimited"]
@@ -222,7 +221,7 @@ def test_the_device_reaches_agent_and_buffer():
     def buffer(capacity, **options):
         return seen.append(options["device"]) or presets.fifo(capacity)
 
-    quietly(tiny(agent=agent, buffers=[buffer], device="cpu:0"))
+    quietly(tiny(agent=agent, methods=[buffer], device="cpu:0"))
     assert seen == ["cpu:0"] * 4
 
 
@@ -234,7 +233,7 @@ def test_a_buffer_may_forward_through_getattr():
         def __getattr__(self, name):
             return getattr(self.inner, name)
 
-    results = quietly(tiny(buffers=[Forwarding]))
+    results = quietly(tiny(methods=[Forwarding]))
     assert results.curves("Forwarding")["memory"][0, -1].tolist() == [0, 20]
 
 
@@ -253,7 +252,7 @@ def test_a_seed_that_diverges_is_recorded_and_the_others_go_on(tmp_path, symptom
             return self.scale * batch.reward
 
     experiment = tiny(
-        tasks=[Task(Guess, 20)], agent=Unstable, buffers=["prioritized"], seeds=[0, 1]
+        tasks=[Task(Guess, 20)], agent=Unstable, methods=["prioritized"], seeds=[0, 1]
     )
     for _ in range(2):
         with pytest.warns(UserWarning, match="prioritized with seed 0 diverged"):
@@ -264,19 +263,145 @@ def test_a_seed_that_diverges_is_recorded_and_the_others_go_on(tmp_path, symptom
     assert "0 (+1 failed)" in results.select(["prioritized"], [0]).table("prioritized")
 
 
-@pytest.mark.parametrize(("capacity", "frozen"), [(1000, 0), (2, 2)])
-def test_lifelong_freezes_anchors_only_when_memory_is_scarce(capacity, frozen):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"methods": ["ewc"], "boundaries": "hidden"}, "ewc: consolidate acts when a stage ends"),
+        ({"methods": ["agem"], "boundaries": "hidden"}, 'set boundaries = "known"'),
+        ({"methods": ["reset"], "boundaries": "hidden"}, "resets at each stage"),
+        ({"agent": {"frozen_anchor": 1}, "boundaries": "hidden"}, "frozen_anchor acts when"),
+        ({"methods": ["ewc"], "agent": AlwaysFirst}, "'consolidate', which AlwaysFirst lacks"),
+        ({"methods": ["lifelong"], "agent": AlwaysFirst}, "which AlwaysFirst lacks"),
+        ({"methods": ["lifelong"], "agent": "sb3"}, "which sb3 lacks"),
+        ({"methods": ["clear"], "agent": "sac"}, "'policy_cloning', which sac lacks"),
+        ({"methods": ["prioritized"], "agent": AlwaysFirst}, "returns no TD errors"),
+        ({"methods": ["prioritized"], "agent": "sb3"}, "returns no TD errors"),
+        ({"methods": [{"use": "dual_memory", "keep": "surprise"}], "agent": "sb3"}, "no TD errors"),
+        ({"methods": [{"use": "fifo", "gamma": 0.5}]}, "gamma = 0.5 and the agent 0.9"),
+        ({"methods": [ListBuffer], "agent": {"n_step": 3}}, "must take readers"),
+        ({"methods": [ListBuffer], "envs": 2}, "has no method extend"),
+        ({"agent": AlwaysFirst, "envs": 2}, "set envs = 1"),
+        ({"agent": {"policy_cloning": 1}}, "needs anchor"),
+        ({"scratch_buffer": "ewc"}, "unknown buffer 'ewc'"),
+        ({"learning_starts": 81}, "would never train"),
+        ({"tasks": [*dials(1), Task(Dial, 11)], "orders": [["Dial"], ["Dial (level=1)"]]}, "same"),
+    ],
+)
+def test_what_cannot_run_as_named_is_refused(tmp_path, changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        quietly(tiny(**changes), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("boundaries", ["known", "hidden"])
+def test_the_saved_settings_are_what_ran(boundaries):
     built = []
 
-    class Watched(DoubleDQN):
-        def end_stage(self, task, buffer):
-            super().end_stage(task, buffer)
-            built.append(buffer.contents())
+    def agent(observation_space, action_space, anchor=0, frozen_anchor=0, average_rate=0):
+        built.append(
+            {"anchor": anchor, "frozen_anchor": frozen_anchor, "average_rate": average_rate}
+        )
+        agent = AlwaysFirst(observation_space, action_space)
+        agent.learn = lambda batch: built[-1].update(batch_size=len(batch))
+        return agent
 
-    agent = {"use": Watched, "hidden": [4]}
-    quietly(tiny(buffers=["lifelong"], agent=agent, capacity=capacity))
-    assert (built[-1].anchor_from < 0).sum() == frozen
-    assert torch.equal(built[-1]["return"], built[-1].reward)
-    assert frozen or (len(built[-1]), built[-1]["count"].sum()) == (8, 80)
-    with pytest.warns(UserWarning, match="'anchor': AlwaysFirst goes without"):
-        quietly(tiny(buffers=["lifelong"], agent=AlwaysFirst))
+    saved = quietly(tiny(methods=["lifelong"], agent=agent, boundaries=boundaries)).settings
+    method = saved["buffers"]["lifelong"]
+    assert built[-1] == method["agent"]["options"] | {"batch_size": method["batch_size"]}
+    assert bool(built[-1]["frozen_anchor"]) == (boundaries == "known") != bool(built[-1]["anchor"])
+
+
+class Bandit(gym.Env):
+    """Arm 0 pays `prize` with a chance of 0.1, and arm 1 a sure `wage`. `info` tells the pull."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, prize, wage):
+        self.prize, self.wage = prize, wage
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, "f"), {}
+
+    def step(self, action):
+        reward = self.wage if action else self.prize * (self.np_random.random() < 0.1)
+        return np.ones(1, "f"), reward, True, False, {"sure": action == 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*never count as solved")
+@pytest.mark.parametrize("boundaries", ["known", "hidden"])
+@pytest.mark.parametrize(("prize", "wage"), [(1, 0.2), (10, 0.5), (-10, -0.5)])
+def test_lifelong_picks_the_better_arm_of_a_bandit(prize, wage, boundaries):
+    bandit = Task(Bandit, 1600, options={"prize": prize, "wage": wage})
+    settings = {"envs": 16, "update_every": 16, "batch_size": 64, "capacity": 2000}
+    settings |= {"agent": {"hidden": [8], "learning_rate": 0.02, "epsilon_end": 0.8}}
+    settings |= {"score": "info:sure", "boundaries": boundaries, "seeds": [0, 1]}
+    results = quietly(tiny(tasks=[bandit], repeats=2, methods=["lifelong"], **settings))
+    assert results.metric("final", "lifelong").tolist() == [wage > prize / 10] * 2
+
+
+def test_each_seed_plays_its_order_and_is_normalized_by_its_own_steps():
+    tasks = [Task(Dial, 10, name=name, options={"level": k}) for k, name in enumerate("abc", 1)]
+
+    class Counter(AlwaysFirst):
+        """Its actions tell how long it has trained, unless a stage has begun since."""
+
+        def explore(self, obs, step):
+            self.steps = step + 1
+            return 0
+
+        def act(self, obs):
+            return np.full(len(obs), getattr(self, "steps", 0))
+
+    class Paid(Dial):
+        def step(self, action):
+            obs, level, *rest = super().step(action)
+            return obs, level * action, *rest
+
+    tasks = [attrs.evolve(task, env=Paid) for task in tasks]
+    changes = {"orders": [[*"aba"], [*"ccb"]], "seeds": [0, 1, 2], "score": "return"}
+    changes |= {"normalize": True}
+    results = quietly(tiny(tasks=tasks, agent=Counter, methods=["unlimited"], scale=2, **changes))
+    held = results.curves("unlimited")["memory"][:, -1]
+    assert held.tolist() == [[40, 20, 0], [0, 20, 40], [40, 20, 0]]
+    expected = [[0.5, 1, np.nan], [np.nan, 1, 0.5], [0.5, 1, np.nan]]
+    np.testing.assert_equal(results.by_task("normalized", "unlimited"), expected)
+    assert results.metric("normalized", "unlimited").tolist() == [0.75] * 3
+    assert results.metric("held_out", "unlimited").tolist() == [2 * 20 * k for k in (3, 1, 3)]
+
+
+def test_resets_build_the_agent_anew_with_or_without_its_memory():
+    seeds = []
+
+    def agent(observation_space, action_space, seed):
+        return seeds.append(seed) or AlwaysFirst(observation_space, action_space)
+
+    results = quietly(tiny(methods=["reset", "reset_replay"], agent=agent, capacity=100))
+    held = [results.curves(name)["memory"][0, -1].tolist() for name in results.buffers]
+    assert held == [[0, 40], [40, 40]]
+    assert seeds[2:] == [0, seeds[3]] * 2 and seeds[3] != 0
+
+
+def test_several_environments_keep_their_steps_apart():
+    class Walk(Dial):
+        def reset(self, *, seed=None, options=None):
+            gym.Env.reset(self, seed=seed)
+            self.place = np.array([self.np_random.integers(90)], "f")
+            return self.place, {}
+
+        def step(self, action):
+            self.place = self.place + 1
+            return self.place, float(self.place[0]), False, False, {}
+
+    batches = []
+    agent = {"hidden": [4], "n_step": 2, "gamma": 1.0}
+    agent["extra_loss"] = lambda agent, batch: batches.append(batch) or 0
+    results = quietly(
+        tiny(tasks=[Task(Walk, 50, max_steps=99, evaluation_steps=1)], envs=4, agent=agent)
+    )
+    assert results.curves("fifo")["steps"].tolist() == [0, 25, 50]
+    assert len(batches) >= 20
+    for batch in batches:  # but for the trial's cut, each sums two steps of its own walk
+        whole = (batch.next_obs - batch.obs)[:, 0] == 2
+        assert torch.equal(batch.reward[whole], 2 * batch.obs[whole, 0] + 3)
+    assert whole.all()

@@ -6,9 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
-from rlblocks.experiments import Results, Task, load_experiment, run
+from rlblocks.experiments import Results, Task, run
 from tests.experiments.toys import Guess, tiny
 
 HERE = Path(__file__).parent
@@ -75,25 +77,59 @@ def rerun(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("old", ["0 + 0", "10", "30", "40", "50", "60", "70"])
+@pytest.mark.parametrize("old", ["0 + 0", "10", "20", "30", "40", "50", "60", "70"])
 def test_an_edit_to_code_that_the_agent_reaches_is_refused(rerun, old):
     rerun()
     with pytest.raises(ValueError, match="other settings"):
         rerun(old, "1")
 
 
-@pytest.mark.parametrize("old", ["20", "a comment"])
-def test_other_edits_are_none(rerun, old):
-    assert rerun().runs == rerun(old, "1").runs
+def test_a_comment_is_no_edit(rerun):
+    assert rerun().runs == rerun("a comment", "another").runs
 
 
-def test_a_new_python_is_no_edit_but_hides_none(rerun, tmp_path):
-    first, path = rerun(), tmp_path / "results.json"
-    text = path.read_text().replace('"code": "', '"code": "other bytecode ')
-    path.write_text(text.replace(sys.implementation.cache_tag, "cpython-310"))
-    with pytest.raises(ValueError, match="source was"):
-        rerun("50", "1")
-    assert rerun().runs == first.runs
+SCRIPT = """
+from rlblocks import presets
+from rlblocks.experiments import Experiment, Task, run
+from tests.experiments.toys import Guess
+
+def own(capacity):
+    return presets.fifo(capacity // 2)
+
+experiment = Experiment(
+    tasks=[Task(Guess, 10)], learning_starts=0, curve_points=1, evaluation_episodes=1,
+    methods=[own], seeds=[0],
+)
+"""
+
+
+def test_a_script_may_add_seeds_and_methods_but_not_change_its_own(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def script(text):
+        (tmp_path / "my_script.py").write_text(text)
+        importlib.invalidate_caches()
+        try:
+            experiment = importlib.import_module("my_script").experiment
+            return run(experiment, tmp_path, workers=1, progress=False)
+        finally:
+            del sys.modules["my_script"]
+
+    script(SCRIPT)
+    assert len(script(SCRIPT.replace("[own], seeds=[0]", "[own, 'fifo'], seeds=[0, 1]")).runs) == 4
+    with pytest.raises(ValueError, match=r"own\.use\.source was"):
+        script(SCRIPT.replace("// 2", "// 3"))
+
+
+def test_options_from_a_c_extension_are_described():
+    def task():
+        parts = [np.add, np.random.default_rng(0).random, torch._C._nn.gelu, dict.get, object()]
+        return Task(lambda parts: Guess(), 10, options={"parts": parts})
+
+    assert json.dumps(tiny(tasks=[task()]).settings()) == json.dumps(
+        tiny(tasks=[task()]).settings()
+    )
 
 
 def test_a_renamed_task_is_no_edit(tmp_path):
@@ -102,20 +138,15 @@ def test_a_renamed_task_is_no_edit(tmp_path):
     assert Results.load(tmp_path).tasks == ["new"]
 
 
-@pytest.mark.parametrize(("version", "final"), [(1, [0.5, 0.5]), (2, [9.5, 9.5])])
-def test_stored_studies_load_and_go_on(tmp_path, version, final):
+@pytest.mark.parametrize(("version", "final"), [(1, [0.5, 0.5]), (2, [9.5, 9.5]), (3, [9.5, 12])])
+def test_stored_studies_open_but_take_no_runs_of_other_code(tmp_path, version, final):
     shutil.copytree(HERE / f"format_{version}", tmp_path, dirs_exist_ok=True)
-    experiment = load_experiment(tmp_path / "study.toml", seeds=[0, 1, 2])
     path, stored = tmp_path / "results.json", Results.load(tmp_path)
     assert stored.metric("final", stored.buffers[0]).tolist() == final
     assert len(set(stored.tasks)) == len(stored.tasks)
-    data = json.loads(path.read_text())
-    data["settings"]["versions"] = experiment.settings()["versions"]
-    path.write_text(json.dumps(data))
-    with pytest.raises(ValueError, match=r"anchor was (unset|0\.0)"):
-        changed = load_experiment(tmp_path / "study.toml", agent={"anchor": 1})
-        run(changed, tmp_path, workers=1, progress=False)
-    results = run(experiment, tmp_path, workers=1, progress=False)
-    assert results.seeds(stored.buffers[0]) == [0, 1, 2]
-    assert results.select(stored.buffers, [0, 1]).runs == stored.runs
-    assert json.loads(path.read_text())["format_version"] == version
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="written by other code of rlblocks"):
+        run(tiny(), tmp_path, workers=1, progress=False)
+    assert path.read_bytes() == before
+    stored.save(path)
+    assert json.loads(path.read_text())["format_version"] == 3 and Results.load(path) == stored

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlblocks.experiments import Results, bootstrap, plot_results
+from rlblocks.experiments import Results, bootstrap, plot_results, plot_tasks
 
 
 def record(success, curve, **label):
@@ -62,6 +62,46 @@ def test_intervals_agree_with_scipy(average):
     assert estimate[1:] == pytest.approx(tuple(expected), rel=0.03)
 
 
+def test_stratified_intervals_agree_with_scipy():
+    values = np.random.default_rng(0).normal([0, 100, 1000], [1, 2, 3], size=(15, 3))
+    values[3, 1] = np.nan
+    tasks = [task[~np.isnan(task)] for task in values.T]
+
+    def statistic(*samples, axis=-1):  # scipy resamples each of several samples by itself
+        return np.concatenate(samples, axis).mean(axis)
+
+    expected = stats.bootstrap(tasks, statistic, method="percentile", rng=1).confidence_interval
+    estimate = bootstrap(values)
+    assert estimate.value == pytest.approx(np.nanmean(values))
+    assert estimate[1:] == pytest.approx(tuple(expected), abs=0.05)
+
+
+def test_scores_by_task_and_normalized():
+    results = on_paper()
+    assert np.isnan(results.metric("normalized", "a")).all()  # The first task has no reference.
+    results.scratch.append(record([[0.25]], [[0], [0.1], [0.25]], task=0, seed=0))
+    assert results.by_task("normalized", "a")[0].tolist() == [0.5 / 0.25, 1 / 0.8]
+    assert results.metric("normalized", "a")[0] == (2 + 1.25) / 2
+    assert results.metric("final", "a", task="first").tolist() == [0.5, 0.1]
+    assert results.metric("forgetting", "a", "first") == pytest.approx([0.4, 0.8])
+    assert results.difference("b", "a", task="first").value == pytest.approx(0.2)
+    results.settings["normalize"] = True
+    cells = [cell.strip() for cell in results.table().splitlines()[2].split("|")]
+    assert cells[1:-1] == ["a", "2", "1.625", "1.625", "2.000", "1.250"]
+    results.scratch[-1]["success"] = [[0.0]]  # No ratio to 0, or to a negative return, means much.
+    assert np.isnan(results.metric("normalized", "a")[0])
+    with pytest.raises(ValueError, match="did you mean 'first'"):
+        results.metric("final", "a", "frist")
+
+
+def test_each_task_has_a_panel_with_every_method():
+    results = on_paper()
+    results.runs[2]["curve"]["success"] = [[0, 0]] * 5
+    first, second = plot_tasks(results).axes
+    assert (first.get_title(), second.get_title()) == ("first", "second")
+    assert [line.get_ydata()[-1] for line in second.lines[:2]] == [1, 0.5]
+
+
 def test_one_seed_claims_no_interval():
     assert str(bootstrap([0.5])) == "0.500"
     assert str(bootstrap([np.nan])) == "-"
@@ -76,8 +116,8 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         path.write_text(bad)
         with pytest.raises(ValueError, match="damaged or not a results file"):
             Results.load(path)
-    path.write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ValueError, match="has format version 3"):
+    path.write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(ValueError, match="has format version 4"):
         Results.load(path)
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,12 +31,12 @@ def quietly(experiment, out=None, workers=1):
     ],
 )
 def test_the_agent_learns_through_every_kind_of_buffer(buffer):
-    results = quietly(tiny(steps=120, capacity=80, buffers=[buffer]))
+    results = quietly(tiny(steps=120, capacity=80, methods=[buffer]))
     assert np.diag(results.success(results.buffers[0])[0]).tolist() == [1, 1]
 
 
 def test_memory_shares_are_those_of_the_buffer():
-    results = quietly(tiny(buffers=["fifo", "task_balanced", "unlimited", ListBuffer]))
+    results = quietly(tiny(methods=["fifo", "task_balanced", "unlimited", ListBuffer]))
     assert results.curves("fifo")["steps"].tolist() == [0, 20, 40, 60, 80]
     last = [results.curves(name)["memory"][0, -1].tolist() for name in results.buffers]
     np.testing.assert_equal(last, [[0, 20], [10, 10], [40, 40], [np.nan, np.nan]])
@@ -43,7 +44,7 @@ def test_memory_shares_are_those_of_the_buffer():
 
 def test_td_errors_go_back_to_the_buffer():
     buffers = []
-    quietly(tiny(buffers=[lambda size: buffers.append(ListBuffer(size)) or buffers[-1]]))
+    quietly(tiny(methods=[lambda size: buffers.append(ListBuffer(size)) or buffers[-1]]))
     updates = torch.stack(buffers[-1].updates)
     assert updates.shape == (len(range(8, 81, 2)), 8)
     assert updates.min() > 0
@@ -51,11 +52,12 @@ def test_td_errors_go_back_to_the_buffer():
 
 def test_a_task_that_returns_keeps_its_column():
     one, other = (Task(Guess, 10, options={"kind": kind}) for kind in (0, 1))
-    changes = {"buffers": ["unlimited"], "agent": AlwaysFirst, "forward_transfer": True}
+    changes = {"methods": ["unlimited"], "agent": AlwaysFirst, "forward_transfer": True}
     results = quietly(tiny(tasks=[one, other, one], repeats=2, **changes))
     assert results.success("unlimited").shape == (1, 6, 2)
     assert results.curves("unlimited")["memory"][0, -1].tolist() == [40, 20]
-    assert [(reference["task"], reference["seed"]) for reference in results.scratch] == [(1, 0)]
+    alone = [(each["task"], each["curve"]["steps"][-1]) for each in results.scratch]
+    assert alone == [(0, 40), (1, 20)]
 
 
 def test_global_generators_are_left_alone():
@@ -63,14 +65,14 @@ def test_global_generators_are_left_alone():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
     before = states()
-    quietly(tiny(buffers=[ListBuffer]))
+    quietly(tiny(methods=[ListBuffer]))
     assert states() == before
 
 
 def test_workers_give_the_numbers_of_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("TOY_LOG", str(tmp_path / "log"))
     buffers = [logged, ListBuffer, lambda size, seed: presets.reservoir(size, seed=seed)]
-    experiment = tiny(buffers=buffers, seeds=[1, 2], forward_transfer=True)
+    experiment = tiny(methods=buffers, seeds=[1, 2], forward_transfer=True)
     results = quietly(experiment, tmp_path, workers=2)
     builds = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     assert {seed for seed, process in builds if int(process) != os.getpid()} == {"1", "2"}
@@ -79,12 +81,29 @@ def test_workers_give_the_numbers_of_one_process(tmp_path, monkeypatch):
 
 
 def test_a_failed_or_dead_worker_is_reported():
-    with pytest.raises(RuntimeError, match=r"ZeroDivisionError|exit status 3"):
+    with pytest.raises(RuntimeError, match=r"ZeroDivisionError|EXIT\(3\)"):
         list(run_jobs([lambda progress: 1 / 0, lambda progress: os._exit(3)], 2, print))
 
 
+ORPHANS = """
+import os, time
+from rlblocks.experiments.workers import run_jobs
+job = lambda progress: (progress(os.getpid()), time.sleep(300))
+list(run_jobs([job, job], 2, lambda pid: print(pid, flush=True)))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="pipes are inherited differently")
+def test_workers_die_with_their_parent():
+    command, root = [sys.executable, "-c", ORPHANS], Path(__file__).parents[2]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) as parent:
+        assert len({int(parent.stdout.readline()) for _ in range(2)} - {parent.pid}) == 2
+        parent.kill()
+        parent.communicate(timeout=60)  # The pipe ends only when no worker holds it any more.
+
+
 def test_a_rerun_trains_only_what_is_missing(tmp_path, monkeypatch):
-    experiment = tiny(buffers=[logged], seeds=[1, 2, 3])
+    experiment = tiny(methods=[logged], seeds=[1, 2, 3])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="with seed 3"):
         patch.setenv("TOY_FAIL", "3")
         quietly(experiment, tmp_path)
@@ -97,7 +116,7 @@ def test_a_rerun_trains_only_what_is_missing(tmp_path, monkeypatch):
 
 def test_buffers_and_seeds_can_be_added(tmp_path):
     quietly(tiny(), tmp_path)
-    assert quietly(tiny(buffers=["reservoir"], seeds=[4]), tmp_path).buffers == ["reservoir"]
+    assert quietly(tiny(methods=["reservoir"], seeds=[4]), tmp_path).buffers == ["reservoir"]
     held = [(record["buffer"], record["seed"]) for record in Results.load(tmp_path).records()]
     assert held == [("fifo", 0), ("reservoir", 4)]
 
@@ -113,15 +132,15 @@ def scaled(factor):
         ({"steps": 41}, "steps was 40, is now 41"),
         ({"repeats": 2}, "repeats"),
         ({"agent": {"hidden": [9]}}, "agent.options.hidden"),
-        ({"buffers": [scaled(2)]}, "factor was 1, is now 2"),
-        ({"buffers": [{"name": "own", "use": "fifo"}]}, "buffers.own.use"),
+        ({"methods": [scaled(2)]}, "factor was 1, is now 2"),
+        ({"methods": [{"name": "own", "use": "fifo"}]}, "buffers.own.use"),
     ],
 )
 def test_runs_with_other_settings_are_never_mixed(tmp_path, changes, message):
-    quietly(tiny(buffers=[scaled(1)]), tmp_path)
+    quietly(tiny(methods=[scaled(1)]), tmp_path)
     before = (tmp_path / "results.json").read_bytes()
     with pytest.raises(ValueError, match=message):
-        quietly(tiny(**{"buffers": [scaled(1)], "seeds": [1], **changes}), tmp_path)
+        quietly(tiny(**{"methods": [scaled(1)], "seeds": [1], **changes}), tmp_path)
     assert (tmp_path / "results.json").read_bytes() == before
 
 
@@ -133,7 +152,7 @@ def test_two_experiments_cannot_share_a_folder(tmp_path):
         return presets.fifo(capacity)
 
     with pytest.raises(ValueError, match="another experiment is writing"):
-        quietly(tiny(buffers=[intruder], seeds=[1]), tmp_path)
+        quietly(tiny(methods=[intruder], seeds=[1]), tmp_path)
 
 
 def test_the_command_ends_with_table_results_and_figure(tmp_path, capsys, monkeypatch):
@@ -143,16 +162,30 @@ def test_the_command_ends_with_table_results_and_figure(tmp_path, capsys, monkey
         "batch_size = 4\ntasks = [{ env = 'MiniGrid-LavaGapS5-v0', steps = 20, max_steps = 9 },\n"
         "{ env = 'MiniGrid-Empty-5x5-v0', steps = 20, max_steps = 9 }]"
     )
-    options = ["--buffers", "fifo", "rlblocks.presets:reservoir", "--seeds", "5", "6"]
+    options = ["--methods", "fifo", "rlblocks.presets:reservoir", "--seeds", "5", "6"]
     assert main([str(tmp_path / "a.toml"), *options, "--out", str(tmp_path), "--workers", "1"]) == 0
     printed = capsys.readouterr()
     assert "100%" in printed.err
     assert "| rlblocks.presets:reservoir | 2 " in printed.out
     saved = json.loads((tmp_path / "results.json").read_text())
-    assert (saved["format_version"], saved["settings"]["capacity"]) == (1, 2000)
+    assert (saved["format_version"], saved["settings"]["capacity"]) == (3, 2000)
     runs = [(run["buffer"], run["seed"], np.shape(run["success"])) for run in saved["runs"]]
     assert runs == [(name, seed, (2, 2)) for name in options[1:3] for seed in (5, 6)]
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+    for figure in ("figure.png", "tasks.png"):
+        assert (tmp_path / figure).read_bytes().startswith(b"\x89PNG")
+
+
+def test_tensorboard_has_every_point_of_the_curve(tmp_path):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    methods = [{"name": "../odd", "buffer": "fifo"}]
+    results = run(tiny(methods=methods), tmp_path, workers=1, progress=False, tensorboard=True)
+    (folder,) = (tmp_path / "tensorboard").glob("*/seed 0")
+    events = reading.EventAccumulator(str(folder)).Reload().Scalars("returns/guess 1")
+    curves = results.curves("../odd")
+    assert [event.step for event in events] == curves["steps"].tolist()
+    assert [event.value for event in events] == pytest.approx(curves["returns"][0, :, 1])
+    with pytest.raises(ValueError, match="give out"):
+        run(tiny(), tensorboard=True)
 
 
 def test_the_tutorial_ends_in_its_figure(tmp_path, monkeypatch):

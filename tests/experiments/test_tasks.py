@@ -1,10 +1,13 @@
+import importlib.metadata
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from rlblocks.experiments import Task, load_experiment
 from rlblocks.experiments.curricula import CURRICULA
-from rlblocks.experiments.evaluation import Evaluator
+from rlblocks.experiments.evaluation import evaluate
+from rlblocks.experiments.tasks import with_common_view
 from tests.experiments.toys import AlwaysFirst, Guess
 
 
@@ -83,19 +86,60 @@ def test_discrete_observations_become_one_hot():
 
 
 def test_evaluation_plays_the_same_episodes_each_time():
-    agent, evaluate = AlwaysFirst(None, None), Evaluator(Task(Guess, 1), 60)
+    arguments = AlwaysFirst(None, None), Task(Guess, 1), 60, "success"
     share = np.mean([Guess().reset(seed=1_000_000 + i)[0][0] for i in range(60)], dtype=float)
     assert 0 < share < 1
-    assert evaluate(agent, 60) == evaluate(agent, 60) == (share, share)
+    assert evaluate(*arguments) == evaluate(*arguments) == (share, share)
 
 
 def test_success_is_the_registered_threshold_unless_given():
     agent = AlwaysFirst(None, None)
-    assert Evaluator(Task("CartPole-v1", 1), 3)(agent, 3)[0] == 0
-    assert Evaluator(Task("CartPole-v1", 1, max_steps=5, solved_at=5), 3)(agent, 3) == (1, 5)
+    assert evaluate(agent, Task("CartPole-v1", 1), 3, "success")[0] == 0
+    assert evaluate(agent, Task("CartPole-v1", 1, max_steps=5, solved_at=5), 3, "success") == (1, 5)
+
+
+class Clock(Guess):
+    """Pays 1 a step, and ends by itself after `length`."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
+    def step(self, action):
+        self.length -= 1
+        return self.obs, 1.0, self.length == 0, False, {}
+
+
+def test_an_episode_is_cut_only_on_request_or_with_a_word():
+    def score(length, **limits):
+        task = Task(Clock, 1, options={"length": length}, **limits)
+        return evaluate(AlwaysFirst(None, None), task, 1, "return")[1]
+
+    assert (score(2500), score(2500, evaluation_steps=300), score(25, max_steps=7)) == (
+        2500,
+        300,
+        7,
+    )
+    with pytest.warns(UserWarning, match="no time limit, so its score is over 10,000 steps"):
+        assert score(-1) == 10_000
+
+
+def test_minatar_is_fames_protocol_at_a_tenth():
+    experiment = load_experiment("minatar")
+    initials = [task.label[0] for task in experiment.distinct_tasks()]
+    played = ["".join(initials[task] for task, _ in experiment.stages(s)) for s in range(11)]
+    assert " ".join(played) == (
+        "BSBSSFB SBBSSBB BSBFFBF FBSBBBS FFSSBBF FSFFBSB FSBFSFB BSFBSFB BSSSFBB FBFSFBF BSBSSFB"
+    )
+    assert (experiment.total_steps, experiment.capacities) == (350_000, [10_000])
+    full = load_experiment("minatar", scale=10)
+    assert (full.stages(3)[0], full.settings()["capacity"]) == ((2, 500_000), 100_000)
+    assert full.settings()["versions"]["minatar"] == importlib.metadata.version("minatar")
 
 
 @pytest.mark.parametrize("name", CURRICULA)
 def test_built_in_curricula_share_one_observation_space(name):
-    shapes = {task.make().reset(seed=0)[0].shape for task in load_experiment(name).tasks}
-    assert shapes == {(5,) if name == "control" else (7, 7, 5)}
+    shapes = {
+        task.make().reset(seed=0)[0].shape for task in with_common_view(load_experiment(name).tasks)
+    }
+    assert shapes == {{"control": (5,), "minatar": (10, 10, 7)}.get(name, (7, 7, 5))}

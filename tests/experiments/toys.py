@@ -73,7 +73,7 @@ def logged(capacity, seed):
 def tiny(steps=40, **changes):
     settings = {
         "tasks": [Task(Guess, steps, name=f"guess {k}", options={"kind": k}) for k in (0, 1)],
-        "buffers": ["fifo"],
+        "methods": ["fifo"],
         "agent": {"hidden": [8], "learning_rate": 0.02, "epsilon_steps": 40},
         "capacity": 20,
         "batch_size": 8,

@@ -1,5 +1,6 @@
 """Reads a batch of any buffer: a dict, or an object with attributes, of tensors or arrays."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,17 +20,16 @@ def find_field(batch: Any, name: str) -> Any:
 
 
 class Transitions:
-    """A batch's fields as float32 tensors on `device`. Observations are `[rows, inputs]`."""
+    """A batch's fields as float32 tensors on `device`, for observations of `shape`."""
 
-    def __init__(self, batch: Any, inputs: int, device: torch.device) -> None:
+    def __init__(self, batch: Any, shape: tuple[int, ...], device: torch.device) -> None:
         self._batch, self._like = batch, torch.empty(0, device=device, dtype=torch.float32)
-        obs = self["obs"]
-        if obs.numel() != len(obs) * inputs:
+        self.obs = self["obs"]
+        if self.obs.numel() != len(self.obs) * math.prod(shape):
             raise ValueError(
-                f"this agent learns from single steps of {inputs} numbers, not from "
-                f"slices or frame stacks: obs has shape {list(obs.shape)}"
+                f"this agent learns from single steps of {math.prod(shape)} numbers, not from "
+                f"slices or frame stacks: obs has shape {list(self.obs.shape)}"
             )
-        self.obs = obs.reshape(len(obs), inputs)
 
     def __len__(self) -> int:
         return len(self.obs)
@@ -38,9 +38,16 @@ class Transitions:
         return find_field(self._batch, name) is not None
 
     def __getitem__(self, name: str) -> Tensor:
+        value = self.stored(name)
+        if isinstance(value, Tensor) and value.dtype == torch.bool:
+            value = value.view(torch.uint8)  # which torch casts four times as fast
+        return tensor_like(value, self._like)
+
+    def stored(self, name: str) -> Any:
+        """A field as the buffer gave it."""
         if (value := find_field(self._batch, name)) is None:
             raise ValueError(f"the batch has no field {name!r}")
-        return tensor_like(value, self._like)
+        return value
 
     def matrix(self, name: str) -> Tensor:
         """A field as `[rows, numbers]`."""

@@ -1,5 +1,6 @@
 """The default agent, for discrete actions."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,27 +10,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks import DiscountedReturn
+from rlblocks import DiscountedReturn, NStep
+from rlblocks.checks import flag, real_number
+from rlblocks.experiments.agents import networks
 from rlblocks.experiments.agents.batches import Transitions
-from rlblocks.experiments.agents.perceptron import Adam, Perceptron
-from rlblocks.experiments.agents.retention import Anchors, Consolidation, loss_function
-from rlblocks.experiments.names import count, layer_sizes, number
-from rlblocks.learning import DoubleQLoss, LinearSchedule, td_targets
+from rlblocks.experiments.agents.retention import Anchors, Consolidation, boundary_option
+from rlblocks.experiments.names import count, function_option, layer_sizes
+from rlblocks.learning import (
+    LinearSchedule,
+    hard_update,
+    policy_distillation,
+    td_targets,
+    value_distillation,
+)
 
 _LONGEST_RETURN = 1000
+_CLONING_TEMPERATURE = 0.1  # Q-values over this are the logits of the policy that is cloned.
 
 
 class DoubleDQN:
-    """Double DQN: a multilayer perceptron, Adam, and the update of `DoubleQLoss`.
+    """Double DQN with Adam, on the squared error: Huber's would undervalue a rare, large reward.
 
     Epsilon falls from `epsilon_start` to `epsilon_end` over the first `epsilon_steps` of each
-    stage. The target network is copied every `target_every` updates. Raises ValueError for a bad
-    setting, and unless the actions are discrete.
+    stage. The target network is copied every `target_every` updates. Raises ValueError or
+    TypeError for a bad setting, and unless the actions are discrete.
 
     Args:
+        network: `network(observation_space, outputs)` gives a torch module. By default it has the
+            layers `hidden`, after convolutions for images.
+        n_step: The rewards that a target sums before it bootstraps.
+        longest_repeat: A random action is taken k times in a row, with a chance that falls as
+            `k ** -2`, and at most this often (Dabney et al., 2021).
+        average_rate: If above 0, `act` uses a running average of the weights, at this rate.
         anchor: The weight of `value_distillation` toward Q-values stored with each transition.
         anchor_rate: How far a replay moves the stored values toward the present ones.
-        frozen_anchor: If above 0, a stage's end freezes its anchors, with this weight.
+        frozen_anchor: If above 0, a stage's end sets the anchors of its task. While other tasks
+            are on, they hold with this weight, in place of the TD error.
+        policy_cloning: Adds this much `policy_distillation` to each unit of `value_distillation`.
         floor: Raises each target to the transition's stored "return", if that is not negative.
         consolidate: "ewc", with `ewc_strength`, or "agem".
         extra_loss: `extra_loss(agent, batch)` is added to the loss. `agent.model` is a torch
@@ -42,16 +59,22 @@ class DoubleDQN:
         action_space: gym.Space,
         *,
         seed: int = 0,
+        envs: int = 1,
+        network: networks.Factory | str | None = None,
         hidden: Sequence[int] = (128, 128),
         learning_rate: float = 1e-3,
         gamma: float = 0.9,
+        n_step: int = 1,
         target_every: int = 100,
         epsilon_start: float = 1.0,
         epsilon_end: float = 0.1,
         epsilon_steps: int = 2000,
+        longest_repeat: int = 1,
+        average_rate: float = 0.0,
         anchor: float = 0.0,
         anchor_rate: float = 0.02,
         frozen_anchor: float = 0.0,
+        policy_cloning: float = 0.0,
         floor: bool = False,
         consolidate: str | None = None,
         ewc_strength: float = 1.0,
@@ -64,99 +87,134 @@ class DoubleDQN:
                 'for continuous ones, use the agent "sac"'
             )
         self._actions, self._device = int(action_space.n), torch.device(device)
-        self._inputs = math.prod(observation_space.shape or ())
-        sizes = [self._inputs, *layer_sizes(hidden), self._actions]
-        self.model, self.target_model = (Perceptron(sizes, seed, device) for _ in range(2))
-        self.gamma = number(gamma, "gamma", 0, 1)
-        self._optimizer = Adam(self.model, number(learning_rate, "learning_rate", 0, 1))
+        self._shape, self._envs = observation_space.shape or (), count("envs", envs)
+        with networks.seeded(seed):
+            model = networks.build(observation_space, self._actions, layer_sizes(hidden), network)
+        self.model = model.to(device)
+        self.target_model = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self._average = networks.Average(self.model, average_rate)
+        self._optimizer = networks.adam(self.model.parameters(), learning_rate, self._device)
+        self._gamma = real_number("gamma", gamma, 0, 1)
+        self._target_every, self._updates = count("target_every", target_every), 0
+
         self._epsilon = LinearSchedule(
-            number(epsilon_start, "epsilon_start", 0, 1),
-            number(epsilon_end, "epsilon_end", 0, 1),
-            count(epsilon_steps, "epsilon_steps"),
+            real_number("epsilon_start", epsilon_start, 0, 1),
+            real_number("epsilon_end", epsilon_end, 0, 1),
+            count("epsilon_steps", epsilon_steps),
         )
-        self._target_every = count(target_every, "target_every")
-        self._updates = 0
+        self._longest_repeat = count("longest_repeat", longest_repeat)
         self._random = np.random.default_rng(seed)
-        self._anchors = Anchors(anchor, anchor_rate, frozen_anchor)
-        if not isinstance(floor, bool):
-            raise ValueError(f"floor must be true or false, got {floor!r}")
-        self._floor = floor
-        horizon: dict[str, Any] = {"horizon": _LONGEST_RETURN} if self.gamma > 0.995 else {}
-        self.needed_readers = [DiscountedReturn(self.gamma, **horizon)] if floor else []
-        self._extra_loss = loss_function(extra_loss)
+        self._random_actions, self._repeats_left = np.zeros((2, self._envs), np.int64)
+
+        self._floor, self.needed_readers = flag("floor", floor), list[Any]()
+        if count("n_step", n_step) > 1:
+            self.needed_readers.append(NStep(int(n_step), self.gamma))
+        if floor:
+            horizon: dict[str, Any] = {"horizon": _LONGEST_RETURN} if self.gamma > 0.995 else {}
+            self.needed_readers.append(DiscountedReturn(self.gamma, **horizon))
+        self._anchors = Anchors(self._actions, anchor, anchor_rate, frozen_anchor)
+        self._policy_cloning = real_number("policy_cloning", policy_cloning)
+        if policy_cloning and not self._anchors:
+            raise ValueError("policy_cloning needs anchor or frozen_anchor above 0")
+        self._extra_loss = function_option("extra_loss", extra_loss)
         self._consolidation = Consolidation(
             consolidate, ewc_strength, self.model, self._taken_values, self._plain_loss, seed
         )
+        self.needs_boundaries = boundary_option(frozen_anchor, consolidate)
 
-    def explore(self, obs: np.ndarray, step: int) -> int:
-        """An epsilon-greedy action for one observation."""
-        # Deciding first spares the forward pass of a random action.
-        if self._random.random() < self._epsilon(step):
-            return int(self._random.integers(self._actions))
-        return int(self.act(obs[None])[0])
+    @property
+    def gamma(self) -> float:
+        """The discount. It is fixed, since the buffer's returns are made with it."""
+        return self._gamma
+
+    def explore(self, obs: np.ndarray, step: int) -> Any:
+        """An epsilon-greedy action; with several `envs`, actions `[n]` for `obs` `[n, ...]`."""
+        obs = obs[None] if self._envs == 1 else obs
+        actions, left = self._random_actions[: len(obs)], self._repeats_left[: len(obs)]
+        starts = (left == 0) & (self._random.random(len(obs)) < self._epsilon(step))
+        if new := np.count_nonzero(starts):
+            actions[starts] = self._random.integers(self._actions, size=new)
+            left[starts] = np.minimum(self._random.zipf(2, new), self._longest_repeat)
+        explores = left > 0
+        left -= explores
+        best = 0 if explores.all() else self._values(self.model, obs).argmax(1).cpu().numpy()
+        chosen = np.where(explores, actions, best)
+        return int(chosen[0]) if self._envs == 1 else chosen
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The greedy actions `[n]` for observations `[n, ...]`."""
-        return self._values(obs).cpu().numpy().argmax(axis=1)
+        return self._values(self._average.model, obs).argmax(1).cpu().numpy()
 
     def annotate(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The transition's anchor, if there are anchors."""
-        return self._anchors.fields(self._values(row["obs"])) if self._anchors else {}
+        """The transition's anchor, if there are anchors; with several `envs`, those of each."""
+        return self._anchors.fields(
+            row["obs"], self._envs > 1, lambda obs: self._values(self.model, obs)
+        )
+
+    def start_stage(self, task: int, buffer: Any) -> None:
+        """Releases the task's own frozen anchors."""
+        self._anchors.release(task)
 
     def end_stage(self, task: int, buffer: Any) -> None:
         """Freezes anchors and consolidates, as far as the options ask for it."""
-        self._anchors.freeze(buffer, lambda held: self.model.features(self._read(held).obs)[-1])
+        self._anchors.freeze(task, buffer, lambda obs: self._values(self._average.model, obs))
         self._consolidation.end_stage(buffer)
 
     def td_error(self, batch: Any) -> Tensor:
         """Target minus prediction `[batch]`, without learning."""
-        return self._evaluate(self._read(batch))[0]
+        rows = self._read(batch)
+        return self._errors(rows, self._values(self.model, rows.obs))
 
+    @torch.enable_grad()
     def learn(self, batch: Any) -> Tensor | dict[str, Tensor]:
-        """One update. Returns the TD errors `[batch]`; with anchors, a dict that has both."""
-        with torch.inference_mode():
-            rows = self._read(batch)
-            errors, actions, features = self._evaluate(rows)
-            values = features[-1][: len(rows)]
-            # The loss's slope at the outputs: Huber's, and that of the anchors' mean square.
-            huber = errors.clamp(-1, 1) * rows.weights() / -len(rows)
-            slope = torch.zeros_like(values).scatter_(1, actions, huber[:, None])
-            if self._anchors:
-                (strengths, rates), anchors = self._anchors.terms(rows), rows["anchor"]
-                slope.addcmul_(values - anchors, strengths[:, None], value=2 / values.numel())
-            self.model.backward(features, slope)
-        with torch.enable_grad():
-            if self._extra_loss is not None:
-                self._extra_loss(self, batch).backward()
-            self._consolidation.adjust_gradient()
+        """One update. Returns the TD errors `[batch]`; with `anchor`, a dict that has both."""
+        rows = self._read(batch)
+        values = self.model(rows.obs)
+        errors = self._errors(rows, values, self._anchors.unfrozen(rows))
+        loss = (errors.square() * rows.weights()).mean() / 2
+        if self._anchors:
+            loss = loss + self._distance(values, rows["anchor"], self._anchors.strengths(rows))
+        if self._extra_loss is not None:
+            loss = loss + self._extra_loss(self, batch)
+        self._optimizer.zero_grad()
+        loss.backward()
+        self._consolidation.adjust_gradient()
         self._optimizer.step()
+        self._average.update()
         self._updates += 1
         if self._updates % self._target_every == 0:
-            self.target_model.weights.detach().copy_(self.model.weights.detach())
-        if self._anchors:
-            return {"surprise": errors.abs(), "anchor": anchors.lerp(values, rates[:, None])}
-        return errors.clone()  # out of inference mode, so that the caller may change it
+            hard_update(self.model, target_model=self.target_model)
+        return self._anchors.feedback(rows, values.detach(), errors.detach())
 
     def _read(self, batch: Any) -> Transitions:
-        return Transitions(batch, self._inputs, self._device)
+        return Transitions(batch, self._shape, self._device)
 
-    def _values(self, obs: np.ndarray) -> Tensor:
-        inputs = torch.from_numpy(obs.astype(np.float32).reshape(-1, self._inputs))
-        return self.model.features(inputs.to(self._device))[-1]
+    def _values(self, model: torch.nn.Module, obs: Any) -> Tensor:
+        obs = torch.from_numpy(obs.astype(np.float32)) if isinstance(obs, np.ndarray) else obs
+        with networks.acting(model):
+            return model(obs.to(self._device))
 
-    def _evaluate(self, rows: Transitions) -> tuple[Tensor, Tensor, list[Tensor]]:
-        next_obs, actions = rows.matrix("next_obs"), rows.matrix("action").long()
-        features = self.model.features(torch.cat([rows.obs, next_obs]))
-        values, next_values = features[-1].chunk(2)
-        best = next_values.argmax(1, keepdim=True)
-        future = self.target_model.features(next_obs)[-1].gather(1, best)
-        floor = None
+    def _errors(self, rows: Transitions, values: Tensor, among: Any = slice(None)) -> Tensor:
+        """`[rows]`, with zeros outside `among`."""
+        next_obs, floor = rows["next_obs"][among], None
+        best = self._values(self.model, next_obs).argmax(1, keepdim=True)
+        future = self.target_model(next_obs).gather(1, best)
         if self._floor:
             # A negative return that a time limit cut short would be too high.
-            floor = rows.vector("return")
+            floor = rows.vector("return")[among]
             floor = floor.masked_fill(floor < 0, -math.inf)
-        targets = td_targets(rows["reward"], rows.discount(self.gamma), future, floor)
-        return targets - values.gather(1, actions)[:, 0], actions, features
+        reward, discount = rows.vector("reward")[among], rows.discount(self.gamma)[among]
+        taken = values.gather(1, rows.matrix("action").long())[among, 0]
+        errors = values.new_zeros(len(rows))
+        errors[among] = td_targets(reward, discount, future, floor) - taken
+        return errors
+
+    def _distance(self, values: Tensor, anchors: Tensor, strengths: Tensor) -> Tensor:
+        distance = value_distillation(values, anchors, strengths)
+        if not self._policy_cloning:
+            return distance
+        now, then = values / _CLONING_TEMPERATURE, anchors / _CLONING_TEMPERATURE
+        return distance + self._policy_cloning * policy_distillation(now, then, strengths)
 
     def _taken_values(self, batch: Any) -> Iterator[Tensor]:
         """For a Gaussian around Q, the Fisher information is Q's own squared gradient."""
@@ -165,4 +223,5 @@ class DoubleDQN:
             yield self.model(obs[None])[0, action]
 
     def _plain_loss(self, batch: Any) -> Tensor:
-        return DoubleQLoss(self.model, self.target_model, self.gamma)(batch).loss
+        rows = self._read(batch)
+        return self._errors(rows, self.model(rows.obs)).square().mean() / 2

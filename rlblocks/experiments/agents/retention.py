@@ -1,6 +1,5 @@
 """What the built-in agents can do against forgetting, beyond replaying transitions."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,62 +7,89 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlblocks.checks import real_number
 from rlblocks.experiments.agents.batches import Transitions, find_field
-from rlblocks.experiments.names import import_callable, number, unknown
+from rlblocks.experiments.names import unknown
 from rlblocks.learning import EWC, agem_project
 
+Outputs = Callable[[Any], Tensor]  # from observations `[n, ...]` to `[n, size]`, without gradient
+
 _DELAY = 200
-_FROZEN = -1
+_FROZEN_AT_ONCE = 1024
 _FISHER_SAMPLES = 256
 _REFERENCE_ROWS = 256  # what A-GEM keeps of each stage
 _REFERENCE_BATCH = 64
 
 
 class Anchors:
-    """Keeps a network's outputs in the field "anchor", for a loss to pull the network toward.
+    """Keeps a network's `size` outputs in the field "anchor", for a loss to pull it toward.
 
-    A transition's anchor starts to hold `_DELAY` steps after it was last seen, since holding the
-    newest ones would keep the agent from changing what it does now. Each replay then moves it the
-    share `rate` of the way to the present outputs, or a poor early one would hold the network back
-    for ever. If `frozen_strength` is above 0, a stage's end sets the anchors of its transitions
-    once and for all, and gives them that strength.
+    With `frozen_strength`, a stage's end sets the anchors of its task's transitions, which hold
+    until that task returns. With `strength` the others hold too, and no boundaries are needed.
+    Such an anchor starts to hold `_DELAY` steps after it was stored, so that the agent stays free
+    to change what it does now. Each replay then moves it the share `rate` of the way to the
+    present outputs, or a poor early one would hold the network back for ever.
+
+    The field "anchor_from" has the step at which an anchor starts to hold; once frozen, ~task.
     """
 
-    def __init__(self, strength: float, rate: float, frozen_strength: float) -> None:
-        self._strength = number(strength, "anchor", 0, math.inf)
-        self._rate = number(rate, "anchor_rate", 0, 1)
-        self._frozen_strength = number(frozen_strength, "frozen_anchor", 0, math.inf)
-        self._steps = 0
+    def __init__(self, size: int, strength: float, rate: float, frozen_strength: float) -> None:
+        self._size, self._strength = size, real_number("anchor", strength)
+        self._rate = real_number("anchor_rate", rate, 0, 1)
+        self._frozen_strength = real_number("frozen_anchor", frozen_strength)
+        self._steps, self._released = 0, 0  # the mark of the task that is on, if any
 
     def __bool__(self) -> bool:
         return bool(self._strength or self._frozen_strength)
 
-    def fields(self, outputs: Tensor) -> dict[str, Any]:
-        """What to store with the next transition, given the network's `outputs` `[1, size]`."""
-        self._steps += 1
-        return {"anchor": outputs[0].cpu().numpy(), "anchor_from": self._steps + _DELAY}
+    def fields(self, obs: np.ndarray, batched: bool, outputs: Outputs) -> dict[str, Any]:
+        """What to store with the transition from `obs`, or with those of a batch."""
+        if not self:
+            return {}
+        obs = obs if batched else obs[None]
+        self._steps += len(obs)
+        unused = np.zeros((len(obs), self._size), np.float32)
+        anchors = outputs(obs).cpu().numpy() if self._strength else unused
+        fields = {"anchor": anchors, "anchor_from": np.full(len(obs), self._steps + _DELAY)}
+        return fields if batched else {name: values[0] for name, values in fields.items()}
 
-    def terms(self, rows: Transitions) -> tuple[Tensor, Tensor]:
-        """`[rows]` each: the weight of the distance from the anchor, and how far that moves."""
+    def frozen(self, rows: Transitions) -> Tensor:
+        """bool `[rows]`: which are of another task than the one that is on."""
         start = rows.vector("anchor_from")
-        frozen, waits = start == _FROZEN, start > self._steps
-        strengths = torch.where(frozen, self._frozen_strength, self._strength).masked_fill_(
-            waits, 0
-        )
-        rates = torch.where(waits, 1.0, self._rate).masked_fill_(frozen, 0)
-        return strengths * rows.weights(), rates
+        return (start < 0) & (start != self._released)
 
-    def freeze(self, buffer: Any, outputs: Callable[[Any], Tensor]) -> None:
-        """Ends a stage. `outputs` maps a batch to the network's outputs `[rows, size]`."""
+    def unfrozen(self, rows: Transitions) -> Tensor | slice:
+        """An index of the others."""
+        return (~self.frozen(rows)).nonzero()[:, 0] if self._frozen_strength else slice(None)
+
+    def strengths(self, rows: Transitions) -> Tensor:
+        """`[rows]`: the weight of each distance from an anchor."""
+        moving = self._strength * (rows.vector("anchor_from") <= self._steps)
+        return moving.masked_fill(self.frozen(rows), self._frozen_strength) * rows.weights()
+
+    def feedback(self, rows: Transitions, outputs: Tensor, errors: Tensor) -> Any:
+        """What `learn` returns: the TD errors, with the anchors if they move."""
+        if not self._strength:
+            return errors
+        rates = torch.where(rows.vector("anchor_from") > self._steps, 1.0, self._rate)
+        rates = rates.masked_fill(self.frozen(rows), 0)[:, None]
+        return {"surprise": errors.abs(), "anchor": rows["anchor"].lerp(outputs, rates)}
+
+    def release(self, task: int) -> None:
+        self._released = ~task
+
+    def freeze(self, task: int, buffer: Any, outputs: Outputs) -> None:
+        self._released = 0
         if not (self._frozen_strength and self._steps):
             return
         held = buffer.contents()
-        start = find_field(held, "anchor_from")
-        fresh = start != _FROZEN
-        anchors, marks = outputs(held).to(fresh.device)[fresh], start[fresh].fill_(_FROZEN)
-        buffer.update_items(
-            find_field(held, "ids")[fresh], {"anchor": anchors, "anchor_from": marks}
+        obs, ids, start = (
+            torch.as_tensor(find_field(held, name)) for name in ("obs", "ids", "anchor_from")
         )
+        for part in ((start >= 0) | (start == ~task)).nonzero()[:, 0].split(_FROZEN_AT_ONCE):
+            if len(part):
+                anchors, marks = outputs(obs[part]).to(ids.device), start[part].fill_(~task)
+                buffer.update_items(ids[part], {"anchor": anchors, "anchor_from": marks})
 
 
 class Consolidation:
@@ -86,7 +112,7 @@ class Consolidation:
             raise unknown("consolidate", str(kind), ["ewc", "agem"])
         self._kind, self._model, self._stages = kind, model, 0
         self._log_likelihoods, self._loss = log_likelihoods, loss
-        self._ewc = EWC(model, number(ewc_strength, "ewc_strength", 0, math.inf))
+        self._ewc = EWC(model, real_number("ewc_strength", ewc_strength))
         self._references: dict[str, Tensor] = {}
         self._random = np.random.default_rng([seed, 1])
 
@@ -113,10 +139,6 @@ class Consolidation:
             agem_project(self._model, self._loss(batch))
 
 
-def loss_function(extra_loss: Any) -> Callable[[Any, Any], Tensor] | None:
-    """The option `extra_loss`, which a file gives as "module:function"."""
-    if isinstance(extra_loss, str) and ":" in extra_loss:
-        return import_callable(extra_loss)
-    if not (extra_loss is None or callable(extra_loss)):
-        raise ValueError(f"extra_loss must be a function or 'module:function', got {extra_loss!r}")
-    return extra_loss
+def boundary_option(frozen_anchor: float, consolidate: str | None) -> str | None:
+    """The option that does nothing unless the agent is told when a stage ends, if any."""
+    return "consolidate" if consolidate else "frozen_anchor" if frozen_anchor else None

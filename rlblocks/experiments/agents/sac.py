@@ -12,13 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from rlblocks.checks import real_number
+from rlblocks.experiments.agents import networks
 from rlblocks.experiments.agents.batches import Transitions
-from rlblocks.experiments.agents.retention import Anchors, Consolidation, loss_function
-from rlblocks.experiments.names import count, layer_sizes, number
+from rlblocks.experiments.agents.retention import Anchors, Consolidation, boundary_option
+from rlblocks.experiments.names import count, function_option, layer_sizes
 from rlblocks.learning import policy_distillation, soft_update, td_targets
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _FIRST_TEMPERATURE = 0.1
+_FEATURES = 64
 _ANCHOR_SCALE = 0.2  # so that the weights that suit DoubleDQN suit this agent too
 
 
@@ -27,17 +30,23 @@ class SAC:
 
     Actions are uniform for the first `random_steps` of each stage. The target critics move the
     share `tau` at each update. Rewards are multiplied by `reward_scale`, as values near 1 are
-    learned fastest. Raises ValueError for a bad setting, or actions that are no bounded `Box`.
+    learned fastest. Raises ValueError or TypeError for a bad setting, and unless the actions are a
+    bounded `Box`.
 
     Args:
+        network: `network(observation_space, outputs)` gives a torch module that encodes
+            observations, once for the actor and once for the critics. The layers `hidden` follow.
+            By default images get convolutions.
+        average_rate: If above 0, `act` uses a running average of the actor, at this rate.
         anchor: The weight of a fifth of `policy_distillation`, toward the policy stored with
             each transition.
         anchor_rate: How far a replay moves the stored policy toward the present one.
-        frozen_anchor: If above 0, a stage's end freezes its anchors, with this weight.
+        frozen_anchor: If above 0, a stage's end sets the anchors of its task. While other tasks
+            are on, they hold with this weight.
         consolidate: "ewc", with `ewc_strength`, or "agem". Both act on the actor alone.
-        extra_loss: `extra_loss(agent, batch)` is added to the loss. `agent.actor` maps flat
-            observations to means and log deviations `[1, n, 2 * actions]`, and `agent.critics`
-            maps them, joined with actions from -1 to 1, to `[2, n, 1]`.
+        extra_loss: `extra_loss(agent, batch)` is added to the loss. `agent.actor` maps
+            observations to means and log deviations `[1, n, 2 * actions]`. `agent.critics` maps
+            their `agent.encoder` features, joined with actions from -1 to 1, to `[2, n, 1]`.
     """
 
     def __init__(
@@ -46,12 +55,15 @@ class SAC:
         action_space: gym.Space,
         *,
         seed: int = 0,
+        envs: int = 1,
+        network: networks.Factory | str | None = None,
         hidden: Sequence[int] = (64, 64),
         learning_rate: float = 3e-3,
         gamma: float = 0.95,
         tau: float = 0.02,
         random_steps: int = 200,
         reward_scale: float = 1.0,
+        average_rate: float = 0.0,
         anchor: float = 0.0,
         anchor_rate: float = 0.02,
         frozen_anchor: float = 0.0,
@@ -63,57 +75,69 @@ class SAC:
         if not (isinstance(action_space, gym.spaces.Box) and action_space.is_bounded()):
             raise ValueError(f"SAC needs a bounded Box of actions, got {action_space}")
         self._space, self._device = action_space, torch.device(device)
-        self._inputs, self._actions = (
-            math.prod(space.shape or ()) for space in (observation_space, action_space)
-        )
+        self._shape, self._envs = observation_space.shape or (), count("envs", envs)
+        self._actions = math.prod(action_space.shape)
         low, high = (np.ravel(edge).astype("f") for edge in (action_space.low, action_space.high))
         self._centre = torch.tensor((high + low) / 2, device=device)
         self._reach = torch.tensor((high - low) / 2, device=device).clamp(min=1e-30)
         self._generator, sizes = torch.Generator().manual_seed(seed), layer_sizes(hidden)
-        self.actor = _Ensemble(
-            1, [self._inputs, *sizes, 2 * self._actions], self._generator, device
-        )
-        self.critics = _Ensemble(
-            2, [self._inputs + self._actions, *sizes, 1], self._generator, device
-        )
-        self._targets = copy.deepcopy(self.critics).requires_grad_(False)
+        with networks.seeded(seed):
+            encoders = [_encoder(observation_space, network).to(device) for _ in range(2)]
+        inputs = encoders[0](torch.zeros(2, *self._shape, device=device)).shape[1]
+        head = _Ensemble(1, [inputs, *sizes, 2 * self._actions], self._generator, device)
+        self.actor, self.encoder = nn.Sequential(encoders[0], head), encoders[1]
+        self.critics = _Ensemble(2, [inputs + self._actions, *sizes, 1], self._generator, device)
+        self._values = nn.ModuleList([self.encoder, self.critics])
+        self._targets = copy.deepcopy(self._values).requires_grad_(False).eval()
+        self._average = networks.Average(self.actor, average_rate)
         self._log_temperature = torch.tensor(_FIRST_TEMPERATURE, device=device).log()
         self._log_temperature.requires_grad_()
-        self._optimizer = torch.optim.Adam(
-            [*self.actor.parameters(), *self.critics.parameters(), self._log_temperature],
-            number(learning_rate, "learning_rate", 0, 1),
-            fused=self._device.type in ("cpu", "cuda"),
-        )
-        self.gamma, self._tau = number(gamma, "gamma", 0, 1), number(tau, "tau", 0, 1)
-        self._reward_scale = number(reward_scale, "reward_scale", 0, math.inf)
-        self._random_steps = count(random_steps, "random_steps", 0)
-        self._anchors = Anchors(anchor, anchor_rate, frozen_anchor)
-        self._extra_loss = loss_function(extra_loss)
+        parameters = [*self.actor.parameters(), *self._values.parameters(), self._log_temperature]
+        self._optimizer = networks.adam(parameters, learning_rate, self._device)
+        self._gamma, self._tau = real_number("gamma", gamma, 0, 1), real_number("tau", tau, 0, 1)
+        self._reward_scale = real_number("reward_scale", reward_scale)
+        self._random_steps = count("random_steps", random_steps, 0)
+        self._anchors = Anchors(2 * self._actions, anchor, anchor_rate, frozen_anchor)
+        self._extra_loss = function_option("extra_loss", extra_loss)
         self._consolidation = Consolidation(
             consolidate, ewc_strength, self.actor, self._log_likelihoods, self._plain_loss, seed
         )
+        self.needs_boundaries = boundary_option(frozen_anchor, consolidate)
 
-    @torch.no_grad()
+    @property
+    def gamma(self) -> float:
+        """The discount. It is fixed, since a buffer's returns are made with it."""
+        return self._gamma
+
     def explore(self, obs: np.ndarray, step: int) -> np.ndarray:
-        """An action drawn from the policy, for one observation."""
+        """An action drawn from the policy; with several `envs`, one for each of `obs`."""
+        obs = obs[None] if self._envs == 1 else obs
         if step < self._random_steps:
-            squashed = 2 * torch.rand(1, self._actions, generator=self._generator) - 1
-            return self._to_space(squashed.to(self._device))[0]
-        return self._to_space(self._draw(self._policy(self._flat(obs))).tanh())[0]
+            uniform = torch.rand(len(obs), self._actions, generator=self._generator)
+            actions = self._to_space(2 * uniform.to(self._device) - 1)
+        else:
+            actions = self._to_space(self._draw(self._acting_policy(self.actor, obs)).tanh())
+        return actions[0] if self._envs == 1 else actions
 
-    @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The policy's mean actions `[n, ...]` for observations `[n, ...]`."""
-        return self._to_space(self._policy(self._flat(obs))[:, : self._actions].tanh())
+        means = self._acting_policy(self._average.model, obs)[:, : self._actions]
+        return self._to_space(means.tanh())
 
-    @torch.no_grad()
     def annotate(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The transition's anchor, if there are anchors."""
-        return self._anchors.fields(self._policy(self._flat(row["obs"]))) if self._anchors else {}
+        """The transition's anchor, if there are anchors; with several `envs`, those of each."""
+        return self._anchors.fields(
+            row["obs"], self._envs > 1, lambda obs: self._acting_policy(self.actor, obs)
+        )
+
+    def start_stage(self, task: int, buffer: Any) -> None:
+        """Releases the task's own frozen anchors."""
+        self._anchors.release(task)
 
     def end_stage(self, task: int, buffer: Any) -> None:
         """Freezes anchors and consolidates, as far as the options ask for it."""
-        self._anchors.freeze(buffer, lambda held: self._policy(self._read(held).obs).detach())
+        actor = self._average.model
+        self._anchors.freeze(task, buffer, lambda obs: self._acting_policy(actor, obs))
         self._consolidation.end_stage(buffer)
 
     @torch.no_grad()
@@ -123,7 +147,7 @@ class SAC:
 
     @torch.enable_grad()
     def learn(self, batch: Any) -> Tensor | dict[str, Tensor]:
-        """One update. Returns the TD errors `[batch]`; with anchors, a dict that has both."""
+        """One update. Returns the TD errors `[batch]`; with `anchor`, a dict that has both."""
         rows = self._read(batch)
         errors, policy = self._errors(rows), self._policy(rows.obs)
         actor_loss, log_probability = self._actor_loss(rows, policy)
@@ -133,7 +157,7 @@ class SAC:
         )
         loss = loss + (errors.square() * rows.weights()).mean()
         if self._anchors:
-            (strengths, rates), anchors = self._anchors.terms(rows), rows["anchor"]
+            strengths, anchors = self._anchors.strengths(rows), rows["anchor"]
             distance = policy_distillation(_gaussian(policy), _gaussian(anchors), strengths)
             loss = loss + _ANCHOR_SCALE * distance
         if self._extra_loss is not None:
@@ -142,35 +166,39 @@ class SAC:
         loss.backward()
         self._consolidation.adjust_gradient()
         self._optimizer.step()
-        soft_update(self.critics, target_model=self._targets, tau=self._tau)
-        errors = errors.detach().mean(0)
-        if self._anchors:
-            anchors = anchors.lerp(policy.detach(), rates[:, None])
-            return {"surprise": errors.abs(), "anchor": anchors}
-        return errors
+        self._average.update()
+        soft_update(self._values, target_model=self._targets, tau=self._tau)
+        return self._anchors.feedback(rows, policy.detach(), errors.detach().mean(0))
 
     def _errors(self, rows: Transitions) -> Tensor:
         """`[2, rows]`: the soft target minus each critic's value."""
         with torch.no_grad():
-            next_obs = rows.matrix("next_obs")
+            next_obs, (encoder, critics) = rows["next_obs"], self._targets
             action, log_probability = self._sample(self._policy(next_obs))
-            future = self._targets(torch.cat([next_obs, action], 1)).amin(0)[:, 0]
+            future = critics(torch.cat([encoder(next_obs), action], 1)).amin(0)[:, 0]
             future -= self._log_temperature.exp() * log_probability
             reward = self._reward_scale * rows["reward"]
             targets = td_targets(reward, rows.discount(self.gamma), future)
         taken = (rows.matrix("action") - self._centre) / self._reach
-        return targets - self.critics(torch.cat([rows.obs, taken], 1))[:, :, 0]
+        return targets - self.critics(torch.cat([self.encoder(rows.obs), taken], 1))[:, :, 0]
 
     def _actor_loss(self, rows: Transitions, policy: Tensor) -> tuple[Tensor, Tensor]:
         action, log_probability = self._sample(policy)
-        values = self.critics(torch.cat([rows.obs, action], 1), fixed=True).amin(0)[:, 0]
+        with torch.no_grad():
+            features = self.encoder(rows.obs)
+        values = self.critics(torch.cat([features, action], 1), fixed=True).amin(0)[:, 0]
         temperature = self._log_temperature.detach().exp()
         return (temperature * log_probability - values).mean(), log_probability
 
-    def _policy(self, obs: Tensor) -> Tensor:
+    def _policy(self, obs: Tensor, actor: nn.Module | None = None) -> Tensor:
         """`[n, 2 * actions]`: the means and log deviations of a Gaussian, before tanh."""
-        mean, log_std = self.actor(obs)[0].chunk(2, 1)
+        mean, log_std = (actor or self.actor)(obs)[0].chunk(2, 1)
         return torch.cat([mean, log_std.clamp(*_LOG_STD_RANGE)], 1)
+
+    def _acting_policy(self, actor: nn.Module, obs: Any) -> Tensor:
+        obs = torch.from_numpy(obs.astype(np.float32)) if isinstance(obs, np.ndarray) else obs
+        with networks.acting(actor):
+            return self._policy(obs.to(self._device), actor)
 
     def _noise(self, rows: int) -> Tensor:
         return torch.randn(rows, self._actions, generator=self._generator).to(self._device)
@@ -198,14 +226,18 @@ class SAC:
         return self._actor_loss(rows, self._policy(rows.obs))[0]
 
     def _read(self, batch: Any) -> Transitions:
-        return Transitions(batch, self._inputs, self._device)
-
-    def _flat(self, obs: np.ndarray) -> Tensor:
-        return torch.from_numpy(obs.astype(np.float32).reshape(-1, self._inputs)).to(self._device)
+        return Transitions(batch, self._shape, self._device)
 
     def _to_space(self, squashed: Tensor) -> np.ndarray:
         space, actions = self._space, (self._centre + self._reach * squashed).cpu().numpy()
         return actions.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
+
+
+def _encoder(space: gym.Space, network: networks.Factory | str | None) -> nn.Module:
+    if network is None and not networks.is_image(space):
+        return nn.Sequential(networks.Inputs(space), nn.Flatten())
+    features = networks.build(space, _FEATURES, [], network)
+    return nn.Sequential(features, nn.LayerNorm(_FEATURES), nn.Tanh())
 
 
 def _gaussian(policy: Tensor) -> Normal:

@@ -1,6 +1,5 @@
 """An off-policy algorithm of Stable-Baselines3 as an agent."""
 
-import math
 from typing import Any
 
 import attrs
@@ -21,10 +20,12 @@ class SB3Agent:
 
     `algorithm` is "DQN", "SAC", "TD3", "DDPG", or an off-policy class or "module:Class"; by default
     DQN for discrete actions and SAC for others. `options` go to it. Its schedules run over
-    `total_steps`, and its actions are random for its own `learning_starts` steps. It ignores
-    importance weights and gives no TD errors. Needs the extra `sb3`. Raises ValueError for another
-    algorithm, or an option that the runner decides.
+    `total_steps`, and its actions are random for its own `learning_starts` steps. It gives no
+    TD errors. Needs the extra `sb3`. Raises ValueError for another algorithm, an option that the
+    runner decides, or a batch with importance weights.
     """
+
+    packages = ("stable_baselines3",)
 
     def __init__(
         self,
@@ -58,10 +59,15 @@ class SB3Agent:
         except AssertionError as error:  # how it refuses a space
             raise ValueError(str(error)) from error
         self.model.set_logger(sb3.common.logger.Logger(None, []))
-        self._total_steps, self.gamma = total_steps, self.model.gamma
+        self._total_steps = total_steps
         self._shape = observation_space.shape or ()
         # SB3 turns images channels first, in its wrappers and in `predict`.
         self._transposes = self.model.observation_space.shape != self._shape
+
+    @property
+    def gamma(self) -> float:
+        """The algorithm's discount."""
+        return self.model.gamma
 
     def explore(self, obs: np.ndarray, step: int) -> Any:
         """The action that the algorithm's own `collect_rollouts` would take."""
@@ -79,7 +85,9 @@ class SB3Agent:
 
     def learn(self, batch: Any) -> None:
         """One step of the algorithm's own `train`."""
-        rows = Transitions(batch, math.prod(self._shape), self.model.device)
+        rows = Transitions(batch, self._shape, self.model.device)
+        if (rows.weights() != 1).any():
+            raise ValueError("the agent sb3 cannot use importance weights: replay uniformly")
         obs, next_obs = (rows[name].reshape(-1, *self._shape) for name in ("obs", "next_obs"))
         if self._transposes:
             obs, next_obs = obs.movedim(-1, 1), next_obs.movedim(-1, 1)
