@@ -123,7 +123,7 @@ class Experiment:
     tasks: tuple[Task, ...] = attrs.field(converter=_tasks)
     methods: tuple[Method, ...] = attrs.field(default=("fifo", "reservoir"), converter=_methods)
     seeds: tuple[int, ...] = attrs.field(default=(0,), converter=_seeds)
-    agent: Recipe = attrs.field(default="double_dqn", converter=parse_agent)
+    agent: Recipe = attrs.field(default=parse_agent("double_dqn"), converter=parse_agent)
     capacity: Any = attrs.field(default=2000, converter=_capacity)  # an int, or a tuple of them
     orders: tuple[tuple[str, ...], ...] = attrs.field(default=(), converter=_orders)
     repeats: int = setting(count, 1, _MOST_LISTED, default=1)
@@ -138,7 +138,7 @@ class Experiment:
     curve_episodes: int = setting(count, 1, 10**6, default=20)
     forward_transfer: bool = setting(flag, default=True)
     normalize: bool = setting(flag, default=False)
-    scratch_buffer: Recipe = attrs.field(default="fifo", converter=_scratch_buffer)
+    scratch_buffer: Recipe = attrs.field(default=_scratch_buffer("fifo"), converter=_scratch_buffer)
     score: str = attrs.field(default="success", converter=_score)
     boundaries: str = attrs.field(default="known", converter=_boundaries)
     device: str = attrs.field(default="cpu", converter=_device)

@@ -177,7 +177,7 @@ class Results:
         for name in dict.fromkeys([*self.buffers, *failed]):
             seeds = len(self.seeds(name)) if name in self.buffers else 0
             shown = f"{seeds} (+{failed.count(name)} failed)" if name in failed else seeds
-            cells = [("method", _escaped(name)), ("seeds", shown)]
+            cells: list[tuple[str, Any]] = [("method", _escaped(name)), ("seeds", shown)]
             cells += self._estimates(name, score) if seeds else []
             if seeds and baseline:
                 other = self._beside(name, baseline)

@@ -98,11 +98,11 @@ def test_ones_own_network_learns_and_acts_without_dropout(make):
         return built[-1]
 
     actions, best = (DIAL, 5) if make is SAC else (gym.spaces.Discrete(4), 2)
-    agent = make(CUE, actions, network=network, hidden=[16], learning_rate=0.005)
+    agent = make(CUE, actions, network=network, hidden=[64], learning_rate=0.005)
     before = [each[0].weight.clone() for each in built]
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        study(agent, lesson([1.0, 0.0], best, actions), 400)
+        study(agent, lesson([1.0, 0.0], best, actions), 300)
     assert not any(map(torch.equal, before, (each[0].weight for each in built)))
     chosen = agent.act(np.array([[1, 0]] * 20, "f"))
     assert np.ptp(chosen) < 1e-5 and chosen.mean() == pytest.approx(best, abs=0.7)
