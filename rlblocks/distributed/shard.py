@@ -12,11 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks import routing
+from rlblocks import FIFO, FrameStack, SliceSampler, TimeFields, UniformSampler, routing
 from rlblocks.batch import Batch
+from rlblocks.blocks.mixed import draw_part
+from rlblocks.distributed import union
 from rlblocks.distributed.cluster import Deadline, ray
 from rlblocks.distributed.wire import pack
 from rlblocks.view import TableView
@@ -28,6 +31,10 @@ class Traits(NamedTuple):
     capacity: int | None
     columns: list[str]
     tracks_episodes: bool
+    flags: list[str]  # the fields that end an episode
+    is_fifo: bool
+    stacks: tuple[FrameStack, ...]
+    has_other_sampler: bool  # than a uniform one, or one that tells its masses
 
 
 class Status(NamedTuple):
@@ -36,12 +43,14 @@ class Status(NamedTuple):
     drawable: int
     mass: float  # the shard's claim on a batch
     least: float  # the least mass of a row, if weights are scaled by that; else infinite
+    totals: dict[Any, float]  # that a plan needs
 
 
 class Draw(NamedTuple):
     batch: Batch
-    chances: Any  # each row's probability within the shard; None unless prioritized
-    beta: float
+    chances: Any = None  # each row's probability within the shard, if the sampler tells its masses
+    beta: float = 0.0
+    peaks: tuple[float, float] = 1.0, 1.0  # the largest weight to expect: here, and as it was given
 
 
 class Shard:
@@ -50,6 +59,7 @@ class Shard:
         # By name: Ray does not promise to restart an actor that has a handle among its arguments.
         self._coordinator = ray.get_actor(coordinator)
         self._numbers: dict[str, int] = {}  # of each writer's last write
+        self._streams: dict[int, int] = {}  # the buffer's number for each of the set's
         self._staged: Any = None
         self._written_to = False
         self._error: Exception | None = None
@@ -116,26 +126,41 @@ class Shard:
     def _prioritized(self) -> bool:
         return hasattr(getattr(self._buffer, "sampler", None), "total_mass")
 
+    @property
+    def _has_other_sampler(self) -> bool:
+        sampler = getattr(self._buffer, "sampler", None)
+        if sampler is None or self._table is None or self._prioritized or self._count == 1:
+            return False
+        by_start = type(sampler) is SliceSampler and sampler.by == "start"
+        return not (by_start or type(sampler) is UniformSampler)
+
     def _require_start(self) -> None:
         if self._error is not None:
             raise self._error
 
     def traits(self) -> Traits:
         self._require_start()
+        buffer = self._buffer
+        time = getattr(buffer, "time_fields", TimeFields())
         return Traits(
-            getattr(self._buffer, "capacity", None),
-            list(getattr(self._buffer, "columns", ())),
-            getattr(self._buffer, "tracks_episodes", False),
+            getattr(buffer, "capacity", None),
+            list(getattr(buffer, "columns", ())),
+            getattr(buffer, "tracks_episodes", False),
+            [name for name in (time.terminated, time.truncated) if name is not None],
+            isinstance(getattr(buffer, "eviction", None), FIFO),
+            tuple(each for each in getattr(buffer, "readers", ()) if isinstance(each, FrameStack)),
+            self._has_other_sampler,
         )
 
-    def status(self) -> Status:
+    def status(self, plan: union.Plan | None = None) -> Status:
         self._require_start()
         size, table = len(self._buffer), self._table
         drawable = size if table is None else int(table.drawable_count)
         mass, least = float(drawable), math.inf
         if self._prioritized:
             mass, least = map(float, self._buffer.sampler.total_mass(self._buffer.table))
-        return Status(self._progress[0], size, drawable, mass, least)
+        totals = {} if plan is None else union.totals_of(self._buffer.table, plan)
+        return Status(self._progress[0], size, drawable, mass, least, totals)
 
     # Writing
 
@@ -153,14 +178,13 @@ class Shard:
     def extend(
         self, rows: Any, streams: Any, count: int, writer: str, number: int, awaited: bool
     ) -> Any:
+        """`streams` are the set's. `rows` may be an `Episode`."""
         self._require_start()
         if number != self._numbers.get(writer, number - 1) + 1:
             self.end_episode(None)  # a write went missing on its way, with steps of some streams
         self._numbers[writer] = number
         try:
-            ids = (
-                self._buffer.extend(rows) if streams is None else self._buffer.extend(rows, streams)
-            )
+            ids = self._buffer.extend(rows, *[] if streams is None else [self._own(streams)])
         except Exception:
             if not awaited and streams is not None:  # the writer has gone on to later steps
                 with contextlib.suppress(ValueError):
@@ -169,8 +193,16 @@ class Shard:
         self._progress, self._written_to = (self._progress[0], self._progress[1] + count), True
         return pack(self._outer(ids)) if awaited else None
 
+    def _own(self, streams: np.ndarray) -> np.ndarray:
+        """Numbered as they first come, as stream 0 may visit any shard."""
+        named, places = np.unique(streams, return_inverse=True)
+        own = [self._streams.setdefault(stream, len(self._streams)) for stream in named.tolist()]
+        return np.array(own)[places]
+
     def end_episode(self, streams: Any) -> None:
-        if hasattr(self._buffer, "end_episode"):
+        if streams is not None:
+            streams = [self._streams[s] for s in set(streams.tolist()) & self._streams.keys()]
+        if streams != [] and hasattr(self._buffer, "end_episode"):
             self._buffer.end_episode(streams)
 
     def update_items(self, ids: Any, values: Any) -> None:
@@ -184,6 +216,8 @@ class Shard:
 
     def set_sampler(self, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
+            if not hasattr(self._buffer.sampler, name):
+                raise AttributeError(f"{self._buffer.sampler} has no setting {name!r}")
             setattr(self._buffer.sampler, name, value)
 
     # Reading
@@ -192,12 +226,31 @@ class Shard:
         status = self.status()
         if not status.drawable:  # it has restarted since the learner asked
             return None
-        batch, chances, beta = self._buffer.sample(count), None, 0.0
-        if self._prioritized:
-            sampler = self._buffer.sampler
-            chances = pack(sampler.mass_of(self._buffer.table, batch.ids) / status.mass)
-            beta = sampler.beta
-        return Draw(self._packed(batch), chances, beta)
+        if self._has_other_sampler:
+            part = _Part(self._buffer.sampler)
+            return Draw(self._packed(self._buffer.sample(count, part)), peaks=part.peaks)
+        batch = self._buffer.sample(count)
+        if not self._prioritized:
+            return Draw(self._packed(batch))
+        sampler = self._buffer.sampler
+        chances = sampler.mass_of(self._buffer.table, batch.ids) / status.mass
+        return Draw(self._packed(batch), pack(chances), sampler.beta)
+
+    def draw(self, plan: union.Plan, source: union.Source, count: int) -> tuple[Batch, Any] | None:
+        """Rows for a pool, and what the plan wants to know of them."""
+        values = {}
+
+        def sampler(count: int, table: TableView) -> tuple[Tensor, None]:
+            slots = union.draw_by(source, count, table)
+            values.update(union.values_of(table, plan, slots))
+            return slots, None
+
+        if not self.status().drawable:
+            return None
+        return self._packed(self._buffer.sample(count, sampler)), pack(values)
+
+    def choose(self, count: int, pool: union.Pool) -> union.Choice:
+        return union.choose(self._buffer.sampler, count, pool, self._buffer.table)
 
     def contents(self) -> Batch:
         return self._packed(self._buffer.contents())
@@ -230,3 +283,24 @@ class Shard:
         if hasattr(buffer, "end_episode"):
             buffer.end_episode()  # the streams have moved on since the save
         return buffer
+
+
+class _Part:
+    """A sampler whose weights average 1, as it has scaled them within one shard only."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.peaks = sampler, (1.0, 1.0)
+        self.slice_reader = getattr(sampler, "slice_reader", None)
+
+    def __call__(self, count: int, table: TableView) -> tuple[Tensor, Tensor | None]:
+        given = []
+
+        def noting(count: int, table: TableView) -> Any:
+            slots, weights = self.sampler(count, table)
+            given.append(weights)
+            return slots, weights
+
+        slots, weights, largest = draw_part(noting, count, table)
+        if largest is not None:
+            self.peaks = float(largest), float(torch.as_tensor(given[-1]).max())
+        return slots, weights

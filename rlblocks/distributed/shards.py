@@ -11,18 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from rlblocks import routing
+from rlblocks import FIFO, routing
 from rlblocks.batch import Batch
 from rlblocks.checkpoint.file import CheckpointError
-from rlblocks.checks import optional, real_number, whole_number
+from rlblocks.checks import optional, real_number, require_setting, whole_number
 from rlblocks.distributed import manifest
 from rlblocks.distributed.cluster import Deadline, connect, ray
 from rlblocks.distributed.coordinator import Coordinator, Failure
-from rlblocks.distributed.shard import Draw, Shard, Status
+from rlblocks.distributed.drawing import Drawer
+from rlblocks.distributed.shard import Shard, Status
+from rlblocks.distributed.union import Plan
 from rlblocks.distributed.wire import pack, unpack
 from rlblocks.distributed.writer import ShardWarning, Writer
 from rlblocks.storage.nesting import flatten, nest
@@ -49,7 +49,7 @@ class Shards:
         slack: How far either side may get ahead, in sampled rows, before its next call waits.
         max_in_flight: How many calls of `send` each copy may have unanswered.
         timeout: Seconds that a call may wait before it raises `TimeoutError`. Can be set later.
-        seed: For rounding each shard's part of a batch.
+        seed: For sharing out and shuffling each batch.
         actor_options: Ray's options for each shard, such as `{"num_gpus": 1}`.
     """
 
@@ -76,7 +76,7 @@ class Shards:
         limits = self._min_size, ratio, real_number("slack", slack)
         self._max_in_flight = whole_number("max_in_flight", max_in_flight)
         self.timeout = real_number("timeout", timeout)
-        self._allot = routing.Allotter(seed)
+        seed = routing.Allotter(seed).seed
         options = _CLAIM | {"scheduling_strategy": "SPREAD", "max_restarts": -1}
         options |= actor_options or {}
         if taken := options.keys() & {"max_task_retries", "max_concurrency"}:
@@ -88,23 +88,30 @@ class Shards:
         self._coordinator = _start_coordinator(name, self._folder, count, *limits)
         self._limiter = None if ratio is None else self._coordinator
         self.actors = tuple(shard.remote(factory, i, count, name) for i in range(count))
-        self._begin(original=True)
         try:
             deadline = Deadline(max(self.timeout, _START_SECONDS))
             self._traits = self._ask_all("traits", deadline)
-            capacities = [traits.capacity for traits in self._traits]
-            if None not in capacities and self._min_size > sum(capacities):
-                raise ValueError(f"min_size={min_size} is above the capacity, {sum(capacities)}")
+            if self.capacity is not None and self._min_size > self.capacity:
+                raise ValueError(f"min_size={min_size} is above the capacity, {self.capacity}")
         except BaseException:
             self._kill()
             raise
+        self._drawer = Drawer(self.actors, self._traits[0].has_other_sampler, seed)
+        self._begin(original=True)
 
     def _begin(self, original: bool) -> None:
         """Sets what each copy has for itself."""
         self._original, self._closed, self._filled = original, False, False
-        self._writer = Writer(self.actors, self._limiter, self._max_in_flight)
+        flags = self._traits[0].flags if self.tracks_episodes else None
+        self._writer = Writer(self.actors, self._limiter, self._max_in_flight, flags)
         self._lives: dict[int, int | None] = dict.fromkeys(range(len(self.actors)), 1)
         self._reported: set[int] = set()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "timeout" and (name != "actors" or name in vars(self)):
+            advice = "give it when you build them, or call set_sampler for a sampler's"
+            require_setting(self, Shards, name, advice)
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writer": None}
@@ -119,9 +126,10 @@ class Shards:
     def extend(self, rows: Any, streams: Any = None, *, mask: Any = None) -> Tensor:
         """As `Buffer.extend`. Stream `s` goes to shard `s % count`.
 
-        Without `streams` the rows are dealt out in turn, unless the buffers join steps: then they
-        are stream 0, which a copy must say. Rows for a shard that has just died are lost, with a
-        `ShardWarning` and ids of -1; later calls wait for its return.
+        Without `streams` the rows are dealt out in turn. If the buffers join steps, they are then
+        stream 0, and each episode goes to the shard that has had the fewest; a copy must give
+        `streams`. Rows for a shard that has just died are lost, with a `ShardWarning` and ids of
+        -1; later calls wait for its return.
         """
         return self._writer.write(rows, self._streams(streams), mask, True, self._deadline())
 
@@ -144,14 +152,12 @@ class Shards:
         self._writer.end_episode(streams, self._deadline())
 
     def _streams(self, streams: Any) -> Any:
-        if streams is not None or not self.tracks_episodes:
-            return streams
-        if not self._original:
+        if streams is None and self.tracks_episodes and not self._original:
             raise ValueError(
                 "these buffers join consecutive steps, so each collector must pass streams= with "
                 "numbers that no other uses"
             )
-        return 0
+        return streams
 
     def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """As `Buffer.update_items`. Ids from before a shard's death or a `load` are skipped.
@@ -174,6 +180,7 @@ class Shards:
     def set_sampler(self, **settings: Any) -> None:
         """Sets attributes of every shard's sampler, as in `beta=0.6`. They survive a restart."""
         deadline = self._deadline()
+        self._drawer.forget()
         for name, value in settings.items():
             self._ask_living("set_sampler", deadline, {name: value})
             deadline.ask_coordinator(partial(self._coordinator.set_sampler.remote, {name: value}))
@@ -202,22 +209,13 @@ class Shards:
             admit = self._limiter.admit_sample.remote
             if not deadline.ask_coordinator(lambda: admit(size, deadline.left())):
                 raise deadline.missed("collectors to catch up with samples_per_insert")
-        while True:
-            statuses = self._await_rows(1, deadline)
-            counts = self._allot(size, [status.mass for status in statuses.values()])
-            calls = {
-                i: self.actors[i].sample.remote(count)
-                for i, count in zip(statuses, counts, strict=True)
-                if count
-            }
-            draws = deadline.answers(calls)
-            if all(draws.get(i) for i in calls):
-                return _joined(draws, statuses)
-            deadline.pause("a batch that no shard dies during")
+        return self._drawer(size, partial(self._await_rows, 1, deadline), deadline)
 
-    def _await_rows(self, needed: int, deadline: Deadline) -> dict[int, Status]:
+    def _await_rows(
+        self, needed: int, deadline: Deadline, plan: Plan | None = None
+    ) -> dict[int, Status]:
         while True:
-            statuses = self._statuses(deadline)
+            statuses = self._statuses(deadline, plan)
             drawable = sum(status.drawable for status in statuses.values())
             if drawable >= needed:
                 return statuses
@@ -226,9 +224,9 @@ class Shards:
             up = f"{len(statuses)} of {len(self.actors)} shards are up"
             deadline.pause(f"{needed:,} drawable rows (min_size); there are {drawable:,}, and {up}")
 
-    def _statuses(self, deadline: Deadline) -> dict[int, Status]:
+    def _statuses(self, deadline: Deadline, plan: Plan | None = None) -> dict[int, Status]:
         """Of the shards that are up. Warns once of each that is down, and of each failure."""
-        statuses = self._ask_living("status", deadline)
+        statuses = self._ask_living("status", deadline, plan)
         lives = {i: statuses[i].life if i in statuses else None for i in self._lives}
         changed, self._lives = {i for i in lives if lives[i] != self._lives[i]}, lives
         for index in changed - statuses.keys():
@@ -246,6 +244,22 @@ class Shards:
         return sum(s.drawable for s in self._statuses(self._deadline()).values()) >= needed
 
     # What it holds
+
+    @property
+    def capacity(self) -> int | None:
+        """The shards' together; `None` if a buffer of your own does not say."""
+        capacities = [traits.capacity for traits in self._traits]
+        return None if None in capacities else sum(capacities)
+
+    @property
+    def eviction(self) -> FIFO | None:
+        """`FIFO()` if that is every shard's. Other policies have state, and stay in the shards."""
+        return FIFO() if all(traits.is_fifo for traits in self._traits) else None
+
+    @property
+    def readers(self) -> tuple[Any, ...]:
+        """Only the shards' `FrameStack`, which decides what a writer must give them."""
+        return tuple(self._traits[0].stacks)
 
     @property
     def columns(self) -> list[str]:
@@ -280,7 +294,10 @@ class Shards:
         return self._deadline().ask_coordinator(self._coordinator.failures.remote)
 
     def __repr__(self) -> str:
-        return f"Shards({len(self.actors)}{', closed' if self._closed else ''})"
+        notes = [str(len(self.actors)), *["closed"] * self._closed]
+        if self._drawer.obstacle is not None:
+            notes.append(f"sampling within each shard: {self._drawer.obstacle}")
+        return f"Shards({', '.join(notes)})"
 
     # Checkpoints
 
@@ -318,6 +335,7 @@ class Shards:
         deadline.ask_coordinator(partial(self._coordinator.loaded.remote, files, reserved, trusted))
         self._ask_living("adopt", deadline)
         self._filled = False
+        self._drawer.forget()
 
     # Calls and the end
 
@@ -378,15 +396,3 @@ def _unsupported(what: str, instead: str) -> NotImplementedError:
         f"Shards does not support {what}: {instead}. A Buffer supports it, and collectors on the "
         "same machine can fill one through buffer.writer()"
     )
-
-
-def _joined(draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:
-    """Weights come from the chances that the rows really had, even if masses changed meanwhile."""
-    batch = routing.join({f"shard {i}": draw.batch for i, draw in draws.items()})
-    if all(draw.chances is not None for draw in draws.values()):
-        # Probabilities times the set's mass, which cancels.
-        masses = np.concatenate([statuses[i].mass * draw.chances for i, draw in draws.items()])
-        least = min(masses.min(), *(status.least for status in statuses.values()))
-        beta = next(iter(draws.values())).beta
-        batch.weights = torch.from_numpy((least / masses) ** beta).float()
-    return unpack(batch)

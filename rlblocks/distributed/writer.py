@@ -1,5 +1,7 @@
 """One process's writes to a set: where each row goes, and the calls still in flight."""
 
+import functools
+import itertools
 import secrets
 import threading
 import warnings
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlblocks import routing
-from rlblocks.batch import Batch
+from rlblocks.batch import Batch, Episode
 from rlblocks.distributed.cluster import DEATHS, Deadline, ray
 from rlblocks.distributed.wire import pack
 from rlblocks.storage.inputs import as_integers
@@ -27,12 +29,28 @@ class Part(NamedTuple):
 
     shard: int
     positions: np.ndarray
-    rows: dict[str, Any]
-    streams: np.ndarray | None  # as the shard numbers them
+    rows: Any
+    streams: np.ndarray | None
+
+
+class Spread(NamedTuple):
+    """Where the episodes go that come without streams."""
+
+    shard: int  # of the open one
+    loads: tuple[int, ...]  # the steps that each shard has had
+
+    def after(self, steps: int, ended: bool) -> "Spread":
+        loads = tuple(load + steps * (i == self.shard) for i, load in enumerate(self.loads))
+        return Spread(loads.index(min(loads)) if ended else self.shard, loads)
 
 
 class Writer:
-    def __init__(self, actors: Sequence[Any], limiter: Any, max_in_flight: int) -> None:
+    """`flags` are the fields that end an episode, or `None` if the buffers join no steps."""
+
+    def __init__(
+        self, actors: Sequence[Any], limiter: Any, max_in_flight: int, flags: list[str] | None
+    ) -> None:
+        self._flags, self._spread = flags, Spread(0, (0,) * len(actors))
         self._actors, self._limiter, self._max_in_flight = actors, limiter, max_in_flight
         self._name, self._numbers = secrets.token_hex(8), [0] * len(actors)
         self._in_flight: deque[list[tuple[Part, Any]]] = deque()
@@ -42,7 +60,8 @@ class Writer:
         self._lock = threading.RLock()
 
     def write(self, rows: Any, streams: Any, mask: Any, wait: bool, deadline: Deadline) -> Tensor:
-        parts, count = self._split(rows, streams, mask)
+        before = self._spread
+        parts, count, spread = self._split(rows, streams, mask, before)
         ids = torch.full((count,), -1, device="cpu")
         if not parts:
             return ids
@@ -55,10 +74,18 @@ class Writer:
                 raise deadline.missed("learners to catch up with samples_per_insert; wrote nothing")
         with self._lock:
             calls = [(part, self._submit(part, wait)) for part in parts]
+            if streams is None:
+                self._spread = spread
             if not wait:
                 self._in_flight.append([(part._replace(rows={}), call) for part, call in calls])
                 return ids
-        for part, answer in self._collect(calls, deadline):
+        try:
+            written = self._collect(calls, deadline)
+        except (TypeError, ValueError):  # The rows were refused, so the open episode goes on.
+            if streams is None:
+                self._spread = before
+            raise
+        for part, answer in written:
             ids.numpy()[part.positions] = answer
         return ids
 
@@ -75,7 +102,10 @@ class Writer:
                     error.add_note("An earlier send was refused. The present call did nothing.")
                     raise
 
-    def _split(self, rows: Any, streams: Any, mask: Any) -> tuple[list[Part], int]:
+    def _split(
+        self, rows: Any, streams: Any, mask: Any, spread: Spread
+    ) -> tuple[list[Part], int, Spread]:
+        is_episode = isinstance(rows, Episode)
         rows = rows.fields if isinstance(rows, Batch) else rows
         rows = routing.map_leaves(lambda _, leaf: pack(leaf), "rows", rows)
         lengths = [n for leaf in routing.leaves(rows).values() for n in routing.length(leaf)]
@@ -92,7 +122,14 @@ class Writer:
                     f"mask must be bool [{count}], got {mask.dtype} {list(mask.shape)}"
                 )
             kept = kept[mask]
-        if streams is None:
+        if streams is None and self._flags is not None:
+            ends = _episode_ends(rows, self._flags, count)[kept]
+            ends[-1:] |= is_episode
+            homes, streams = np.empty(len(kept), np.int64), np.zeros(count, np.int64)
+            for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, None]):
+                homes[start:stop] = spread.shard
+                spread = spread.after(len(homes[start:stop]), ended=stop is not None)
+        elif streams is None:
             with self._lock:
                 homes = (np.arange(len(kept)) + self._turn) % shards
                 self._turn += len(kept)
@@ -102,13 +139,15 @@ class Writer:
                 shape = list(streams.shape)
                 raise ValueError(f"streams must be one int or have shape [{count}], got {shape}")
             streams = np.broadcast_to(streams, (count,))
-            homes = streams[kept] % shards
+            homes = np.where(streams[kept] == 0, spread.shard, streams[kept] % shards)
         parts = []
         for shard in np.unique(homes).tolist():
             own = kept[homes == shard]
-            local = None if streams is None else streams[own] // shards
-            parts.append(Part(shard, own, routing.select("rows", rows, own, count), local))
-        return parts, count
+            part: Any = routing.select("rows", rows, own, count)
+            if is_episode and self._flags is not None:
+                part = Episode(part, torch.full([len(own)], -1), torch.ones(len(own)))
+            parts.append(Part(shard, own, part, None if streams is None else streams[own]))
+        return parts, count, spread
 
     def _prepare(self, parts: list[Part], deadline: Deadline) -> None:
         for shard in self._down & {part.shard for part in parts}:
@@ -116,7 +155,8 @@ class Writer:
                 deadline.pause(f"shard {shard} to return; wrote nothing")
             self._down.discard(shard)
         if not self._fields_fixed:  # one shard after another, so that the first decides for all
-            row = routing.select("rows", parts[0].rows, np.arange(1), len(parts[0].positions))
+            rows = parts[0].rows.fields if isinstance(parts[0].rows, Batch) else parts[0].rows
+            row = routing.select("rows", rows, np.arange(1), len(parts[0].positions))
             for shard, actor in enumerate(self._actors):
                 deadline.answers({shard: actor.fix_fields.remote(row)})
             self._fields_fixed = True
@@ -159,11 +199,22 @@ class Writer:
         targets: Mapping[int, Any] = dict.fromkeys(range(count))
         if streams is not None:
             named = as_streams(streams).reshape(-1)
-            targets = {i: named[named % count == i] // count for i in set((named % count).tolist())}
+            targets = dict.fromkeys(range(count) if 0 in named else (named % count).tolist(), named)
         with self._lock:
+            if streams is None or 0 in named:
+                self._spread = self._spread.after(0, ended=True)
             calls = {i: self._actors[i].end_episode.remote(own) for i, own in targets.items()}
         for shard in calls.keys() - deadline.answers(calls).keys():
             self._numbers[shard] += 1  # if it was only out of reach, the gap makes it cut
+
+
+def _episode_ends(rows: dict[str, Any], flags: list[str], count: int) -> np.ndarray:
+    """bool `[count]`: every agent has a flag. None has, if the buffers will refuse the flags."""
+    try:
+        given = [np.asarray(rows[name], bool).reshape(count, -1) for name in flags if name in rows]
+        return np.asarray(functools.reduce(np.logical_or, given).all(1))
+    except (TypeError, ValueError):
+        return np.zeros(count, bool)
 
 
 def as_streams(streams: Any) -> np.ndarray:

@@ -21,8 +21,11 @@ from rlblocks import (
     Batch,
     Buffer,
     CheckpointError,
+    MixedSampler,
     PrioritizedSampler,
     SurprisePriority,
+    TimeFields,
+    UniformSampler,
     prefetch,
     presets,
 )
@@ -161,6 +164,12 @@ def test_probabilities_and_weights_are_those_of_one_buffer(shards, beta):
     assert ((batch.x.bincount() - 200_000 * chance).abs() < 3).all()
 
 
+def test_any_part_of_a_batch_is_a_fair_sample(shards):
+    shards.extend({"x": torch.arange(90)}, torch.arange(90) // 30)
+    for half in shards.sample(4000).x.float().split(2000):
+        assert half.mean() == pytest.approx(44.5, abs=3)
+
+
 def test_updates_are_routed_and_stale_ids_skipped(shards):
     ids = shards.extend({"x": torch.arange(6)})
     shards.extend({"x": torch.arange(100, 139)}, 0)  # pushes out row 0
@@ -184,6 +193,9 @@ def test_refused_calls_change_nothing(shards):
         (lambda: shards.extend({"x": [1]}, [0, 1]), ValueError, "streams must be"),
         (lambda: shards.extend({"x": [1]}, mask=[1]), ValueError, "mask must be bool"),
         (lambda: shards.set_sampler(beta=-1), ValueError, "beta"),
+        (lambda: shards.set_sampler(betta=1), AttributeError, "no setting 'betta'"),
+        (lambda: setattr(shards, "beta", 1), AttributeError, "set_sampler"),
+        (lambda: setattr(shards, "min_size", 1), AttributeError, "when you build"),
         (lambda: shards.sample(0), ValueError, "batch_size"),
         (lambda: shards.get(ids), NotImplementedError, "get: .* contents"),
         (lambda: shards.remove(ids), NotImplementedError, "remove: .* update_items"),
@@ -427,7 +439,7 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
     with Shards(factory, 2, address=cluster.address, seed=0) as shards:
         collector = collect.remote(shards, [1, 2])
         for t in range(20):
-            shards.extend(steps(0, t, t + 1))
+            shards.extend(steps(0, t, t + 1), 0)
         ray.get(collector)
         assert shards.sizes() == [40, 20]
         expected = {1000 * stream + t for stream in range(3) for t in range(18)}
@@ -436,7 +448,7 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
         # No slice crosses a cut, a refused send, a write that went missing, or a load.
         shards.end_episode(2)
         shards.extend(steps(2, 50, 53), 2)
-        shards.extend(steps(0, 20, 21))
+        shards.extend(steps(0, 20, 21), 0)
         shards.send(steps(1, 20, 21) | {"x": [0.5]}, 1)
         with pytest.raises(ValueError, match="cannot hold"):
             shards.flush()
@@ -463,6 +475,181 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
             shards.load(original[1])
     with pytest.raises(ValueError, match="closed"):
         shards.sample(1)
+
+
+@pytest.fixture(scope="module")
+def with_own_sampler(cluster, tmp_path_factory):
+    class Switch:
+        rule = None
+
+        def __call__(self, batch_size, table):
+            return self.rule(batch_size, table)
+
+    def factory(shard):
+        return Buffer(8, priorities={"surprise": SurprisePriority()}, sampler=Switch(), seed=shard)
+
+    with Shards(factory, 2, address=cluster.address, seed=0) as shards:
+        shards.save(empty := tmp_path_factory.mktemp("empty"))
+
+        def holding(rule, priorities=(1.0, 1, 1, 9), homes=(0, 0, 1, 1)):
+            shards.load(empty)
+            shards.set_sampler(rule=rule)
+            rows = {"x": torch.arange(len(homes)), "surprise": torch.tensor(priorities)}
+            shards.extend(rows, list(homes))
+            return shards
+
+        yield holding
+
+
+def shares_of(batch, weighted=False):
+    counts = batch.x.bincount(batch.weights if weighted else None)
+    return (counts / counts.sum()).tolist()
+
+
+@pytest.mark.parametrize(
+    "priorities, homes",
+    [
+        ((1.0, 1, 1, 9), (0, 0, 1, 1)),
+        ((1.0, 1, 9, 9), (0, 0, 1, 1)),
+        ((50.0, 1, 2, 3), (0, 1, 1, 1)),
+        ((1.0, 2, 3, 4), (1, 1, 1, 1)),
+    ],
+)
+def test_the_readmes_sampler_draws_and_weighs_as_on_one_buffer(with_own_sampler, priorities, homes):
+    def by_surprise(batch_size, table):
+        mass = table.weighted("surprise", alpha=0.6, eps=1e-6)
+        slots = mass.draw(batch_size)
+        weights = mass.probabilities(slots) ** -0.4
+        return slots, weights / weights.max()
+
+    shards, mass = with_own_sampler(by_surprise, priorities, homes), torch.tensor(priorities) ** 0.6
+    for size in (3, 1, 20_000):
+        batch = shards.sample(size)
+        weights = mass[batch.x] ** -0.4
+        torch.testing.assert_close(batch.weights, weights / weights.max())
+    assert shares_of(batch) == pytest.approx((mass / mass.sum()).tolist(), abs=0.015)
+    shards.update_items(batch.ids[:9], {"surprise": batch.x[:9] + 100})
+    assert by_x(shards.contents(), "surprise")[int(batch.x[0])] == batch.x[0] + 100
+
+
+@pytest.mark.parametrize("priorities", [(0.0, 0, 1, 3), (0.0, 0, 0, 0)])
+def test_a_sampler_may_look_up_what_it_drew(with_own_sampler, priorities):
+    def unscaled(batch_size, table):
+        mass, slots = table.weighted("surprise"), table.random_slots(batch_size)
+        known = table["surprise"][slots] + 10 * table.rows(slots, "x")["x"] + 100 * mass.total
+        return slots, known + 1000 * len(table) * mass.probabilities(slots)
+
+    batch = with_own_sampler(unscaled, priorities, (0, 1, 1, 1)).sample(4000)
+    own, total = torch.tensor(priorities)[batch.x], sum(priorities)
+    chances = own / total if total else 0.25
+    torch.testing.assert_close(batch.weights, own + 10 * batch.x + 100 * total + 4000 * chances)
+    assert shares_of(batch) == pytest.approx([0.25] * 4, abs=0.03)
+
+
+def test_each_part_of_a_mixed_sampler_spans_the_shards(with_own_sampler):
+    prioritized = PrioritizedSampler("surprise", alpha=1, beta=1, eps=0)
+    shards = with_own_sampler(MixedSampler([UniformSampler(), prioritized]))
+    batch = shards.sample(20_001)
+    assert shares_of(batch[:10_000]) == pytest.approx([0.25] * 4, abs=0.02)
+    assert shares_of(batch[10_001:]) == pytest.approx([1 / 12] * 3 + [0.75], abs=0.01)
+    assert shares_of(batch, weighted=True) == pytest.approx([0.25] * 4, abs=0.02)
+    assert repr(shards) == "Shards(2)"
+
+
+def test_a_sampler_with_state_runs_once_a_batch(with_own_sampler):
+    calls = []
+
+    def counting(batch_size, table):
+        calls.append(None)
+        return table.random_slots(batch_size), torch.full([batch_size], len(calls))
+
+    shards = with_own_sampler(counting)
+    assert torch.cat([shards.sample(1).weights for _ in range(4)]).diff().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("size, batches", [(8000, 1), (2, 100)])
+def test_weights_that_were_scaled_within_a_shard_get_one_scale(with_own_sampler, size, batches):
+    def by_whole_column(batch_size, table):
+        mass = table["surprise"] * table.drawable
+        slots = torch.searchsorted(mass.cumsum(0), table.random(batch_size) * mass.sum())
+        return slots, mass[slots].min() / mass[slots]
+
+    shards = with_own_sampler(by_whole_column)
+    drawn = [shards.sample(size) for _ in range(batches)]
+    x, weights = (torch.cat([getattr(each, name) for each in drawn]) for name in ("x", "weights"))
+    # Each shard draws half: row 0 with a chance of 0.25, and row 3 with one of 0.45.
+    ratio = weights[x == 3].mean() / weights[x == 0].mean()
+    assert ratio == pytest.approx(0.25 / 0.45, abs=0.05)
+    assert weights.max() <= 1 + 1e-6
+    assert "sampling within each shard: AttributeError" in repr(shards)
+
+
+def test_a_samplers_own_fault_is_raised(with_own_sampler):
+    shards = with_own_sampler(lambda size, table: (table.weighted("suprise").draw(size), None))
+    with pytest.raises(ValueError, match="suprise"):
+        shards.sample(2)
+    assert repr(shards) == "Shards(2)"
+
+
+def test_episodes_without_streams_are_spread(cluster, tmp_path):
+    """Step `x` leads to `x + 1`, and episode e has the steps from `100 * e` on."""
+    time_fields = TimeFields(terminated="done", truncated=None)
+
+    def factory(shard):
+        return presets.fifo(400, n_step=3, gamma=1, time_fields=time_fields, seed=shard)
+
+    def episodes(lengths, first=0):
+        x = np.concatenate([100 * e + np.arange(n) for e, n in enumerate(lengths, first)])
+        done = np.r_[np.diff(x) != 1, True]
+        return {"obs": x, "next_obs": x + 1, "reward": np.ones(len(x)), "done": done}
+
+    def part(rows, index):
+        return {name: values[index] for name, values in rows.items()}
+
+    def assert_whole(lengths):
+        batch = shards.sample(4000)
+        assert len(batch.obs.unique()) == sum(lengths)
+        left = torch.tensor(lengths)[batch.obs // 100] - batch.obs % 100
+        assert torch.equal(batch.reward.long(), left.clamp(max=3))
+        assert torch.equal(batch.next_obs, batch.obs + left.clamp(max=3))
+
+    with Shards(factory, 2, address=cluster.address, seed=0) as shards:
+        shards.save(tmp_path)
+        assert (shards.capacity, shards.readers, repr(shards.eviction)) == (800, (), "FIFO()")
+        lengths = [20, 2] * 4  # which taking turns would not even out
+        rows = episodes(lengths)
+        ids = shards.extend(rows)
+        assert shards.sizes() == [44, 44]
+        held = shards.contents()
+        assert set(zip(held.ids.tolist(), held.obs.tolist(), strict=True)) == set(
+            zip(ids.tolist(), rows["obs"].tolist(), strict=True)
+        )
+        assert_whole(lengths)
+
+        # In pieces, beside another stream, and past a write that is refused.
+        shards.load(tmp_path)
+        other = episodes([13], len(lengths))
+        for number, start in enumerate(range(0, 88, 7)):
+            piece = part(rows, slice(start, start + 7))
+            if number == 2:
+                with pytest.raises(ValueError, match="'obs'"):
+                    shards.extend(piece | {"obs": piece["obs"] + 0.5, "done": piece["obs"] == 19})
+            shards.send(piece)
+            shards.extend(part(other, slice(number, number + 1)), 1)
+        assert shards.sizes() == [44, 57]
+        assert_whole([*lengths, 13])
+
+        # Episodes that only a call ends.
+        shards.load(tmp_path)
+        for e in range(2):
+            shards.extend(episodes([5], e) | {"done": np.zeros(5, bool)})
+            shards.end_episode()
+        source = factory(0)
+        source.extend(episodes([5], 2) | {"done": np.zeros(5, bool)})
+        source.end_episode()
+        shards.extend(next(source.episodes()))
+        assert shards.sizes() == [10, 5]
+        assert_whole([5, 5, 5])
 
 
 def test_a_users_own_buffer_under_a_rate_limit(cluster):
