@@ -252,7 +252,8 @@ def test_prefetching_and_mixing(shards):
     with prefetch(lambda: mix.sample(7)) as batches:
         batch = next(batches)
         mix.update_items(batch.ids, {"surprise": batch.x + 2.0})
-    assert by_x(shards.contents(), "surprise") == {x: x + 2 for x in range(6)}
+    drawn = {x: x + 2 for x in batch.x[:6].tolist()}
+    assert by_x(shards.contents(), "surprise") == dict.fromkeys(range(6), 1) | drawn
 
 
 def test_a_loaded_set_goes_on_as_the_saved_one(shards, tmp_path):
