@@ -111,7 +111,7 @@ class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
         # A method, such as an environment's compute_reward, would take its whole object along.
         methods = {id(value): value for value in options.values() if inspect.ismethod(value)}
         self.buffer = preset(buffer_size, **copy.deepcopy(options, methods))
-        if frames_of(self.buffer) or getattr(self.buffer.sampler, "length", None):
+        if frames_of(self.buffer) or getattr(self.buffer.sampler, "slice_reader", None):
             raise ValueError(_NO_STACKS)
         self.column = feedback_column(self.buffer, column)
         self.info_fields = info_fields

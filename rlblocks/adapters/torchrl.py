@@ -184,15 +184,13 @@ class ReplayBuffer(CheckedSettings):
         would draw the same, as `TdMpc2Trainer` inspects that.
         """
         sampler = self.buffer.sampler
-        if (
-            not (self.count_steps and hasattr(sampler, "length"))
-            or hasattr(sampler, "beta")
-            or getattr(sampler, "pad", False)
-            or (sampler.burn_in, sampler.stride, sampler.ends or "avoid") != (0, 1, "avoid")
-        ):
+        reader = getattr(sampler, "slice_reader", None)
+        if not self.count_steps or reader is None or hasattr(sampler, "beta"):
+            return sampler
+        if (reader.burn_in, reader.stride, reader.ends or "avoid") != (0, 1, "avoid"):
             return sampler
         return data.SliceSampler(
-            slice_len=sampler.length, traj_key=TRAJECTORY, output_layout="batch_time"
+            slice_len=reader.length, traj_key=TRAJECTORY, output_layout="batch_time"
         )
 
     def add(self, step: TensorDictBase) -> torch.Tensor:
@@ -308,7 +306,8 @@ class ReplayBuffer(CheckedSettings):
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass a batch_size to sample() or to the ReplayBuffer")
-        length = getattr(self.buffer.sampler, "length", 1) if self.count_steps else 1
+        reader = getattr(self.buffer.sampler, "slice_reader", None)
+        length = reader.length if reader and self.count_steps else 1
         if batch_size % length:
             raise ValueError(f"with count_steps, batch_size must be a multiple of {length}")
         return batch_size // length

@@ -31,7 +31,7 @@ class Traits(NamedTuple):
     capacity: int | None
     columns: list[str]
     tracks_episodes: bool
-    flags: list[str]  # the fields that end an episode
+    time_fields: TimeFields
     is_fifo: bool
     stacks: tuple[FrameStack, ...]
     has_other_sampler: bool  # than a uniform one, or one that tells its masses
@@ -141,12 +141,11 @@ class Shard:
     def traits(self) -> Traits:
         self._require_start()
         buffer = self._buffer
-        time = getattr(buffer, "time_fields", TimeFields())
         return Traits(
             getattr(buffer, "capacity", None),
             list(getattr(buffer, "columns", ())),
             getattr(buffer, "tracks_episodes", False),
-            [name for name in (time.terminated, time.truncated) if name is not None],
+            getattr(buffer, "time_fields", TimeFields()),
             isinstance(getattr(buffer, "eviction", None), FIFO),
             tuple(each for each in getattr(buffer, "readers", ()) if isinstance(each, FrameStack)),
             self._has_other_sampler,

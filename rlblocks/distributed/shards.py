@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from rlblocks import FIFO, routing
+from rlblocks import FIFO, TimeFields, routing
 from rlblocks.batch import Batch
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.checks import optional, real_number, require_setting, whole_number
@@ -102,7 +102,8 @@ class Shards:
     def _begin(self, original: bool) -> None:
         """Sets what each copy has for itself."""
         self._original, self._closed, self._filled = original, False, False
-        flags = self._traits[0].flags if self.tracks_episodes else None
+        names = self.time_fields.terminated, self.time_fields.truncated
+        flags = [name for name in names if name] if self.tracks_episodes else None
         self._writer = Writer(self.actors, self._limiter, self._max_in_flight, flags)
         self._lives: dict[int, int | None] = dict.fromkeys(range(len(self.actors)), 1)
         self._reported: set[int] = set()
@@ -260,6 +261,11 @@ class Shards:
     def readers(self) -> tuple[Any, ...]:
         """Only the shards' `FrameStack`, which decides what a writer must give them."""
         return tuple(self._traits[0].stacks)
+
+    @property
+    def time_fields(self) -> TimeFields:
+        """What the shards call the fields of a step."""
+        return self._traits[0].time_fields
 
     @property
     def columns(self) -> list[str]:
