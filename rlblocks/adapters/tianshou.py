@@ -285,8 +285,8 @@ class ReplayBuffer(CheckedSettings, data.ReplayBufferManager):
             name = type(learner).__name__
             if self._n_step > 1 and isinstance(learner, algorithms.ICMOffPolicyWrapper):
                 raise ValueError(
-                    f"with n_step={self._n_step}, the curiosity model would get an obs_next that "
-                    "many steps ahead: use n_step=1 and n_step_return_horizon=1"
+                    f"the buffer has n_step={self._n_step}, so the curiosity model would get an "
+                    "obs_next that many steps ahead: use n_step=1 and n_step_return_horizon=1"
                 )
             if self.column and isinstance(learner, algorithms.MultiAgentOffPolicyAlgorithm):
                 raise no_errors(self.column)

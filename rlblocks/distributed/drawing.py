@@ -10,7 +10,7 @@ from rlblocks import routing
 from rlblocks.batch import Batch
 from rlblocks.distributed.cluster import Deadline
 from rlblocks.distributed.shard import Draw, Status
-from rlblocks.distributed.union import Plan, Pool
+from rlblocks.distributed.union import Plan, Pool, Source
 from rlblocks.distributed.wire import pack, unpack
 
 _MOST_PLANS = 8  # for one batch
@@ -84,7 +84,8 @@ class Drawer:
     ) -> tuple[Any, dict[Any, Any]] | None:
         """The pool's rows and values; `None` if a shard died."""
         shares = {settings: _shares(statuses, settings) for settings in (None, *plan.indexes)}
-        asked, order = [], []
+        asked: list[tuple[int, Source, int]] = []
+        order: list[int] = []
         for source, count in plan.draws.items():
             chances = list(shares[source[0]].values())
             split: Any = self._allot if source[1] else self._random.multinomial
