@@ -1,7 +1,6 @@
 """Replay buffers for reinforcement learning, composed from small blocks."""
 
 from rlblocks import old_pickles, presets  # noqa: F401
-from rlblocks.bare_table import Table
 from rlblocks.batch import Batch
 from rlblocks.blocks.counting import CountSampler, MergingReservoir
 from rlblocks.blocks.coverage import ActionCoveragePriority, CoveragePriority
@@ -41,8 +40,9 @@ from rlblocks.learning import (
 )
 from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
-from rlblocks.table.rows import Rows
-from rlblocks.time.fields import TimeFields
+from rlblocks.state.rows import Rows
+from rlblocks.state.time_fields import TimeFields
+from rlblocks.table import Table
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
 

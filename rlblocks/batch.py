@@ -10,8 +10,6 @@ from torch.utils import _pytree
 
 from rlblocks.checks import not_among
 
-_assign = object.__setattr__
-
 
 class Batch:
     """Rows by field, as `batch["obs"]` or `batch.obs`. Indexing reaches a field of any name.
@@ -28,9 +26,9 @@ class Batch:
     weights: Tensor
 
     def __init__(self, fields: dict[str, Any], ids: Tensor, weights: Tensor) -> None:
-        _assign(self, "fields", fields)
-        _assign(self, "ids", ids)
-        _assign(self, "weights", weights)
+        object.__setattr__(self, "fields", fields)
+        object.__setattr__(self, "ids", ids)
+        object.__setattr__(self, "weights", weights)
 
     def replace(self, /, **fields: Any) -> "Batch":
         """A batch with these fields changed or added, which shares the rest with this one.
@@ -60,7 +58,7 @@ class Batch:
 
     def __setattr__(self, name: str, value: Any) -> None:
         try:
-            _assign(self, name, value)
+            object.__setattr__(self, name, value)
         except AttributeError:
             advice = f"batch = batch.replace({name}=...)"
             raise AttributeError(f"a batch's fields cannot be assigned: write {advice}") from None

@@ -1,51 +1,36 @@
-"""The replay buffer: blocks composed around one table."""
+"""The replay buffer: a table, and the blocks that it asks."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from rlblocks import held
 from rlblocks.batch import Batch, as_batch
 from rlblocks.blocks.evictions import FIFO
 from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
 from rlblocks.blocks.samplers import UniformSampler
-from rlblocks.checkpoint import pickling
-from rlblocks.checkpoint import state as checkpoint
 from rlblocks.checkpoint.atomic import replace_atomically
 from rlblocks.checkpoint.file import open_state, write_tree
 from rlblocks.checks import optional, warn, whole_number
 from rlblocks.composition import Composition
-from rlblocks.engine.engine import Engine
-from rlblocks.engine.epochs import Epoch
-from rlblocks.kernels import torch_kernels
+from rlblocks.epochs import Epoch
+from rlblocks.state.state import State
+from rlblocks.state.time_fields import TimeFields
 from rlblocks.storage.devices import usable_device
-from rlblocks.storage.tracing import count_modes, in_transform, is_tracing, with_real_tensors
 from rlblocks.summary import count_bytes, summarize
-from rlblocks.time.fields import TimeFields
+from rlblocks.table import Table
 from rlblocks.view import TableView
 from rlblocks.writers import Writer
 from rlblocks.writers.server import serve
+from rlblocks.writers.target import Target
 
-T = TypeVar("T")
-_OWN = ("_lock", "_composition", "_engine", "_store", "_cuda_stream")
-_READERS = "sample(n, readers=[NStep(n_step, gamma), ...]), or build the buffer with it"
-_SAMPLERS = "pass another sampler to sample(n, sampler), or build the buffer with one"
-_WAYS_TO_SET = {
-    n: f"set buffer.sampler.{n}" for n in ("alpha", "beta", "eps", "stratified", "shares")
-}
-_WAYS_TO_SET |= dict.fromkeys(("length", "burn_in", "share", "short_term_share"), _SAMPLERS)
-_WAYS_TO_SET |= dict.fromkeys(("gamma", "n_step", "n_steps", "frame_stack"), f"call {_READERS}")
-_WAYS_TO_SET |= {
-    name: f"build the buffer with {name}="
-    for name in """seed join deliver_to priorities backend fields copy_objects directory compress
-        time_fields max_streams normalize short_term keep max_tasks""".split()  # noqa: SIM905
-}
+_SETTINGS = """alpha beta eps stratified shares share length burn_in stride ends gamma n_step
+    n_steps frame_stack seed join deliver_to priorities backend fields copy_objects directory
+    compress max_streams normalize short_term short_term_share keep max_tasks""".split()  # noqa: SIM905
 
 
 class Buffer:
@@ -62,12 +47,12 @@ class Buffer:
         readers: What a replayed row looks like, such as `[NStep(3, 0.99), FrameStack(4)]`.
         join: When readers join steps. `"read"` stores each step once, and draws a row while its
             whole window is held. `"write"` makes a self-contained row when its window closes. By
-            default on read for `FIFO` with a built-in uniform, prioritized or slice sampler.
+            default on read if the eviction policy keeps rows in order, as `FIFO` does.
         refresh: For a column, how many rows its assigner scores again after each write.
         device: Where the rows, priorities and random state live.
         seed: By default, taken from torch's global generator.
-        backend: `"numba"`, `"torch"` or `"triton"`; `"auto"` is numba on the CPU if installed,
-            else torch.
+        backend: `"native"` (C++), `"torch"` or `"triton"`; `"auto"` is native on the CPU, and else
+            torch.
         fields: A dtype, `(shape, dtype)` or `object` for fields that the first row should not fix.
         copy_objects: Whether objects are copied on the way in and out. Without, they are far
             faster, and whoever changes one changes the buffer's too.
@@ -79,7 +64,8 @@ class Buffer:
         max_streams: A bound on the numbers of streams.
     """
 
-    @with_real_tensors
+    _writers: Target | None = None  # once it has handed out a writer
+
     def __init__(
         self,
         capacity: int,
@@ -117,30 +103,29 @@ class Buffer:
             compress=compress,
             deliver_to=None if deliver_to is None else usable_device(deliver_to),
             transform=transform,
-            time_fields=TimeFields() if time_fields is None else time_fields,
+            time_fields=time_fields,
             max_streams=max_streams,
         )
-        engine = composition.build(device, seed)
-        composition.claim(engine)
-        self._lock = threading.RLock()
-        self._adopt(composition, engine)
-
-    def _adopt(self, composition: Composition, engine: Engine) -> None:
-        device = engine.store.device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._composition, self._engine, self._store = composition, engine, engine.store
-        self._cuda_stream = stream
+        self._composition, self._table = composition, Table._of(composition, device, seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _WAYS_TO_SET and type(self) is Buffer:  # a subclass may have a use for it
-            warn(f"buffer.{name} has no effect: {_WAYS_TO_SET[name]}")
+        if name in _SETTINGS and type(self) is Buffer:  # a subclass may have a use for it
+            raise AttributeError(
+                f"buffer.{name} has no effect. Set a sampler's settings on it, as "
+                f"buffer.sampler.{name}; give others for one call, as sample(n, sampler, "
+                f"readers=[NStep(n_step, gamma), ...]); or build the buffer with {name}="
+            )
         super().__setattr__(name, value)
 
     # The loop
 
     def add(self, row: Mapping[str, Any], stream: int = 0) -> None:
         """Adds one row: a mapping, nested or not, of tensors, arrays or numbers."""
-        self._alone(self._add, row, stream)
+        table, eviction = self._table, self._composition.eviction
+        if self._writers is None:
+            table._alone(table._write, row, True, stream, None, eviction)
+        else:
+            table._alone(self._after_others, stream, table._write, row, True, stream, None)
 
     def extend(
         self, rows: Mapping[str, Any] | Batch, streams: Any = None, *, mask: Any = None
@@ -151,7 +136,10 @@ class Buffer:
         where the bool `mask` `[n]` is false are ignored. One of `episodes()` is joined with no
         other rows.
         """
-        return self._alone(self._extend, rows, streams, mask)
+        table, eviction = self._table, self._composition.eviction
+        if self._writers is None:
+            return table._alone(table._extend, rows, streams, mask, eviction)
+        return table._alone(self._after_others, streams, table._extend, rows, streams, mask)
 
     def sample(
         self,
@@ -169,8 +157,15 @@ class Buffer:
                 these reach no further than the buffer's own.
             batches: How many batches to draw, each by itself: fields `[batches, batch_size, ...]`.
         """
-        batch = self._alone(self._sample, batch_size, sampler, readers, batches)
-        plain = self._composition.deliver_to is self._composition.transform is None
+        table, own = self._table, self._composition
+        if self._writers is not None:
+            self._writers.check()
+        if sampler is None and readers is None:
+            batch = table._alone(table._sample, batch_size, own.sampler, None, batches)
+        else:
+            sampler = own.sampler if sampler is None else sampler
+            batch = table.sample(batch_size, sampler, readers, batches=batches)
+        plain = own.deliver_to is own.transform is None
         return batch if plain else self._deliver(batch)
 
     def get(self, ids: Any) -> Batch:
@@ -179,38 +174,40 @@ class Buffer:
         A row that has left or is not drawable is zeros, with the id -1 and the weight 0. A slice is
         named by its first step. Raises `ValueError` for an id that no row ever had.
         """
-        return self._deliver(self._alone(lambda: self._engine.replay.get(ids)))
+        return self._deliver(self._table.get(ids))
 
     def remove(self, ids: Any) -> None:
         """Removes rows, whose slots the eviction policy can use again. Skips -1 and stale ids.
 
         Raises `ValueError` for an id that no row ever had.
         """
-        self._alone(lambda: self._engine.remove(ids))
+        self._table.remove(ids)
 
     def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """Writes priority columns or fields by name.
 
         An id of -1 or of a row that has left is skipped, and of duplicates the last wins. Values
         are shaped like the ids, or with a last axis of 1. Ids `[batch, length]` also take one value
-        a slice, which goes to all its steps. With `reduce`, `"add"` or `"max"`, the held value and
+        a slice: a priority goes to its first step after the burn-in, and a field to all its steps.
+        With `reduce`, `"add"` or `"max"`, the held value and
         all that are given for a row are combined. Raises `ValueError` for an id that no row ever
         had, an unknown name, a wrong shape, or a priority that is not finite, or negative if
         sampled.
         """
-        self._alone(self._update, ids, values, reduce)
+        table = self._table
+        table._alone(table._update, ids, values, reduce)
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether that many different rows, or slices, are drawable."""
         needed = whole_number("batch_size", batch_size)
-        return self._alone(lambda: self._store.count_drawable() >= needed)
+        return self._table._look(State.count_drawable) >= needed
 
     def end_episode(self, streams: Any = None, *, discard: bool = False) -> None:
         """Cuts the open episode of these streams, all by default, as a truncation would.
 
         With `discard`, steps that still wait outside the capacity are dropped instead of added.
         """
-        self._alone(lambda: self._engine.cut(streams, discard, self.eviction))
+        self._table.end_episode(self.eviction, streams, discard=discard)
 
     def writer(self, stream: int | None = None) -> Writer:
         """A handle through which another process of this machine writes.
@@ -229,7 +226,7 @@ class Buffer:
         another epoch or a call to `sample` comes between two batches.
         """
         epoch = Epoch(self.sampler, whole_number("batch_size", batch_size), resume)
-        batches = iter(lambda: self._alone(epoch.next_batch, self._engine.replay), None)
+        batches = iter(lambda: self._table._alone(epoch.next_batch, self._table), None)
         return (self._deliver(batch) for batch in batches)
 
     def episodes(self) -> Iterator[Batch]:
@@ -238,8 +235,8 @@ class Buffer:
         Of an episode that is partly held, each unbroken part comes by itself. Raises `ValueError`
         unless steps are joined on read.
         """
-        episodes = self._alone(lambda: self._engine.replay.episode_ids())
-        return (part for ids in episodes for part in self._alone(self._engine.replay.episode, ids))
+        look = self._table._look
+        return (part for ids in look(held.episode_ids) for part in look(held.episode_parts, ids))
 
     def refresh(self, name: str, ids: Any = None, *, limit: int | None = None) -> None:
         """Has the assigner of column `name` score rows again: `ids`, or by default all.
@@ -248,78 +245,19 @@ class Buffer:
         """
         if ids is not None and limit is not None:
             raise ValueError("refresh takes ids or a limit, not both")
-        self._alone(self._refresh, name, ids, optional(whole_number)("limit", limit))
+        self._table._alone(self._table._refresh, name, ids, optional(whole_number)("limit", limit))
 
-    def _add(self, row: Any, stream: Any) -> None:
-        self._engine.write(row, True, stream, None, self._composition.eviction)
-        if self._composition.refresh:
-            self._refresh_after_write()
-
-    def _extend(self, rows: Any, streams: Any, mask: Any) -> Tensor:
-        ids = self._engine.extend(rows, streams, mask, self._composition.eviction)
-        if self._composition.refresh:
-            self._refresh_after_write()
-        return ids
-
-    def _refresh_after_write(self) -> None:
-        for name, limit in self._composition.refresh.items():
-            try:
-                self._refresh(name, None, limit)
-            except ValueError as error:
-                raise ValueError(f"the rows were added, but then {error}") from error
-
-    def _sample(self, batch_size: int, sampler: Any, readers: Any, batches: int | None) -> Batch:
-        engine = self._engine
-        if sampler is None and readers is None:
-            return engine.replay.sample(batch_size, self._composition.sampler, None, batches)
-        sampler = self._composition.sampler if sampler is None else sampler
-        if isinstance(sampler, type) or not callable(sampler):
-            raise TypeError(f"sampler must be a block such as UniformSampler(), got {sampler!r}")
-        readers = engine.replay.readers_for(sampler, readers)
-        if hasattr(sampler, "on_change"):
-            engine.listeners.add(engine.store, sampler)
-        return engine.replay.sample(batch_size, sampler, readers, batches)
+    def _after_others(self, streams: Any, write: Callable[..., Any], *arguments: Any) -> Any:
+        """Writes, once the episodes that another source has left open on `streams` are cut."""
+        if self._writers is not None and (passed := self._writers.before_write(streams)):
+            self._table._cut(passed, False, self.eviction)
+        return write(*arguments, self.eviction)
 
     def _deliver(self, batch: Batch) -> Batch:
         device, transform = self._composition.deliver_to, self._composition.transform
         if device is not None:
             batch = batch.to(device, non_blocking=True)
         return batch if transform is None else as_batch(transform(batch), batch)
-
-    def _update(self, ids: Any, values: Mapping[str, Any], reduce: str | None) -> None:
-        self._engine.update(ids, values, reduce)
-
-    def _refresh(self, name: str, ids: Any, limit: int | None) -> None:
-        self._engine.refresh(name, ids, limit)
-
-    def _alone(self, method: Callable[..., T], *arguments: Any, indexes: bool = True) -> T:
-        """Runs `method` after every earlier call, on the host and on the device."""
-        if is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
-            return self._traced(method, *arguments)
-        if (count_modes() or in_transform()) and is_tracing():
-            return with_real_tensors(self._alone)(method, *arguments, indexes=indexes)
-        with self._lock:
-            if self._cuda_stream is not None:
-                self._follow_earlier_stream(self._cuda_stream)
-            if self._store.unfinished is not None:
-                self._store.finish(indexes)
-            return method(*arguments)
-
-    def _traced(self, method: Callable[..., T], *arguments: Any) -> T:
-        """A graph can hold no lock, no numba call and no look at a value."""
-        store = self._store
-        usual = store.kernels, store.on_host
-        store.kernels, store.on_host = torch_kernels, False
-        try:
-            return method(*arguments)
-        finally:
-            store.kernels, store.on_host = usual
-
-    def _follow_earlier_stream(self, earlier: Any) -> None:
-        stream = torch.cuda.current_stream(self._store.device)
-        if stream != earlier and not torch.cuda.is_current_stream_capturing():
-            stream.wait_stream(earlier)
-            self._cuda_stream = stream
 
     # What it holds
 
@@ -331,12 +269,12 @@ class Buffer:
     @property
     def device(self) -> torch.device:
         """Where the rows, priorities and random state live."""
-        return self._store.device
+        return self._table._state.device
 
     @property
     def columns(self) -> list[str]:
         """The names of the priority columns."""
-        return list(self._store.columns)
+        return list(self._composition.priorities)
 
     @property
     def eviction(self) -> Any:
@@ -364,75 +302,73 @@ class Buffer:
         return self._composition.transform
 
     @property
+    def time_fields(self) -> TimeFields:
+        """What the rows call `obs`, `reward`, `next_obs` and the flags."""
+        return self._composition.time_fields
+
+    @property
     def tracks_episodes(self) -> bool:
         """Whether it joins steps, so that a break in a stream needs `end_episode`."""
-        return self._engine.joins_steps
+        return self._table._state.joins_steps
 
     @property
     def table(self) -> TableView:
         """The read-only view that blocks get."""
-        return self._engine.view
+        return self._table._view
 
     @property
     def nbytes(self) -> int:
         """The bytes that it takes: rows, priorities, trees and waiting steps."""
-        return self._alone(lambda: count_bytes(self._engine))
+        return self._table._look(count_bytes, self._table._composition)
 
     def __len__(self) -> int:
-        return self._alone(lambda: self._store.step_count())
+        return len(self._table)
 
     def contents(self) -> Batch:
         """Every held row as it is stored, oldest first, with the priority columns as fields."""
-        return self._alone(lambda: self._engine.replay.contents())
+        return self._table.contents()
 
     def ages(self) -> Tensor:
         """int64 `[len]`, in the order of `contents`: how many rows were offered after each."""
-        return self._alone(lambda: self._store.ages(self._store.step_slots()))
+        return self._table._look(lambda state: state.ages(state.step_slots()))
 
     def describe(self, by: str | None = None) -> str:
         """A summary: blocks, fields, bytes, ages, priorities, and the share of each value of `by`.
 
         `by` is a field with one value a row; by default `"task"`, if there is one.
         """
-        return self._alone(lambda: summarize(self._composition, self._engine, by))
+        return self._table._look(summarize, self._table._composition, by)
 
     def __repr__(self) -> str:
         return f"Buffer({self.capacity}, eviction={self.eviction}, sampler={self.sampler})"
 
     def check(self) -> None:
         """Raises `ValueError` for what the device has counted since the last check."""
-
-        def report() -> None:
-            if faults := self._store.faults.report():
-                self._store.faults.clear()
-                raise ValueError(f"on {self.device}, {faults}")
-
-        self._alone(report)
+        if self._writers is not None:
+            self._writers.check()
+        if faults := self._table._look(lambda state: state.faults.collect()):
+            raise ValueError(f"on {self.device}, {faults}")
 
     def clear(self) -> None:
         """Drops every row and open episode. The fields stay fixed, and no id is used again."""
-
-        def clear() -> None:
-            self._engine.clear(
-                [block.clear for block in self._composition.having("clear").values()]
-            )
-
-        self._alone(clear)
+        self._table._alone(self._table._clear)
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything that `load_state_dict` needs to go on exactly as from here."""
-        return self._alone(lambda: checkpoint.copied(self._snapshot()), indexes=False)
+        return self._table.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the contents with those of a buffer with the same blocks, of any capacity.
 
         Raises `CheckpointError`, a `ValueError`, and changes nothing if the state does not fit.
         """
-        self._alone(lambda: checkpoint.restore(self._composition, self._engine, state))
+        with self._table._lock:
+            self._table.load_state_dict(state)
+            if self._writers is not None:
+                self._writers.after_load()
 
-    @with_real_tensors
     def save(self, path: str | os.PathLike[str], *, copy: bool = False) -> None:
         """Writes one file, which replaces any earlier one whole or not at all.
 
@@ -444,11 +380,10 @@ class Buffer:
             if copy:
                 write_tree(file, Buffer.state_dict(self))
             else:
-                self._alone(lambda: write_tree(file, self._snapshot()), indexes=False)
-        if faults := self._alone(lambda: self._store.faults.report(), indexes=False):
+                self._table._with_snapshot(lambda tree: write_tree(file, tree))
+        if faults := self._table._look(lambda state: state.faults.report(), indexes=False):
             warn(f"saved, but on {self.device}, {faults}")
 
-    @with_real_tensors
     def load(self, path: str | os.PathLike[str], trusted: bool = False) -> None:
         """As `load_state_dict`, from a file. Pickled objects in it load only if `trusted`."""
         with open_state(path, trusted) as state:
@@ -456,41 +391,16 @@ class Buffer:
 
     def to(self, device: torch.device | str) -> "Buffer":
         """Moves this buffer to `device`, with its ids and random state, and returns it."""
-
-        def move() -> None:
-            target, composition = usable_device(device), self._composition
-            if target == self.device:
-                return
-            if composition.backend != "torch":
-                composition = attrs.evolve(composition, backend="auto")
-            state, engine = self._snapshot(), composition.build(target, 0)
-            try:
-                composition.set_up(engine)
-                checkpoint.restore(composition, engine, state)
-            except BaseException:
-                self._composition.set_up(self._engine)
-                checkpoint.load_blocks(self._composition, self.device, state["block_states"])
-                raise
-            if self.device.type == "cuda":  # its memory is about to be free for any stream
-                torch.cuda.current_stream(self.device).synchronize()
-            self._adopt(composition, engine)
-
-        self._alone(move)
+        self._table._alone(self._table._move, usable_device(device))
         return self
 
-    def _snapshot(self) -> dict[str, Any]:
-        return checkpoint.snapshot(self._composition, self._engine)
-
-    @with_real_tensors
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.pickled(
-            self, self._composition, self._engine, Buffer.state_dict(self), _OWN
-        )
+        return self._table._pickled(self, ("_composition", "_table"))
 
-    @with_real_tensors
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._lock = threading.RLock()
-        self._adopt(*pickling.unpickled(self, saved))
+        self._table = object.__new__(Table)
+        self._table._unpickle(self, saved)
+        self._composition = self._table._composition
 
     def __copy__(self) -> "Buffer":
         return deepcopy(self)

@@ -27,8 +27,8 @@ from rlblocks.checks import (
     require_setting,
     whole_number,
 )
+from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.inputs import as_integers, as_reals
-from rlblocks.storage.tracing import with_real_tensors
 from rlblocks.view import TableView
 
 
@@ -106,7 +106,6 @@ class Mix:
             )
         return given
 
-    @with_real_tensors
     def sample(
         self,
         batch_size: int,
@@ -124,9 +123,13 @@ class Mix:
         batch_size, blocks = whole_number("batch_size", batch_size), {}
         if sampler is not None or readers is not None:
             blocks = self._blocks_for_parts(sampler, readers)
+        count = 1 if batches is None else whole_number("batches", batches)
+        if count * batch_size > 4096:  # the parts check only their own share of one batch
+            rows = count * batch_size
+            require_room_to_sample(rows, 32 * rows + 4096 * count, torch.device("cpu"))
         if batches is None:
             return self._sample(batch_size, blocks, len(self.buffers) == 1 < batch_size)[0]
-        shape = whole_number("batches", batches), batch_size
+        shape = count, batch_size
         drawn = {f"batch {n}": self.sample(batch_size, **blocks) for n in range(shape[0])}
         return reshaped(routing.join(drawn), shape)
 
@@ -197,7 +200,6 @@ class Mix:
             return Batch(batch.fields, ids, weights)[start::stride], weights.mean()
         return batch, mean
 
-    @with_real_tensors
     def get(self, ids: Any) -> Batch:
         """The rows `ids`, each from its own buffer; see `Buffer.get`.
 
@@ -212,7 +214,6 @@ class Mix:
             found[f"buffers[{part}]"] = Batch(batch.fields, outer, batch.weights)
         return routing.overlay(found)
 
-    @with_real_tensors
     def remove(self, ids: Any) -> None:
         """Removes each row from its own buffer; see `Buffer.remove`.
 
@@ -241,7 +242,6 @@ class Mix:
                 return part
         raise ValueError("cannot get rows: no buffer of the mix has both rows and a get")
 
-    @with_real_tensors
     def update_items(self, ids: Any, values: Mapping[str, Any], reduce: str | None = None) -> None:
         """Sends each value to the buffer that its id came from; see `Buffer.update_items`.
 

@@ -25,7 +25,7 @@ from rlblocks.blocks.samplers import DualSampler, PrioritizedSampler, TaskSample
 from rlblocks.blocks.slices import PrioritizedSliceSampler, SliceSampler
 from rlblocks.buffer import Buffer
 from rlblocks.checks import not_among, one_of, real_number, whole_number
-from rlblocks.time.fields import TimeFields
+from rlblocks.state.time_fields import TimeFields
 
 __all__ = [
     "coverage",
@@ -232,15 +232,14 @@ def slices(
     capacity: int,
     length: int,
     by: str = "start",
-    pad: bool = False,
-    burn_in: int = 0,
     *,
+    burn_in: int = 0,
     stride: int = 1,
-    ends: str = "avoid",
+    ends: str | None = None,
     **options: Any,
 ) -> Buffer:
     """Keeps the newest steps, and replays slices of `length` of them. See `SliceSampler`."""
-    sampler = SliceSampler(length, by, pad, burn_in, stride, ends)
+    sampler = SliceSampler(length, by, burn_in=burn_in, stride=stride, ends=ends)
     return _buffer(capacity, options, eviction=FIFO(), sampler=sampler)
 
 
@@ -251,16 +250,15 @@ def prioritized_slices(
     beta: float = 0.4,
     eps: float = 1e-6,
     *,
-    pad: bool = False,
     burn_in: int = 0,
     stride: int = 1,
-    ends: str = "avoid",
+    ends: str | None = None,
     normalize: str = "batch",
     stratified: bool = True,
     **options: Any,
 ) -> Buffer:
     """Keeps the newest steps, and replays slices by their first step's `"surprise"`."""
-    slicing: dict[str, Any] = {"pad": pad, "burn_in": burn_in, "stride": stride, "ends": ends}
+    slicing: dict[str, Any] = {"burn_in": burn_in, "stride": stride, "ends": ends}
     sampler = PrioritizedSliceSampler(
         "surprise", length, alpha, beta, eps, normalize=normalize, stratified=stratified, **slicing
     )
@@ -273,10 +271,9 @@ def reservoir_slices(
     length: int,
     segment: int | None = None,
     *,
-    pad: bool = False,
     burn_in: int = 0,
     stride: int = 1,
-    ends: str = "avoid",
+    ends: str | None = None,
     **options: Any,
 ) -> Buffer:
     """Keeps a uniform sample of all history in segments, and replays slices within a segment.
@@ -284,7 +281,7 @@ def reservoir_slices(
     A segment has `segment` steps, by default twice a slice's. Segments overlap by a slice less one
     step, so longer ones repeat fewer steps, and shorter ones sample history more finely.
     """
-    sampler = SliceSampler(length, pad=pad, burn_in=burn_in, stride=stride, ends=ends)
+    sampler = SliceSampler(length, burn_in=burn_in, stride=stride, ends=ends)
     options["readers"] = readers = _readers(options)
     if segment is None:
         around = [

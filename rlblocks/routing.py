@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
+from rlblocks.state.seeds import digest, usable_seed
 from rlblocks.storage.indexing import concatenate, pick, take
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
-from rlblocks.table.seeds import digest, usable_seed
 
 _PLAIN_DTYPES = {torch.float32, torch.int64, torch.bool, torch.uint8}  # which autocast leaves alone
 

@@ -7,31 +7,30 @@ from typing import Any
 import torch
 
 from rlblocks.composition import Composition, name_of
-from rlblocks.engine.engine import Engine
-from rlblocks.engine.layout import Layout
+from rlblocks.state.state import State
 from rlblocks.storage.fields import Field
 from rlblocks.storage.nesting import MissingFieldError, label, root
 
 _MOST_SHARES = 12
 
 
-def summarize(composition: Composition, engine: Engine, by: str | None) -> str:
-    store, steps = engine.store, engine.store.steps
-    held, fields, drawable = store.step_slots(), steps.storage.fields, store.count_drawable()
+def summarize(state: State, composition: Composition, by: str | None) -> str:
+    steps = state.steps
+    held, fields, drawable = state.step_slots(), steps.storage.fields, state.count_drawable()
     lines = {
         "rows": f"{len(held):,} of {composition.capacity:,}, {drawable:,} drawable",
-        "device": f"{store.device}, {store.kernels.NAME} back end",
-        "bytes": f"{count_bytes(engine):,}"
-        + (f", rows in {store.directory}" * bool(store.directory))
-        + (f", {' and '.join(store.compress)} compressed" * bool(store.compress)),
+        "device": f"{state.device}, {state.kernels.NAME} back end",
+        "bytes": f"{count_bytes(state, composition):,}"
+        + (f", rows in {state.directory}" * bool(state.directory))
+        + (f", {' and '.join(state.compress)} compressed" * bool(state.compress)),
         "eviction": name_of(composition.eviction),
         "sampler": name_of(composition.sampler),
         "readers": ", ".join(map(name_of, composition.readers)),
-        "join": _join(composition, engine, len(held), drawable),
+        "join": _join(composition, state, len(held), drawable),
         "fields": ", ".join(f"{label(key)[1:-1]} {field}" for key, field in fields.items()),
-        "ages": _spread(store.ages(held), ",.0f"),
+        "ages": _spread(state.ages(held), ",.0f"),
     }
-    for name, column in store.columns.items():
+    for name, column in state.columns.items():
         parts = name_of(column.assigner), _spread(column.values[held], ".4g")
         lines[f"priority {name}"] = "; ".join(filter(None, parts))
     if by is None and "task" in fields and not fields["task"].shape:
@@ -41,29 +40,34 @@ def summarize(composition: Composition, engine: Engine, by: str | None) -> str:
             raise MissingFieldError(by, steps.names)
         if by not in steps.fields or steps.fields[by].shape not in ((), (1,)):
             raise ValueError(f"shares need a field with one value a row, which {by!r} is not")
-        values = steps.read(store.kernels, held, (by,))[0][by]
+        values = steps.read(state.kernels, held, (by,))[0][by]
         lines[f"share by {by}"] = _shares(values.reshape(-1).tolist())
-    lines["faults"] = store.faults.report()
+    lines["faults"] = state.faults.report()
     width = max(map(len, lines))
     return "\n".join(f"{title:<{width}}  {text}" for title, text in lines.items() if text)
 
 
-def _join(composition: Composition, engine: Engine, held: int, drawable: int) -> str:
+def _join(composition: Composition, state: State, held: int, drawable: int) -> str:
     """When steps are joined, and what the other choice would gain."""
-    reading, store = engine.reading, engine.store
-    if engine.layout is Layout.STAGED:
+    reading, layout = composition.reading, composition.layout
+    if layout.on_write:
         if not (reading.stacks_frames or reading.slicer):
             return "on write"
-        caveat = "" if store.in_ring_order else ", but draw only rows whose neighbours are held"
+        caveat = "" if state.in_ring_order else ", but draw only rows whose neighbours are held"
         return (
             f'on write; join="read" would store each step once and save most of the memory{caveat}'
         )
-    if engine.layout is Layout.LINKED and not store.in_ring_order and not reading.reads_episode:
+    if (
+        layout.linked
+        and not layout.staged
+        and not state.in_ring_order
+        and not reading.reads_episode
+    ):
         parted = drawable * reading.reach.stride < held
         return "on read" + '; join="write" would make every held row drawable' * parted
     return (
         "on read"
-        if reading.readers or store.links
+        if reading.readers or state.links
         else (composition.join and f"on {composition.join}") or ""
     )
 
@@ -84,33 +88,33 @@ def _shares(values: list[Any]) -> str:
     return ", ".join(shares + [f"and {others:,} other values"] * bool(others))
 
 
-def count_bytes(engine: Engine) -> int:
-    store, waiting = engine.store, getattr(engine.joiner, "waiting", None)
-    parts = store.ledger, store.columns, store.links, store.drawable, store.freed, store.indexes
-    rows = store.steps.storage.nbytes if store.schema else _declared_bytes(engine)
-    rows += waiting.steps.storage.nbytes if waiting and store.schema else 0
-    return rows + _bytes_in((parts, engine.streams.arrays), set())
+def count_bytes(state: State, composition: Composition) -> int:
+    parts = state.ledger, state.columns, state.links, state.drawable, state.freed, state.indexes
+    rows = state.steps.storage.nbytes if state.schema else _declared_bytes(state, composition)
+    rows += state.streams.last_frames.nbytes
+    rows += (state.stage.base + state.stage.room) * state.stage.row_bytes if state.stage else 0
+    return rows + _bytes_in((parts, state.streams.arrays), set())
 
 
-def _declared_bytes(engine: Engine) -> int:
+def _declared_bytes(state: State, composition: Composition) -> int:
     """What the fields whose shapes were declared will take, once the first row comes."""
-    store, time = engine.store, engine.time
+    time = state.time
     fields = {
         key: Field(shape or (), dtype)
-        for key, (shape, dtype) in store.declared.items()
+        for key, (shape, dtype) in state.declared.items()
         if shape is not None or dtype is None
     }
-    if engine.layout is Layout.STAGED and fields:
+    if composition.layout.on_write and fields:
         usual = dict.fromkeys(
             filter(None, (time.reward, time.terminated, time.truncated)), Field((), torch.float32)
         )
         with contextlib.suppress(ValueError):  # the readers need more than was declared
-            read = engine.reading.try_out(usual | fields, None, time, store.device).fields
+            read = composition.reading.try_out(usual | fields, None, time, state.device).fields
             fields = {
                 key: field for key, field in read.items() if key in fields or key not in usual
             }
-    unstored = [*store.compress, *[time.obs] * bool(store.links and store.links.shares_frames)]
-    return (store.capacity + 1) * sum(
+    unstored = [*state.compress, *[time.obs] * bool(state.links and state.links.shares_frames)]
+    return (state.capacity + 1) * sum(
         f.nbytes for key, f in fields.items() if root(key) not in unstored
     )
 
@@ -122,14 +126,12 @@ def _bytes_in(part: Any, seen: set[int]) -> int:
         seen.add(id(part))
         return part.nbytes * new
     own = type(part).__module__.startswith(
-        ("rlblocks.kernels", "rlblocks.table", "rlblocks.indexes")
+        ("rlblocks.kernels", "rlblocks.state", "rlblocks.indexes")
     )
     if own and hasattr(part, "__dict__"):
         # What is shared with other tables, or only kept to be reused, is not the table's.
         part = {
-            n: v
-            for n, v in vars(part).items()
-            if n not in ("shared", "vouched", "reused", "lent", "_kept_views")
+            n: v for n, v in vars(part).items() if n not in ("shared", "vouched", "_kept_views")
         }
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(_bytes_in(each, seen) for each in parts)

@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 
 from rlblocks.checks import field_names, whole_number
-from rlblocks.indexes.episodes import EpisodeHeads
+from rlblocks.indexes.episodes import episode_slots
 from rlblocks.indexes.groups import Groups
 from rlblocks.indexes.keyed import Keyed
 from rlblocks.indexes.ranked import Ranked
 from rlblocks.indexes.rarity import rarity
 from rlblocks.indexes.recent import SplitByAge, Subset, newest
 from rlblocks.indexes.weighted import Weighted
-from rlblocks.storage.inputs import as_integers, as_rows
+from rlblocks.state.rows import Rows
+from rlblocks.state.state import State
+from rlblocks.storage.inputs import as_rows
 from rlblocks.storage.nesting import MissingFieldError, keys_under, names, nest
-from rlblocks.table.rows import Rows
-from rlblocks.table.store import Store
+
+
+def _by_slot(values: Any) -> Any:
+    """Without the spare slot, and detached, so that `_base` does not lead to the table's tensor."""
+    return values[:-1].detach() if isinstance(values, Tensor) else values[:-1]
 
 
 class TableView:
@@ -25,14 +30,15 @@ class TableView:
 
     Tensors by slot are views of the table's own memory on its device: read them, never write to
     them. An index is built on first use, which takes a pass over the rows; the table then keeps it
-    current, and never saves it. No other call takes a pass or waits for the device unless it says
-    so. A compiled or captured step cannot build an index, so ask for it in your block's `setup`.
+    current until others of its kind have taken its place, and never saves it. No other call takes a
+    pass or waits for the device unless it says so. A compiled or captured step cannot build an
+    index, so ask for it in your block's `setup`.
     """
 
-    __slots__ = ("__weakref__", "_readers", "_store")
+    __slots__ = ("__weakref__", "_readers", "_state")
 
-    def __init__(self, store: Store, readers: tuple[Any, ...] = ()) -> None:
-        self._store, self._readers = store, readers
+    def __init__(self, state: State, readers: tuple[Any, ...] = ()) -> None:
+        self._state, self._readers = state, readers
 
     # What it holds
 
@@ -42,67 +48,62 @@ class TableView:
         Raises a `KeyError`, which is also a `ValueError`, if there is none of that name, and a
         `ValueError` for a compressed field, which only `rows` can read.
         """
-        store, storage = self._store, self._store.steps.storage
-        if name in store.columns:
-            return self._exposed(store.columns[name].values)
+        state, storage = self._state, self._state.steps.storage
+        if name in state.columns:
+            return _by_slot(state.columns[name].values)
         if name not in self:
             raise MissingFieldError(name, [*self.fields, *self.columns])
         keys = keys_under(name, storage.keys)
         if any(key in storage.compressed for key in keys):
             raise ValueError(f"field {name!r} is compressed: read it with table.rows(slots)")
-        if not store.rows_exposed and not torch.compiler.is_dynamo_compiling():
-            store.rows_exposed = True
-        return nest({key: self._exposed(storage[key]) for key in keys})[name]
-
-    def _exposed(self, values: Any) -> Any:
-        if not self._store.exposed and not torch.compiler.is_dynamo_compiling():
-            self._store.exposed = True
-        return values[:-1]
+        if not state.rows_exposed and not torch.compiler.is_dynamo_compiling():
+            state.rows_exposed = True
+        return nest({key: _by_slot(storage[key]) for key in keys})[name]
 
     def rows(self, slots: Any, *fields: str) -> dict[str, Any]:
         """Copies of these fields, all by default, at `slots`: each `[*slots.shape, ...]`.
 
         Raises `ValueError` for a number that is no slot; off the CPU it is clamped.
         """
-        store, steps = self._store, self._store.steps
-        slots = as_integers("slots", slots, store.device)
-        if not store.on_host:
-            slots = slots.clamp(0, store.capacity - 1)
-        elif (position := store.kernels.first_outside(slots, 0, store.capacity - 1)) >= 0:
+        state, steps = self._state, self._state.steps
+        slots = state.as_integers("slots", slots)
+        if not state.on_host:
+            slots = slots.clamp(0, state.capacity - 1)
+        elif (position := state.kernels.first_outside(slots, 0, state.capacity - 1)) >= 0:
             got = slots.view(-1)[position].item()
-            raise ValueError(f"slots must be from 0 to {store.capacity - 1}, got {got}")
+            raise ValueError(f"slots must be from 0 to {state.capacity - 1}, got {got}")
         keys = tuple(key for name in fields for key in steps.keys_of(name)) or steps.keys
-        return steps.as_given(steps.read(store.kernels, slots, keys)[0])
+        return steps.as_given(steps.read(state.kernels, slots, keys)[0])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._store.columns or name in self.fields
+        return name in self._state.columns or name in self.fields
 
     __iter__ = None
 
     def __len__(self) -> int:
         """How many slots hold a row. Waits for the device."""
-        store = self._store
-        return int(store.ledger.size - store.freed.count() if store.freed else store.ledger.size)
+        state = self._state
+        return int(state.ledger.size - state.freed.count() if state.freed else state.ledger.size)
 
     @property
     def capacity(self) -> int:
         """How many slots there are."""
-        return self._store.capacity
+        return self._state.capacity
 
     @property
     def device(self) -> torch.device:
         """Where the table's tensors are, and those that a block returns should be."""
-        return self._store.device
+        return self._state.device
 
     @property
     def fields(self) -> list[str]:
         """The names of the stored fields; none before the first row."""
-        return names(self._store.steps.storage.keys)
+        return names(self._state.steps.storage.keys)
 
     @property
     def columns(self) -> list[str]:
         """The names of the priority columns."""
-        return list(self._store.columns)
+        return list(self._state.columns)
 
     @property
     def readers(self) -> tuple[Any, ...]:
@@ -112,33 +113,33 @@ class TableView:
     @property
     def size(self) -> Tensor:
         """int64 `[]`: slots `0 .. size - 1` hold rows, except where one was removed."""
-        return self._store.ledger.size.clone()
+        return self._state.ledger.size.clone()
 
     @property
     def arrived(self) -> Tensor:
         """int64 `[]`: how many rows were offered so far, rejected ones included."""
-        return self._store.ledger.arrived.clone()
+        return self._state.ledger.arrived.clone()
 
     @property
     def arrivals(self) -> Tensor:
         """int64 `[capacity]`: how many rows were offered before each; -1 for an empty slot."""
-        return self._exposed(self._store.ledger.arrivals)
+        return _by_slot(self._state.ledger.arrivals)
 
     @property
     def ids(self) -> Tensor:
         """int64 `[capacity]`: the id of each slot's row; for an empty slot a negative number, which
         calls that take ids skip."""
-        return self._exposed(self._store.ledger.ids)
+        return _by_slot(self._state.ledger.ids)
 
     def locate(self, ids: Any) -> Tensor:
         """int64, shaped like `ids`: their slots; -1 for -1 and for a row that has left."""
-        slots = self._store.locate(ids)
-        return slots.masked_fill_(slots == self._store.capacity, -1)
+        slots = self._state.locate(ids)
+        return slots.masked_fill_(slots == self._state.capacity, -1)
 
     @property
     def held(self) -> Tensor:
         """bool `[capacity]`: which slots hold a row. Each use takes a pass."""
-        return self._store.ledger.arrivals[:-1] >= 0
+        return self._state.ledger.arrivals[:-1] >= 0
 
     @property
     def drawable(self) -> Tensor:
@@ -146,71 +147,62 @@ class TableView:
 
         Those are the held ones or, where steps are joined on read, those whose whole window is.
         """
-        return self._store.drawable_set().flags[:-1]
+        return _by_slot(self._state.drawable_set().flags)
 
     @property
     def drawable_count(self) -> Tensor:
         """int64 `[]`: how many slots are drawable."""
-        return self._store.drawable_count().clone()
+        return self._state.drawable_count().clone()
 
     def highest(self, name: str, count: int | None = None) -> Tensor:
         """float64 `[]`, or `[count]`: the highest priority that a column has seen, at least 1."""
-        store = self._store
-        highest = (store.columns.get(name) or store.column(name)).highest
+        state = self._state
+        highest = (state.columns.get(name) or state.column(name)).highest
         if count is None:
             return highest.clone()
         if type(count) is not int or count < 0:
             count = whole_number("count", count, 0)
-        return store.kernels.repeat_highest(store.ledger, highest, count)
+        return state.kernels.repeat_highest(state.ledger, highest, count)
 
     # For samplers
 
     def random(self, count: int) -> Tensor:
         """float64 `[count]` in [0, 1), from the table's own stream."""
-        return self._store.kernels.random(self._store.ledger, whole_number("count", count, 0))
+        return self._state.kernels.random(self._state.ledger, whole_number("count", count, 0))
 
     def random_slots(self, count: int) -> Tensor:
         """int64 `[count]`: drawable slots, uniformly and with replacement."""
-        store = self._store
+        state = self._state
         if type(count) is not int or count < 0:
             count = whole_number("count", count, 0)
-        if store.gate is None:
-            return store.kernels.random_slots(store.ledger, count)
-        return store.kernels.random_drawable(store.ledger, store.drawable, count)
+        if state.gate is None:
+            return state.kernels.random_slots(state.ledger, count)
+        return state.kernels.random_drawable(state.ledger, state.drawable, count)
 
     def episode_slots(self, count: int) -> Tensor:
-        """int64 `[count]`: drawable slots, with every episode equally likely, then each of its
-        rows.
+        """int64 `[count]`: drawable slots; every episode is as likely, then each of its rows.
 
-        With numba this walks along the drawn episodes; the other back ends take a pass. Raises
-        `ValueError` unless steps are joined on read.
+        Takes a pass in torch. Raises `ValueError` unless steps are joined on read.
         """
-        index = self._store.index(EpisodeHeads)
-        return (
-            index.draw(self._store, whole_number("count", count, 0))
-            if count
-            else self._store.ledger.ids[:0].clone()
-        )
+        return episode_slots(self._state, whole_number("count", count, 0))
 
     def shuffled_slots(self, count: int, progress: Tensor, peek: bool = False) -> Tensor:
         """int64 `[count]`: the next drawable slots of an endless series of shuffles.
 
         `progress` is int64 `[3]` on the device, zeros at first, and is advanced: the shuffle's
         number, how far it has come, and its length. With `peek` it stays, and the slots past the
-        current shuffle's end are -1. Without numba, skipping undrawable slots takes a pass.
+        current shuffle's end are -1. In torch, skipping undrawable slots takes a pass.
         """
-        store, count = self._store, whole_number("count", count)
-        if as_integers("progress", progress, store.device) is not progress or progress.shape != (
-            3,
-        ):
-            raise ValueError(f"progress must be a contiguous int64 tensor [3] on {store.device}")
-        dense = store.gate is None or (
-            store.on_host and store.count_drawable() == store.ledger.size
+        state, count = self._state, whole_number("count", count)
+        if state.as_integers("progress", progress) is not progress or progress.shape != (3,):
+            raise ValueError(f"progress must be a contiguous int64 tensor [3] on {state.device}")
+        dense = state.gate is None or (
+            state.on_host and state.count_drawable() == state.ledger.size
         )
         if dense and not peek:
-            return store.kernels.shuffled_slots(store.ledger, progress, count)
-        return store.kernels.shuffled_members(
-            store.ledger, store.drawable_set(), progress, count, peek
+            return state.kernels.shuffled_slots(state.ledger, progress, count)
+        return state.kernels.shuffled_members(
+            state.ledger, state.drawable_set(), progress, count, peek
         )
 
     def weighted(
@@ -221,7 +213,7 @@ class TableView:
         The column must not be negative from then on. Several settings can be in use on one column,
         and each new one takes a pass. `normalize="buffer"` also tracks the least mass.
         """
-        return Weighted(self._store, name, alpha, eps, normalize)
+        return Weighted(self._state, name, alpha, eps, normalize)
 
     def newest(self, ranks: Any) -> Tensor:
         """int64, shaped like `ranks`: the slots of the drawable rows by age, 0 being the newest.
@@ -230,16 +222,18 @@ class TableView:
         within a `keep_newest`. Raises `ValueError` for a rank that is not below `drawable_count`;
         off the CPU that gives -1.
         """
-        return newest(self._store, ranks)
+        return newest(self._state, ranks)
 
     def split_by_age(self, count: int) -> tuple[Subset, Subset]:
         """The drawable rows among the newest `count` that were offered, and all the others."""
-        split = self._store.index(SplitByAge, count)
-        return Subset(self._store, split.newer), Subset(self._store, split.older)
+        if type(count) is not int:
+            count = whole_number("count", count)
+        self._state.index(SplitByAge, count)
+        return Subset(self._state, count, 0), Subset(self._state, count, 1)
 
     def groups(self, field: str, limit: int = 64) -> Groups:
         """The drawable rows by an integer `field`, which has at most `limit` values at once."""
-        return Groups(self._store, field, whole_number("limit", limit))
+        return Groups(self._state, field, whole_number("limit", limit))
 
     # For assigners and eviction policies
 
@@ -258,20 +252,19 @@ class TableView:
         value of that integer field, which has at most `limit` values at once. With `drawable`, only
         drawable rows are ranked, and no empty slots are given: the choice for a sampler.
         """
-        return Ranked(self._store, name, keep_newest, by, limit, drawable)
+        return Ranked(self._state, name, keep_newest, by, limit, drawable)
 
     def keyed(self, name: str) -> Keyed:
         """The held rows by their exact value in the column `name`."""
-        return Keyed(self._store, name)
+        return Keyed(self._state, name)
 
     def hashes(self, *values: Tensor) -> Tensor:
         """float64 `[n]`: for tensors `[n, ...]`, a whole number below 2**53 for each row's bytes.
 
         It is the same on every device. Raises `ValueError` unless their first axes are alike.
         """
-        store = self._store
-        hashes = store.kernels.hash_rows(*as_rows("a key", values, store.device))
-        return store.kernels.vouch(store.ledger, "priorities", hashes)
+        state = self._state
+        return state.kernels.hash_rows(state.ledger, *as_rows("a key", values, state.device))
 
     def rarity(
         self,
@@ -288,7 +281,7 @@ class TableView:
         the usual distance from a row to the nearest different one, but that radius is kept between
         a tenth and three tenths of the mean distance.
 
-        Takes a pass without numba, for more than 256 rows, and for a row with many twins. The first
+        Takes a pass in torch, and for a row with many twins. The first
         call builds its index. Raises `TypeError` for objects that have no embedding, and on the CPU
         `ValueError` for a distance that is not finite.
 
@@ -298,19 +291,19 @@ class TableView:
             embedding: Maps the field's values `[n, ...]`, or a dict of several, to `[n, d]`.
             distance: Maps vectors `[n, d]` and `[m, d]` to distances `[n, m]`; else Euclidean.
         """
-        if not isinstance(rows, Rows) or rows._store is not self._store:
+        if not isinstance(rows, Rows) or rows._state is not self._state:
             raise ValueError("rarity takes the rows that this table has asked a block about")
         field = field if isinstance(field, str) else field_names("field", field)
         if not field:
             raise ValueError("field must name what is compared")
         most = whole_number("max_compared", max_compared)
-        return rarity(self._store, rows, field, most, embedding, distance)
+        return rarity(self._state, rows, field, most, embedding, distance)
 
     def ring_slots(self, count: int) -> Tensor:
         """int64 `[count]`: the slots that the next rows take if each replaces the oldest."""
         if type(count) is not int or count < 0:
             count = whole_number("count", count, 0)
-        return self._store.kernels.ring_slots(self._store.ledger, count)
+        return self._state.kernels.ring_slots(self._state.ledger, count)
 
     def reservoir_slots(self, count: int, segment: int = 1) -> Tensor:
         """int64 `[count]`: the slots that reservoir sampling gives the next rows, or -1.
@@ -318,10 +311,8 @@ class TableView:
         Empty slots are used first. Runs of `segment` rows are kept or dropped together, and those
         do not use the slots of removed rows.
         """
-        store, count, segment = (
-            self._store,
-            whole_number("count", count, 0),
-            whole_number("segment", segment),
-        )
-        freed = store.freed_slots(count) if segment == 1 else None
-        return store.kernels.reservoir_slots(store.ledger, count, segment, freed)
+        state = self._state
+        if type(count) is not int or type(segment) is not int or count < 0 or segment < 1:
+            count, segment = whole_number("count", count, 0), whole_number("segment", segment)
+        freed = state.freed_slots(count) if segment == 1 else None
+        return state.kernels.reservoir_slots(state.ledger, count, segment, freed)

@@ -1,7 +1,5 @@
 """`--device` and `--backend` choose where the tests that take `kit` run."""
 
-import importlib.util
-
 import pytest
 
 
@@ -17,8 +15,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames and metafunc.definition.path.parent.name == "behaviour":
-        with_numba = metafunc.config.getoption("--device") == "cpu"
-        usual = ["torch"] + ["numba"] * (with_numba and bool(importlib.util.find_spec("numba")))
+        usual = ["torch"] + ["native"] * (metafunc.config.getoption("--device") == "cpu")
         metafunc.parametrize("backend", metafunc.config.getoption("--backend") or usual)
 
 

@@ -55,7 +55,7 @@ def number(cell):
 
 def test_a_frame_is_stored_once_when_joined_on_read_and_eight_times_on_write():
     sizes = [number(row["Bytes a step"]) / 84**2 for row in section("frames")(tiny())]
-    assert sizes == pytest.approx([1, 8, 8, 1], rel=0.05)
+    assert sizes == pytest.approx([1, 8, 1], rel=0.05)
 
 
 def test_noise_does_not_compress():

@@ -93,7 +93,7 @@ def test_so_does_one_inside_another_block():
             Buffer(4, sampler=sampler)
 
 
-@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("backend", ["torch", "native"])
 @pytest.mark.parametrize(
     ("blocks", "message"),
     [
@@ -131,7 +131,7 @@ def test_a_table_goes_on_from_its_state():
         Table(3, priorities={"p": RandomPriority()}).load_state_dict(tables[0].state_dict())
 
 
-@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("backend", ["torch", "native"])
 def test_a_table_stays_dense_under_changing_policies(backend):
     table = Table(5, backend=backend)
     table.write({"x": [1, 2]}, lambda rows, _: torch.tensor([-1, 0]))

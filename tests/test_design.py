@@ -137,6 +137,7 @@ def test_one_update_steers_eviction_and_sampling_with_no_further_forward_pass(ki
     rows = numbered(9)
     buffer.extend({name: values[:8] for name, values in rows.items()})
     batch = buffer.sample(8)  # equal priorities, stratified: each row once
+    batch = batch[batch.number.argsort()]
     assert batch.number.tolist() == list(range(8))
 
     result = kind(model, target_model)(batch)

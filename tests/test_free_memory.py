@@ -1,12 +1,9 @@
 """What is free, on systems that the tests describe."""
 
-import ctypes
 import math
-import struct
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -61,26 +58,6 @@ def test_linux(tmp_path, files, free):
 
 def test_a_system_that_says_nothing_refuses_nothing(tmp_path):
     assert free_memory._free_on_linux(tmp_path) == math.inf
-
-
-@pytest.mark.parametrize(("status", "percent", "share"), [(0, 35, 0.35), (-1, 0, 1)])
-def test_macos(status, percent, share):
-    def sysctlbyname(name, value, size, new, new_size):
-        assert (name, new) == (b"kern.memorystatus_level", None)
-        ctypes.memmove(value, struct.pack("I", percent), 4)
-        return status
-
-    assert free_memory._share_free_on_macos(SimpleNamespace(sysctlbyname=sysctlbyname)) == share
-
-
-@pytest.mark.parametrize(("physical", "to_commit"), [(5 << 32, 7 << 32), (7 << 32, 5 << 32)])
-def test_windows(physical, to_commit):
-    def fill(status):
-        assert ctypes.string_at(status, 4) == struct.pack("I", 64)  # or Windows refuses the call
-        answer = struct.pack("2I7Q", 64, 50, 1 << 40, physical, 1 << 41, to_commit, 1, 1, 0)
-        return bool(ctypes.memmove(status, answer, 64))
-
-    assert free_memory._free_on_windows(SimpleNamespace(GlobalMemoryStatusEx=fill)) == 5 << 32
 
 
 UNDER_A_LIMIT = """

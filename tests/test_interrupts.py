@@ -3,6 +3,7 @@
 Each line is tried once. With RLBLOCKS_THOROUGH=1, it is tried for each call, kind and back end.
 """
 
+import copy
 import gc
 import itertools
 import os
@@ -102,17 +103,12 @@ def check_every_line(name, kind, backend, calls, covered, path):
     options = {"backend": backend} | ({"refresh": None} if kind == "one column for both" else {})
     buffer, run = started(kind, calls, **options)
     call = plan(name, buffer, run, path)
-    state, rows = buffer.state_dict(), run.steps(9)
+    rows = run.steps(9)
 
     def fresh():
         # What earlier calls have left here would change which lines run.
-        store = buffer.table._store
-        store.ledger.shared.sliced_ramps.clear()
-        store.steps.storage.plans.clear()
-        if not calls:
-            return build(kind, **options)
-        buffer.load_state_dict(state)
-        return buffer
+        buffer.table._state.ledger.shared.sliced_ramps.clear()
+        return copy.deepcopy(buffer) if calls else build(kind, **options)
 
     call(fresh())  # fills the caches, so that each later call runs the same lines
     before = outlook(fresh(), rows)

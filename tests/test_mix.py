@@ -150,7 +150,7 @@ def test_nested_fields_objects_and_mixes_of_mixes():
 
 @pytest.mark.parametrize("each_step", [False, True])
 def test_slices(each_step):
-    buffers = [presets.prioritized_slices(8, 3, pad=True, seed=0) for _ in range(2)]
+    buffers = [presets.prioritized_slices(8, 3, ends="pad_short", seed=0) for _ in range(2)]
     for buffer, x in zip(buffers, [torch.arange(3), torch.arange(10, 12)], strict=True):
         buffer.extend({"x": x, "terminated": x == x[-1], "truncated": x < 0})
     mix = Mix(buffers, seed=0)
@@ -158,7 +158,7 @@ def test_slices(each_step):
     assert mix.source(batch.ids).tolist() == [[0, 0, 0], [1, 1, -1]]
     assert batch.weights.shape == (2,)
     mix.update_items(batch.ids, {"surprise": batch.x + 5.0 if each_step else [2.0, 3.0]})
-    expected = [[5, 6, 7], [15, 16]] if each_step else [[2, 2, 2], [3, 3]]
+    expected = [[5, 6, 7], [15, 16]] if each_step else [[2, 1, 1], [3, 1]]
     assert [buffer.contents().surprise.tolist() for buffer in buffers] == expected
 
 
@@ -281,7 +281,7 @@ def test_get_keeps_the_order_and_zeros_what_has_left():
 
 
 def test_get_reads_slices_through_a_mix_of_mixes():
-    buffers = [presets.slices(8, 3, pad=True, seed=0) for _ in range(3)]
+    buffers = [presets.slices(8, 3, ends="pad_short", seed=0) for _ in range(3)]
     for number, buffer in enumerate(buffers):
         x = torch.arange(2 + number) + 10 * number
         buffer.extend({"x": x, "terminated": x == x[-1], "truncated": x < 0})

@@ -20,10 +20,10 @@ PACKAGE = Path(rlblocks.__file__).parent
 RECORDED = Path(__file__).with_name("public_names.txt")
 
 # A part may import those before it. The longest name that fits a module is its part.
-ORDER = """extras checks claims batch storage kernels table indexes view time blocks engine
-    composition summary
-    checkpoint writers buffer bare_table old_pickles presets learning prefetch routing mix plots
-    testing distributed adapters experiments"""
+ORDER = """extras checks claims forks batch declarations storage kernels state indexes view time
+    blocks joins composition listeners plans replay held summary checkpoint table epochs writers
+    buffer old_pickles presets learning prefetch routing mix plots testing distributed adapters
+    experiments"""
 PUBLIC_MODULES = """rlblocks rlblocks.presets rlblocks.testing rlblocks.plots rlblocks.experiments
     rlblocks.distributed rlblocks.adapters.gymnasium rlblocks.adapters.sb3 rlblocks.adapters.torchrl
     rlblocks.adapters.tianshou rlblocks.adapters.offline rlblocks.adapters.dataset
@@ -81,7 +81,7 @@ def circle_in(imports):
 
 def test_no_modules_import_one_another_in_a_circle():
     assert circle_in(IMPORTS) is None
-    assert circle_in(IMPORTS | {"rlblocks.table.store": ["rlblocks.view.TableView"]})
+    assert circle_in(IMPORTS | {"rlblocks.state.state": ["rlblocks.view.TableView"]})
 
 
 def test_built_in_blocks_use_only_public_names():
@@ -98,7 +98,8 @@ def test_built_in_blocks_use_only_public_names():
 
 CORE_ONLY = """
 import sys
-extras = "numba triton gymnasium minigrid matplotlib ray stable_baselines3 torchrl tianshou minari"
+extras = "triton gymnasium minigrid matplotlib ray stable_baselines3 torchrl tianshou minari "
+extras += "rlblocks.kernels.native_kernels._compiled"
 sys.modules.update(dict.fromkeys(extras.split()))  # importing any of them now fails
 import rlblocks
 for name in set(rlblocks.presets.__all__) - {"hindsight"}:
@@ -107,17 +108,17 @@ for name in set(rlblocks.presets.__all__) - {"hindsight"}:
         buffer.add(dict(obs=k, reward=k, task=k % 2, terminated=k == 8, truncated=False))
     assert len(buffer.sample(3)) == 3 and "torch back end" in buffer.describe()
 print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("rlblocks.")}))
-rlblocks.Buffer(4, backend="numba")
+rlblocks.Buffer(4, backend="native")
 """
 
 
-def test_the_core_needs_no_extra_and_names_the_one_that_is_missing():
+def test_the_core_needs_no_extra_and_no_compiler():
     command = [sys.executable, "-c", CORE_ONLY]
     result = subprocess.run(command, capture_output=True, text=True, cwd=PACKAGE.parent)
     loaded = set(result.stdout.split())
     assert "buffer" in loaded, result.stderr
     assert not loaded & {"experiments", "adapters", "distributed", "testing", "plots"}
-    assert "ImportError" in result.stderr and "the extra 'fast'" in result.stderr
+    assert "ImportError" in result.stderr and "C++17 compiler" in result.stderr
 
 
 def arguments(function):

@@ -45,7 +45,7 @@ OUR_BLOCKS = [
     (check_sampler, rl.PrioritizedSampler("surprise"), {}),
     (check_sampler, rl.DualSampler(4), {}),
     (check_sampler, rl.TaskSampler(), {}),
-    (check_sampler, rl.SliceSampler(3, by="episode", pad=True, burn_in=1), {}),
+    (check_sampler, rl.SliceSampler(3, by="episode", ends="pad_short", burn_in=1), {}),
     (check_sampler, rl.PrioritizedSliceSampler("surprise", 3), {}),
     (check_sampler, rl.MixedSampler([rl.TaskSampler(), rl.PrioritizedSampler("surprise")]), {}),
     (check_reader, rl.NStep(3, 0.9), {}),

@@ -23,7 +23,6 @@ def frames(run: Run) -> Iterator[Row]:
         "frames, fifo": {},
         "frames, reservoir": {"preset": rlblocks.presets.reservoir},
         "frames, own sampler": {"preset": own},
-        "frames, own sampler joined on read": {"preset": own, "join": "read"},
     }
     for cell in filter(run.wants, cells):
         yield {"Buffer": cell, "Bytes a step": figure(_bytes_a_step(workload, **cells[cell]))}

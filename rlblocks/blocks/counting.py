@@ -16,7 +16,7 @@ from rlblocks.checks import (
     state_tensor,
     whole_number,
 )
-from rlblocks.table.rows import Rows
+from rlblocks.state.rows import Rows
 from rlblocks.view import TableView
 
 _HIGHEST_KEY = 1 - 2**-50

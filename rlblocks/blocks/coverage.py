@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlblocks.blocks.merging import HashPriority
 from rlblocks.checks import explains_settings, flag, setting, whole_number
-from rlblocks.table.rows import Rows
+from rlblocks.state.rows import Rows
 from rlblocks.view import TableView
 
 

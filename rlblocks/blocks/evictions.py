@@ -6,7 +6,7 @@ import attrs
 from torch import Tensor
 
 from rlblocks.checks import explains_settings, setting, whole_number
-from rlblocks.table.rows import Rows
+from rlblocks.state.rows import Rows
 from rlblocks.view import TableView
 
 

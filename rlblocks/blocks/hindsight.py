@@ -1,13 +1,19 @@
 """What if the agent had wanted what it got?"""
 
+import functools
+import inspect
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from rlblocks.checks import one_of, real_number, setting
+from rlblocks.checks import one_of, optional, real_number, setting
 from rlblocks.time.window import Window
 
 _callable: Any = attrs.validators.is_callable()
@@ -22,69 +28,120 @@ class Hindsight:
     with their new goal, so every reward of an n-step return is.
 
     Args:
-        compute_reward: Maps achieved and desired goals `[n, ...]` to rewards `[n]`.
+        compute_reward: Maps achieved and desired goals `[n, ...]`, or dicts of them, to rewards
+            `[n]`. One that needs a third argument, as Gymnasium-Robotics' do, gets numpy arrays
+            and empty infos; if it returns one number for them all, it is called for each pair.
         strategy: Which step gives the goal: `"future"`, uniformly from the row's own to the last
-            one held; `"final"`, the last one held; or `"episode"`, any.
+            one held; `"geometric"`, the k-th of those with a chance in proportion to
+            `discount ** (k - 1)`; `"final"`, the last one held; or `"episode"`, any.
         compute_terminated: Maps the same to flags `[n]`. Without it the stored flags stay.
         achieved_goal, desired_goal: What the observations call them.
+        discount: For `"geometric"` alone, which needs it.
     """
 
-    compute_reward: Callable[[Tensor, Tensor], Tensor] = attrs.field(validator=_callable)
-    strategy: str = setting(one_of, "future", "final", "episode", default="future")
+    compute_reward: Callable[..., Any] = attrs.field(validator=_callable)
+    strategy: str = setting(one_of, "future", "geometric", "final", "episode", default="future")
     share: float = setting(real_number, 0, 1, default=0.8)
-    compute_terminated: Callable[[Tensor, Tensor], Tensor] | None = attrs.field(
+    compute_terminated: Callable[..., Any] | None = attrs.field(
         default=None, validator=attrs.validators.optional(_callable)
     )
     achieved_goal: str = "achieved_goal"
     desired_goal: str = "desired_goal"
+    discount: float | None = setting(optional(real_number), 0, 1, default=None)
 
     before = after = 0
     reads_episode = True
+
+    def __attrs_post_init__(self) -> None:
+        if (self.strategy == "geometric") != (self.discount is not None):
+            raise ValueError(
+                'the strategy "geometric" needs discount=, such as 0.99, and no other takes it'
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(**state)  # type: ignore[misc]  # older pickles lack some settings
+
+    @functools.cached_property
+    def _functions(self) -> list[tuple[str, Callable[..., Any], bool]]:
+        """The role of each field that is computed again, its function, and if that takes infos."""
+        given = {"reward": self.compute_reward, "terminated": self.compute_terminated}
+        return [(role, each, _takes_info(each)) for role, each in given.items() if each is not None]
 
     def relabel(self, window: Window) -> dict[Any, Any]:
         """The changed fields of every step in the window."""
         names = window.names
         reached = names.next_obs, self.achieved_goal
         wanted = (names.obs, self.desired_goal), (names.next_obs, self.desired_goal)
-        if missing := [".".join(path) for path in (reached, *wanted) if path not in window]:
+        if not (reached in window and wanted[0] in window and wanted[1] in window):
+            missing = [".".join(path) for path in (reached, *wanted) if path not in window]
             raise ValueError(
                 "hindsight needs observations that are dicts of goals, and the rows lack "
                 f"{missing}; for other names, pass Hindsight(..., achieved_goal=..., "
                 "desired_goal=...)"
             )
-        achieved = window[reached]
-        changed: dict[Any, Tensor] = {path: window[path] for path in wanted}
-        if any(desired.shape != achieved.shape for desired in changed.values()):
-            shapes = [list(each.shape[2:]) for each in (achieved, *changed.values())]
-            raise ValueError(f"achieved and desired goals must have one shape, got {shapes}")
-        goals = window.pick(reached, self.strategy).unsqueeze(1).expand_as(achieved)
-        chosen = window.random() < self.share
-        changed = {path: _where(chosen, goals, desired) for path, desired in changed.items()}
-        pairs = achieved.flatten(0, 1), goals.flatten(0, 1)
-        functions = {"compute_reward": names.reward, "compute_terminated": names.terminated}
-        for function, name in functions.items():
-            if (compute := getattr(self, function)) is not None:
-                old = window[name]
-                changed[name] = _where(chosen, _checked(function, compute(*pairs), old), old)
+        goals = window.pick(reached, self.strategy, self.discount)
+        chosen, steps = (window.random(), self.share), window.before + 1 + window.after
+        try:
+            changed = window.replaced(wanted[0], goals, *chosen)
+            changed |= window.replaced(wanted[1], goals, *chosen)
+        except ValueError as error:
+            raise ValueError(f"achieved and desired goals must have one shape: {error}") from None
+        if steps == 1:
+            pairs = window.at(reached), goals
+        else:
+            achieved = _each(lambda part: part.flatten(0, 1), window[reached])
+            pairs = achieved, _each(lambda part: part.repeat_interleave(steps, 0), goals)
+        for role, compute, takes_info in self._functions:
+            count, name = window.count * steps, getattr(names, role)
+            result = _in_numpy(compute, pairs, count) if takes_info else compute(*pairs)
+            result = result if type(result) is Tensor else torch.as_tensor(result)
+            changed |= _recomputed(window, role, name, result, count, chosen)
         return changed
 
     def __call__(self, window: Window) -> dict[str, Any]:
         return {}
 
 
-def _where(chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    new = new if new.dtype == old.dtype else new.to(old.dtype)
-    return torch.where(chosen.view(-1, *[1] * (old.ndim - 1)), new, old)
+def _takes_info(compute: Callable[..., Any]) -> bool:
+    """Whether it cannot be called with two goals alone."""
+    try:
+        inspect.signature(compute).bind(None, None)
+    except TypeError:
+        return True
+    except ValueError:  # torch's own functions show no signature
+        pass
+    return False
 
 
-def _checked(function: str, result: Any, old: Tensor) -> Tensor:
-    """`result`, which has one entry a step, in the shape `[rows, steps, ...]` of `old`."""
-    result = torch.as_tensor(result, device=old.device)
-    shape = (old.shape[:2].numel(), *old.shape[2:])
-    if result.shape != shape and (result.shape != shape[:1] or result.numel() != old.numel()):
+def _each(function: Callable[[Any], Any], goal: Any) -> Any:
+    return function(goal) if type(goal) is Tensor else tree_map(function, goal)
+
+
+def _in_numpy(compute: Callable[..., Any], pairs: tuple[Any, Any], count: int) -> Tensor:
+    arrays = [_each(lambda part: part.cpu().numpy(), goals) for goals in pairs]
+    result = np.array(compute(*arrays, [{}] * count))
+    if not result.ndim:
+        pairs_by_row = (tree_map(operator.itemgetter(i), arrays) for i in range(count))
+        result = np.array([compute(*pair, {}) for pair in pairs_by_row])
+    return torch.from_numpy(result)
+
+
+def _recomputed(
+    window: Window, role: str, name: str, result: Tensor, count: int, chosen: tuple[Tensor, float]
+) -> dict[Any, Tensor]:
+    if result.shape[:1] == (count,):
+        try:
+            return window.replaced(name, result, *chosen)
+        except ValueError:  # the field may have axes of 1
+            pass
+    shape = (count, *window.at(name).shape[1:])
+    if result.shape != (count,) or math.prod(shape) != count:
         raise ValueError(
-            f"{function} must return one value for each of its {shape[0]} pairs of goals, of shape "
-            f"{list(shape)}; got {list(result.shape)}. Reduce over the last axis, as in "
+            f"compute_{role} must return one value for each of its {count} pairs of goals, of "
+            f"shape {list(shape)}; got {list(result.shape)}. Reduce over the last axis, as in "
             "-(achieved != desired).any(-1).float()"
         )
-    return result.reshape(old.shape)
+    return window.replaced(name, result.reshape(shape), *chosen)

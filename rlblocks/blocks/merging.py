@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map
 
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.checks import explains_settings, field_names, on_host, one_of, setting, whole_number
-from rlblocks.table.rows import Rows
-from rlblocks.time.fields import TimeFields
+from rlblocks.state.rows import Rows
+from rlblocks.state.time_fields import TimeFields
 from rlblocks.view import TableView
 
 _TENSORS = {Tensor}

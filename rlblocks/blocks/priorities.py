@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlblocks.blocks.protocols import PriorityAssigner
 from rlblocks.checks import explains_settings, optional, real_number, setting
-from rlblocks.table.rows import Rows
+from rlblocks.state.rows import Rows
 from rlblocks.view import TableView
 
 

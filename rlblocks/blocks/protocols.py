@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from rlblocks.table.rows import Rows
+from rlblocks.state.rows import Rows
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
 

@@ -1,12 +1,12 @@
 """Runs of consecutive steps: the reader that makes them, and samplers that bring one."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 from torch import Tensor
 
 from rlblocks.blocks.samplers import PrioritizedSampler
-from rlblocks.checks import flag, one_of, setting, whole_number
+from rlblocks.checks import one_of, optional, setting, whole_number
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
 
@@ -21,17 +21,21 @@ class Slice:
     Args:
         burn_in: How many earlier steps come first. Their ids are -1. Where they are missing, they
             are zeros and `batch["mask"]` is false.
-        stride: Slices start at an episode's steps 0, `stride`, 2 `stride` and so on.
-        ends: `"avoid"` keeps a slice within its episode. `"pad"` starts one at every step of a
-            finished episode, and fills it up with zeros where `batch["mask"]` is false.
-            `"pad_short"` does that only for an episode shorter than a slice. `"cross"` runs on into
-            the stream's next episode, and `batch["is_first"]` marks each episode's first step.
+        stride: Slices start at an episode's steps 0, `stride`, 2 `stride` and so on, and unless
+            they are padded, also where its last full slice does. With `"cross"`, they start at
+            every `stride`-th step of the stream.
+        ends: `"avoid"` keeps a slice within its episode, and never draws a shorter episode.
+            `"pad_short"` draws that whole, and fills it up with zeros where `batch["mask"]` is
+            false. `"pad"` starts such a slice at every step of a finished episode. `"cross"` runs
+            on into the stream's next episode, and `batch["is_first"]` marks each episode's first
+            step. By default slices are as with `"avoid"`, but the end of an episode that is too
+            short raises `ValueError`.
     """
 
     length: int = setting(whole_number)
     burn_in: int = setting(whole_number, 0, default=0)
     stride: int = setting(whole_number, default=1)
-    ends: str = setting(one_of, "avoid", "pad", "pad_short", "cross", default="avoid")
+    ends: str | None = setting(optional(one_of), "avoid", "pad", "pad_short", "cross", default=None)
 
     @property
     def before(self) -> int:
@@ -44,7 +48,7 @@ class Slice:
         return self.length - 1
 
     @property
-    def slice_ends(self) -> str:
+    def slice_ends(self) -> str | None:
         """Tells the buffer that this reader makes slices, and which of them can be drawn."""
         return self.ends
 
@@ -54,19 +58,13 @@ class Slice:
         return self.stride
 
     def __call__(self, window: Window) -> dict[str, Any]:
-        marks = {"mask": window.real} if self.burn_in or self.ends.startswith("pad") else {}
+        marks = {"mask": window.real} if self.burn_in or self.ends in ("pad", "pad_short") else {}
         if self.ends == "cross":
             marks["is_first"] = (window.positions == 0) & marks.get("mask", True)
         for name in marks:
             if name in window:
                 raise ValueError(f"{self} adds a field {name!r}, and would hide yours: rename it")
         return window.rows(marks.get("mask")) | marks
-
-
-def _slice(length: int, pad: bool, burn_in: int, stride: int, ends: str) -> Slice:
-    if flag("pad", pad) and ends == "cross":
-        raise ValueError('slices with ends="cross" are never short, so leave pad=True out')
-    return Slice(length, burn_in, stride, "pad_short" if pad and ends == "avoid" else ends)
 
 
 def _require_slices(sampler: Any, table: TableView) -> None:
@@ -83,24 +81,19 @@ class SliceSampler:
 
     Args:
         by: `"start"` makes every valid start equally likely, `"episode"` every episode.
-        pad: Whether a finished episode shorter than `length` is drawn too, whole and followed by
-            zeros. `batch["mask"]` is then true for the real steps.
         length, burn_in, stride, ends: As for `Slice`.
     """
 
-    skips_undrawable: ClassVar[bool] = True
-
     length: int = setting(whole_number)
     by: str = setting(one_of, "start", "episode", default="start")
-    pad: bool = setting(flag, default=False)
-    burn_in: int = setting(whole_number, 0, default=0)
-    stride: int = 1
-    ends: str = "avoid"
+    burn_in: int = setting(whole_number, 0, default=0, kw_only=True)
+    stride: int = attrs.field(default=1, kw_only=True)
+    ends: str | None = attrs.field(default=None, kw_only=True)
     slice_reader: Slice = attrs.field(init=False, repr=False)
 
     @slice_reader.default
     def _reader(self) -> Slice:
-        return _slice(self.length, self.pad, self.burn_in, self.stride, self.ends)
+        return Slice(self.length, self.burn_in, self.stride, self.ends)
 
     def setup(self, table: TableView) -> None:
         """Builds the index of episodes, if `by="episode"`."""
@@ -127,7 +120,6 @@ class PrioritizedSliceSampler:
     `options` are those of `PrioritizedSampler`. Weights have shape `[batch]`.
     """
 
-    skips_undrawable = True
     alpha = _setting_of_starts("alpha")
     beta = _setting_of_starts("beta")
     eps = _setting_of_starts("eps")
@@ -140,13 +132,12 @@ class PrioritizedSliceSampler:
         beta: float = 0.4,
         eps: float = 1e-6,
         *,
-        pad: bool = False,
         burn_in: int = 0,
         stride: int = 1,
-        ends: str = "avoid",
+        ends: str | None = None,
         **options: Any,
     ) -> None:
-        self.name, self.slice_reader = name, _slice(length, pad, burn_in, stride, ends)
+        self.name, self.slice_reader = name, Slice(length, burn_in, stride, ends)
         self._starts = PrioritizedSampler(name, alpha, beta, eps, **options)
 
     def __repr__(self) -> str:

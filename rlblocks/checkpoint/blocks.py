@@ -12,21 +12,30 @@ from torch import Tensor
 from rlblocks.checkpoint.encoding import materialize
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.composition import Composition
-from rlblocks.engine.engine import Engine
+
+ON_WRITE, ON_READ, SEGMENTS = "self-contained rows", "linked steps", "segments of linked steps"
+_LAYOUTS = {(False, False): "rows as they came", (True, False): ON_WRITE}
+_LAYOUTS |= {(False, True): ON_READ, (True, True): SEGMENTS}
 
 
-def signature(composition: Composition, engine: Engine) -> dict[str, str]:
+def signature(composition: Composition) -> dict[str, str]:
     """What must be the same in the buffer that loads a state."""
     blocks = composition.blocks().items()
     described = {role: _kind(block) for role, block in blocks if not role.startswith("reader")}
-    readers = ", ".join(sorted(map(_reader, engine.reading.readers))) or "none"
-    return described | {"readers": readers, "layout": engine.layout.value}
+    reading, layout = composition.reading, composition.layout
+    described["readers"] = ", ".join(sorted(map(_reader, reading.readers))) or "none"
+    described["layout"] = _LAYOUTS[layout.staged, layout.linked]
+    if described["layout"] == ON_READ and reading.stacks_frames and not reading.reach.crosses:
+        described |= {} if composition.time_fields.continuous else {"continuous": "False"}
+    return described
 
 
 def _reader(reader: Any) -> str:
     """The class and its plain settings; of a class that lists none, how far it reaches."""
     names = attrs.fields_dict(type(reader)) if attrs.has(type(reader)) else ("before", "after")
     settings = {name: getattr(reader, name, None) for name in names}
+    if getattr(reader, "slice_ends", "") is None and "ends" in settings:
+        settings["ends"] = "avoid"  # which stores the same
     given = [
         f"{name}={value!r}"
         for name, value in settings.items()

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlblocks.checkpoint.file import CheckpointError
-from rlblocks.engine.engine import Engine
+from rlblocks.composition import Composition
+from rlblocks.plans.fields import Room, room_for, room_of
+from rlblocks.state.state import State
 from rlblocks.storage.fields import Field, as_dtype, dtype_name
 from rlblocks.storage.free_memory import DoesNotFitError
 from rlblocks.storage.nesting import Key, flatten, label, nest, root
-from rlblocks.table.steps import Steps
 
 
 class _TooLargeError(CheckpointError, DoesNotFitError):
     """Rows that the memory cannot hold."""
 
 
-def read_fields(entries: Mapping[Key, Any], engine: Engine) -> dict[Key, Field]:
+def read_fields(entries: Mapping[Key, Any], state: State) -> dict[Key, Field]:
     """Raises `CheckpointError` if the buffer has or declares other fields."""
-    store = engine.store
     fields = {
         key: Field(tuple(map(operator.index, shape)), as_dtype(key, kind))
         for key, (shape, kind) in entries.items()
@@ -28,11 +28,11 @@ def read_fields(entries: Mapping[Key, Any], engine: Engine) -> dict[Key, Field]:
     named = flatten(nest(fields), lambda *_: False) == fields
     for key, field in fields.items():
         shaped = min(field.shape, default=0) >= 0 and (field.dtype or not field.shape)
-        if not (named and shaped) or root(key) in store.columns:
+        if not (named and shaped) or root(key) in state.columns:
             raise CheckpointError(f"the checkpoint is damaged: no row has a {label(key)} {field}")
-    if store.schema is not None and fields != store.schema.fields:
-        raise _other_fields(fields, f"this buffer has {_listed(store.schema.fields)}")
-    for key, (shape, dtype) in store.declared.items():
+    if state.schema is not None and fields != state.schema.fields:
+        raise _other_fields(fields, f"this buffer has {_listed(state.schema.fields)}")
+    for key, (shape, dtype) in state.declared.items():
         found = fields.get(key)
         if found is None or found.dtype != dtype or shape not in (None, found.shape):
             declared = dtype_name(dtype) if shape is None else Field(shape, dtype)
@@ -40,13 +40,12 @@ def read_fields(entries: Mapping[Key, Any], engine: Engine) -> dict[Key, Field]:
     return fields
 
 
-def room_for(fields: dict[Key, Field], engine: Engine) -> Steps:
-    """The table's own room, or new room. Raises `CheckpointError` if its blocks need other
-    fields."""
-    if engine.store.schema is not None or not fields:
-        return engine.store.steps
+def room_to_load(fields: dict[Key, Field], composition: Composition, state: State) -> Room:
+    """The table's own room, or new. Raises `CheckpointError` if its blocks need other fields."""
+    if state.schema is not None or not fields:
+        return room_of(state)
     try:
-        return engine.prepare(fields, None)
+        return room_for(state, composition, fields, None)
     except DoesNotFitError as error:
         raise _TooLargeError(str(error)) from None
     except (ValueError, TypeError) as error:

@@ -18,7 +18,7 @@ from rlblocks.checkpoint.encoding import CHUNK_BYTES, Decoder, Encoder, StoredTe
 
 __all__ = ["CheckpointError", "StoredTensor", "materialize", "open_state", "write_state"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"RLBLOCKS"
 _FIELDS = struct.Struct("<8sIQQ")  # magic, version, bytes of data, bytes of index
 _CRC = struct.Struct("<I")  # not a cryptographic hash, which would take most of a save's time

@@ -10,20 +10,14 @@ from torch import Tensor
 from rlblocks.checkpoint.blocks import block_states, load_blocks
 from rlblocks.checkpoint.saved import Saved, chunks
 from rlblocks.composition import Composition
-from rlblocks.engine import writing
-from rlblocks.engine.listeners import Listeners
 from rlblocks.kernels.structures import REMOVED
+from rlblocks.state.state import State
 from rlblocks.storage.fields import Field
-from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
-from rlblocks.storage.nesting import MissingFieldError, names, root
-from rlblocks.storage.schema import Schema
-from rlblocks.table.store import Store
-from rlblocks.time.direct import Offer
-from rlblocks.view import TableView
+from rlblocks.storage.nesting import MissingFieldError, names, nest, root
 
 _ROWS_AT_ONCE = 4096
-_SAVED_SLOT = ("", 0)  # the key of an extra field, which no block will ask for
+_SAVED_SLOT = "\0slot"  # an extra field, which no block will ask for
 
 
 @attrs.frozen
@@ -33,6 +27,13 @@ class Placement:
     slots: Tensor  # `[saved.size]` on the host; the spare slot for a row that must leave
     size: int
     id_floor: int
+
+    def in_order_of_age(self, saved: Saved) -> bool:
+        arrivals = saved.arrivals.new_empty(
+            max(self.size, int(self.slots.max()) + 1 if saved.size else 0)
+        )
+        arrivals = arrivals.scatter_(0, self.slots, saved.arrivals)[: self.size]
+        return bool((arrivals[1:] > arrivals[:-1]).all())
 
     def translate(self, saved: Saved, ids: Tensor) -> Tensor:
         """The new ids of the few rows that had `ids`; -1 for those that are not held."""
@@ -46,21 +47,23 @@ class Placement:
         return ids.new_tensor([new_id(old) for old in ids.tolist()])
 
 
-def place_rows(composition: Composition, store: Store, saved: Saved) -> Placement | None:
+def place_rows(
+    composition: Composition, state: State, saved: Saved, new_table: Any
+) -> Placement | None:
     """`None` at the saved capacity, where rows keep their slots and ids. May change the blocks."""
-    if saved.capacity == store.capacity:
+    if saved.capacity == state.capacity:
         return None
     order = _by_age(saved)
     if saved.in_ring_order and getattr(composition.eviction, "keeps_order", False):
-        order = order[-store.capacity :]
-    elif len(order) > store.capacity:
-        order = _survivors(composition, store, saved, order)
-    slots = order.new_full((saved.size,), store.capacity)
+        order = order[-state.capacity :]
+    elif len(order) > state.capacity:
+        order = _survivors(composition, state, saved, order, new_table)
+    slots = order.new_full((saved.size,), state.capacity)
     for span, part in chunks(order):
         slots[part] = torch.arange(span.start, span.stop, device="cpu")
     # Above every id of both buffers, so that none of them finds a row.
-    highest = max(saved.highest_id, int(store.highest_id()), int(store.ledger.id_floor))
-    return Placement(slots, len(order), (highest // store.capacity + 1) * store.capacity)
+    highest = max(saved.highest_id, int(state.highest_id()), int(state.ledger.id_floor))
+    return Placement(slots, len(order), (highest // state.capacity + 1) * state.capacity)
 
 
 def _by_age(saved: Saved) -> Tensor:
@@ -73,48 +76,55 @@ def _by_age(saved: Saved) -> Tensor:
     return torch.from_numpy(ages.argsort()[np.count_nonzero(ages < 0) :])
 
 
-def _survivors(composition: Composition, store: Store, saved: Saved, order: Tensor) -> Tensor:
+def _survivors(
+    composition: Composition, state: State, saved: Saved, order: Tensor, new_table: Any
+) -> Tensor:
     """The saved slots of the rows that the eviction policy keeps, by their new slot."""
     # Only the fields that the policy turns out to ask for are read: the rest may not fit in memory.
     wanted: set[str] = set()
     blocks = block_states(composition)
     while True:
         try:
-            return _replay(composition, store, saved, order, wanted)
+            return _replay(composition, state, saved, order, wanted, new_table)
         except MissingFieldError as error:
             if error.name in wanted or error.name not in names(saved.rows):
                 raise
             wanted.add(error.name)
-            load_blocks(composition, store.device, blocks)
-        finally:
-            if hasattr(composition.eviction, "on_change"):  # it has heard of another table's slots
-                store.changes = [torch.arange(store.capacity, device=store.device)]
+            load_blocks(composition, state.device, blocks)
 
 
 def _replay(
-    composition: Composition, store: Store, saved: Saved, order: Tensor, wanted: set[str]
+    composition: Composition,
+    state: State,
+    saved: Saved,
+    order: Tensor,
+    wanted: set[str],
+    new_table: Any,
 ) -> Tensor:
     """Offers the rows in `order` to the eviction policy, on a scratch table."""
-    seed, backend = saved.counters["key"], composition.backend
-    scratch = Store(store.capacity, composition.priorities, store.device, seed, backend)
     values = {key: rows[:] for key, rows in saved.rows.items() if root(key) in wanted}
-    fields = {key: Field.of(rows) for key, rows in values.items()}
-    fields[_SAVED_SLOT] = Field((), torch.int64)
-    scratch.steps, schema = scratch.new_steps(fields, {}), Schema(fields, (), store.reward)
-    columns = {name: column.values[:] for name, column in saved.columns.items()}
+    kinds = {key: Field.of(rows) for key, rows in values.items()}
+    scratch = new_table(
+        state.capacity,
+        priorities=dict.fromkeys(saved.columns, _carried),
+        device=state.device,
+        seed=saved.counters["key"],
+        backend=composition.backend,
+        fields=nest({key: (f.shape, f.dtype) if f.dtype else object for key, f in kinds.items()}),
+    )
+    values |= {name: column.values[:] for name, column in saved.columns.items()}
     eviction: Any = composition.eviction
-    view, listeners = TableView(scratch), Listeners()
     if hasattr(eviction, "clear") and hasattr(eviction, "state_dict"):  # which can undo it
         eviction.clear()
-    if hasattr(eviction, "on_change"):
-        listeners.add(scratch, eviction)
     for chunk in order.split(_ROWS_AT_ONCE * getattr(eviction, "segment", 1)):
-        given = {key: _rows_at(rows, chunk) for key, rows in values.items()}
-        rows = Incoming(given | {_SAVED_SLOT: chunk}, fields, len(chunk), store.device)
-        rows.carried = {n: _rows_at(v, chunk).to(store.device) for n, v in columns.items()}
-        writing.write(scratch, view, schema, Offer(rows), eviction, scratch.stream_calls)
-        listeners.tell(scratch, view)
-    return scratch.steps.storage[_SAVED_SLOT][: int(scratch.ledger.size)].cpu()
+        rows = nest({key: _rows_at(each, chunk) for key, each in values.items()})
+        scratch.write(rows | {_SAVED_SLOT: chunk}, eviction)
+    return scratch.view[_SAVED_SLOT][: int(scratch.view.size)].cpu()
+
+
+def _carried(rows: Any, table: Any) -> Tensor:
+    """Stands in for the assigners, as the rows carry their priorities."""
+    return torch.zeros(rows.count, device=table.device)
 
 
 def _rows_at(values: Any, chunk: Tensor) -> Any:

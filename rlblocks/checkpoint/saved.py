@@ -18,24 +18,23 @@ from torch import Tensor
 
 from rlblocks.checkpoint.blocks import require_same_blocks, signature
 from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, materialize
-from rlblocks.checkpoint.fields import read_fields, room_for
+from rlblocks.checkpoint.fields import read_fields, room_to_load
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
 from rlblocks.checkpoint.version_1 import upgraded, upgraded_blocks
 from rlblocks.checkpoint.version_2 import with_current_presets
+from rlblocks.checkpoint.version_2_steps import with_current_steps
 from rlblocks.composition import Composition
-from rlblocks.engine.engine import Engine
 from rlblocks.indexes.groups import Membership
+from rlblocks.kernels.streams import ENDED, INITIAL, POSITION
 from rlblocks.kernels.structures import FILLER, REMOVED, STEP
+from rlblocks.plans.fields import Room
+from rlblocks.state.state import State
 from rlblocks.storage.compressed import Compressed
 from rlblocks.storage.fields import Field
 from rlblocks.storage.inputs import copied, plain
 from rlblocks.storage.nesting import Key
-from rlblocks.table.steps import Steps
-from rlblocks.time.staged import Staged
-from rlblocks.time.streams import INITIAL
-from rlblocks.time.waiting import POSITION
 
-MARKS = ("previous", "positions", "ended", "roles")
+MARKS = ("previous", "positions", "episodes", "ended", "roles")
 COUNTERS = ("size", "arrived", "origin", "id_floor", "key", "draws")
 _NUMBER, _REAL = Field((), torch.int64), Field((), torch.float64)
 _MOST = 2**62  # for a count or an id, so that adding to it cannot overflow
@@ -76,7 +75,8 @@ class Saved:
     size: int
     counters: dict[str, int]
     fields: dict[Key, Field]  # of incoming steps; none if no step has come yet
-    room: Steps  # of the table that loads them
+    fill_rate: float
+    room: Room  # of the table that loads them
     rows: dict[Key, Any]
     ids: Any
     highest_id: int
@@ -85,72 +85,77 @@ class Saved:
     columns: dict[str, SavedColumn]
     marks: dict[str, Any]
     streams: dict[str, Tensor]  # on the host
+    last_frames: dict[Key, Any]  # of the streams whose episode is open
     waiting: dict[Key, Any]
     faults: dict[str, int]
     block_states: dict[str, Any]
 
     @classmethod
-    def read(cls, state: Any, composition: Composition, engine: Engine) -> "Saved":
+    def read(cls, tree: Any, composition: Composition, state: State) -> "Saved":
         """Changes nothing that the buffer holds. Raises unless `state` is whole and suits it."""
-        if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        if not isinstance(tree, Mapping) or type(tree.get("version")) is not int:
             raise CheckpointError("this is not the state of an rlblocks Buffer")
-        if state["version"] > FORMAT_VERSION:
+        if tree["version"] > FORMAT_VERSION:
             raise CheckpointError(
-                f"the checkpoint has a newer format (version {state['version']}) than this "
+                f"the checkpoint has a newer format (version {tree['version']}) than this "
                 f"rlblocks reads (version {FORMAT_VERSION}); upgrade rlblocks"
             )
-        ours = signature(composition, engine)
-        if state["version"] <= 2:
-            newest = getattr(composition.eviction, "keep_newest", 0)
-            state = with_current_presets(state, ours, newest)
-        blocks = upgraded_blocks(state) if state["version"] == 1 else state["blocks"]
+        ours = signature(composition)
+        if tree["version"] <= 2:
+            tree = with_current_presets(tree, ours, getattr(composition.eviction, "keep_newest", 0))
+        blocks = upgraded_blocks(tree) if tree["version"] == 1 else tree["blocks"]
         require_same_blocks(blocks, ours)
-        if state["version"] == 1:
-            state = upgraded(state, getattr(engine.joiner, "depth", 1))
-        store, capacity = engine.store, _number("its capacity", state["capacity"], 1)
-        counters = {n: _number(n, state["counters"][n]) for n in COUNTERS[:4]}
-        counters |= {n: _number(n, state["counters"][n], -(2**63), 2**63 - 1) for n in COUNTERS[4:]}
+        fields = read_fields(tree["fields"], state)
+        room = room_to_load(fields, composition, state)
+        if tree["version"] == 1:
+            tree = upgraded(tree, max(room.stage.reach.width - 1, 1) if room.stage else 1)
+        if tree["version"] <= 2:
+            tree = with_current_steps(tree, room, state)
+        capacity, fill_rate = _number("its capacity", tree["capacity"], 1), float(tree["fill_rate"])
+        _require(0 < fill_rate <= 1, "its rate of filling is out of range")
+        counters = {n: _number(n, tree["counters"][n]) for n in COUNTERS[:4]}
+        counters |= {n: _number(n, tree["counters"][n], -(2**63), 2**63 - 1) for n in COUNTERS[4:]}
         size = _number("its size", counters["size"], 0, min(capacity, counters["arrived"]))
-        fields = read_fields(state["fields"], engine)
-        room = room_for(fields, engine)
-        stored = room.storage.fields if fields else {}
-        _require(state["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
-        ids = _own("ids", state["ids"], size, _NUMBER)
-        arrivals = _own("arrivals", state["arrivals"], size, _NUMBER)[:].cpu()
-        links = {name: Field.of(getattr(store.links, name)) for name in MARKS if store.links}
-        streams = _streams(state["streams"], engine, bool(fields))
+        stored = room.steps.storage.fields if fields else {}
+        _require(tree["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
+        ids = _own("ids", tree["ids"], size, _NUMBER)
+        arrivals = _own("arrivals", tree["arrivals"], size, _NUMBER)[:].cpu()
+        links = {name: Field.of(getattr(state.links, name)) for name in MARKS if state.links}
+        streams = _streams(tree["streams"], state.max_streams, bool(fields))
         saved = cls(
             capacity,
             size,
             counters,
             fields,
+            fill_rate,
             room,
-            {key: _rows(key, state["rows"][key], size, field) for key, field in stored.items()},
+            {key: _rows(key, tree["rows"][key], size, field) for key, field in stored.items()},
             ids,
             _highest_id(ids, arrivals, capacity, counters),
             arrivals,
             _in_ring_order(arrivals.numpy(), capacity, counters),
             {
-                n: _column(n, state["columns"][n], arrivals, c.least)
-                for n, c in store.columns.items()
+                n: _column(n, tree["columns"][n], arrivals, c.least)
+                for n, c in state.columns.items()
             },
-            {name: _own(name, state["marks"][name], size, field) for name, field in links.items()},
+            {name: _own(name, tree["marks"][name], size, field) for name, field in links.items()},
             streams,
-            _waiting(state["waiting"], streams, engine) if fields else {},
-            {kind: _number("a fault count", count) for kind, count in state["faults"].items()},
-            dict(state["block_states"]),
+            _last_frames(tree["last_frames"], streams, room),
+            _waiting(tree["waiting"], streams, room, state) if fields else {},
+            {kind: _number("a fault count", count) for kind, count in tree["faults"].items()},
+            dict(tree["block_states"]),
         )
         if saved.marks:
             saved._check_links()
-        for index in store.indexes.values():
-            if isinstance(index, Membership) and size and store.capacity > index.limit:
+        for index in state.indexes.built.values():
+            if isinstance(index, Membership) and size and state.capacity > index.limit:
                 saved._check_groups(index)
         return saved
 
     def _check_links(self) -> None:
         """Each leads to an older row, and no two to the same, so that none runs in a circle."""
         _within("a link between steps", self.marks["previous"], 0, self.size - 1)
-        _within("a step's position", self.marks["positions"], 0, _MOST)
+        _within("a step's position", self.marks["positions"], -1, _MOST)
         _within("the role of a slot", self.marks["roles"], STEP, FILLER)
         arrivals, followed, links = self.arrivals.numpy(), np.zeros(self.size, bool), 0
         for span, part in chunks(self.marks["previous"]):
@@ -196,9 +201,9 @@ def _in_ring_order(arrivals: np.ndarray, capacity: int, counters: dict[str, int]
     return False
 
 
-def _streams(entry: Any, engine: Engine, has_steps: bool) -> dict[str, Tensor]:
+def _streams(entry: Any, limit: int, has_steps: bool) -> dict[str, Tensor]:
     count, streams = len(entry["newest"]), {}
-    if count > engine.streams.limit:
+    if count > limit:
         raise CheckpointError(f"the checkpoint has {count} streams; raise max_streams")
     for name, least in INITIAL.items():
         streams[name] = _own(name, entry[name], count, _NUMBER)[:].cpu()
@@ -206,14 +211,26 @@ def _streams(entry: Any, engine: Engine, has_steps: bool) -> dict[str, Tensor]:
     return streams
 
 
-def _waiting(entry: Any, streams: dict[str, Tensor], engine: Engine) -> dict[Key, Any]:
-    joiner = engine.joiner
-    if not isinstance(joiner, Staged) or joiner.waiting is None:
+def _last_frames(entry: Any, streams: dict[str, Tensor], room: Room) -> dict[Key, Any]:
+    count, fields = int((streams["length"] > 0).sum()), room.streams.last_frames.fields
+    if count and entry.keys() < fields.keys():
+        raise CheckpointError("the checkpoint's buffer had TimeFields(continuous=False)")
+    return (
+        {key: _own(key, entry[key], count, field)[:] for key, field in fields.items()}
+        if count
+        else {}
+    )
+
+
+def _waiting(entry: Any, streams: dict[str, Tensor], room: Room, state: State) -> dict[Key, Any]:
+    if room.stage is None:
         return {}
-    count = int(streams[joiner.counter].clamp(max=joiner.depth).sum())
-    steps = {key: _own(key, entry[key], count, f)[:] for key, f in joiner.waiting.fields.items()}
+    count = len(room.stage.places(streams["length"], streams["steps"]))
+    fields = room.stage.fields | {POSITION: _NUMBER, ENDED: Field((), torch.bool)}
+    fields |= dict.fromkeys(state.columns, _REAL)
+    steps = {key: _own(key, entry[key], count, field)[:] for key, field in fields.items()}
     _within("a step's position", steps[POSITION], 0, _MOST)
-    for name, column in engine.store.columns.items():  # NaN: the step carries none
+    for name, column in state.columns.items():  # NaN: the step carries none
         _within(f"priority {name!r}", steps[name][~steps[name].isnan()], column.least)
     return steps
 

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.engine.layout import Layout
+from rlblocks.checkpoint.blocks import ON_WRITE, SEGMENTS
+from rlblocks.kernels.streams import ENDED, POSITION, ring_places
 from rlblocks.kernels.torch_kernels import rank_runs
 from rlblocks.storage.indexing import take
-from rlblocks.time.waiting import ENDED, POSITION, waiting_steps
 
 
 def upgraded_blocks(state: Mapping[str, Any]) -> dict[str, str]:
     blocks = dict(state["blocks"])
     slicing = r"Slicing\(length=(\d+), pad=(\w+), burn_in=(\d+)\)"
     blocks["readers"] = re.sub(slicing, _slice, blocks["readers"])
-    if state["marks"] and blocks["layout"] == Layout.STAGED:
-        blocks["layout"] = Layout.SEGMENTS.value
+    if state["marks"] and blocks["layout"] == ON_WRITE:
+        blocks["layout"] = SEGMENTS
     return blocks
 
 
@@ -47,7 +47,7 @@ def upgraded(state: Mapping[str, Any], depth: int) -> dict[str, Any]:
             streams["length"] = lengths * (_host(old["open"]) >= 0)
     if "steps" in old:
         streams["length"] = _host(old["steps"])
-        slots, positions = waiting_steps(streams["length"], depth)
+        slots, positions = ring_places(streams["length"].clamp(0, depth), streams["length"], depth)
         for name, ring in old.items():
             if isinstance(name, tuple) and isinstance(ring, list):
                 waiting[name[1]] = [ring[slot] for slot in slots.tolist()]

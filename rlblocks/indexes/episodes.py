@@ -1,40 +1,39 @@
-"""Drawing an episode first, and then one of its drawable rows."""
+"""The rows of each episode, in order."""
 
 from torch import Tensor
 
-from rlblocks.kernels.structures import FUTURE
-from rlblocks.storage.indexing import take
-from rlblocks.table.store import Store
+from rlblocks.kernels.structures import EpisodeOrder, Links
+from rlblocks.state.state import State
 
 
-class EpisodeHeads:
-    """An episode's first drawable row stands for it."""
+class Episodes(EpisodeOrder):
+    """Of the held steps, or of the `drawable` ones."""
 
     reads: frozenset[str] = frozenset()
+    stays = True
 
-    def __init__(self, store: Store) -> None:
-        if store.links is None or store.links.reach.crosses:
-            raise ValueError(
-                'drawing by episode needs steps that are joined on read (join="read"), and slices '
-                "that do not cross episodes"
-            )
-        if not store.links.whole_episodes:
-            raise ValueError('a reservoir holds segments, not episodes: use by="start", or FIFO()')
-        self._links, self._heads = store.links, store.new_set()
+    def __init__(self, state: State, links: Links, drawable: bool) -> None:
+        among = links.drawable.flags if drawable else links.steps
+        super().__init__(links, among, state.new_set() if drawable else None)
 
-    def update(self, store: Store, slots: Tensor, moved: bool) -> None:
-        links, kernels = self._links, store.kernels
-        stride, drawable = links.reach.stride, links.drawable.flags
-        slots = kernels.window(links, slots, 0, stride).view(-1)
-        earlier = kernels.window(links, slots, stride, 0)[0]
-        follows = take(drawable, earlier) & (earlier != slots)
-        kernels.set_members(self._heads, slots, take(drawable, slots) & ~follows)
+    def update(self, state: State, slots: Tensor, moved: bool) -> None:
+        state.kernels.file_steps(self, slots)
 
-    def draw(self, store: Store, count: int) -> Tensor:
-        kernels, ledger, links = store.kernels, store.ledger, self._links
-        heads = kernels.random_members(ledger, self._heads, count)
-        fractions = kernels.random(ledger, count)
-        return kernels.pick_steps(ledger, links, links.drawable.flags, heads, FUTURE, fractions)
 
-    def clear(self) -> None:
-        self._heads.clear()
+def episode_order(state: State, links: Links, drawable: bool) -> Episodes | None:
+    """The index, for a back end that uses one."""
+    return state.index(Episodes, links, drawable) if state.kernels.KEEPS_LISTS else None
+
+
+def episode_slots(state: State, count: int) -> Tensor:
+    """See `TableView.episode_slots`."""
+    links = state.links
+    if links is None or links.reach.crosses:
+        raise ValueError(
+            'drawing by episode needs steps that are joined on read (join="read"), and slices '
+            "that do not cross episodes"
+        )
+    if not links.whole_episodes:
+        raise ValueError('a reservoir holds segments, not episodes: use by="start", or FIFO()')
+    order = episode_order(state, links, True)
+    return state.kernels.episode_slots(state.ledger, links, order, count)

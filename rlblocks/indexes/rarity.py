@@ -7,55 +7,52 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlblocks.kernels.structures import Compared
+from rlblocks.kernels import torch_kernels
+from rlblocks.kernels.structures import HashChains
+from rlblocks.state.rows import Rows, hash_fields
+from rlblocks.state.state import State
 from rlblocks.storage.fields import Field
-from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import as_rows
 from rlblocks.storage.memory import zeros
 from rlblocks.storage.nesting import Key, keys_under
-from rlblocks.table.rows import Rows, hash_fields
-from rlblocks.table.store import Store
 
 _BYTES_AT_ONCE = 2**24
+_LONGEST = 256  # numbers in a vector: for more, torch's matrix product is faster than a loop
 Distance = Callable[[Tensor, Tensor], Tensor]
 
 
-class Twins:
+class Twins(HashChains):
     """A hash of some fields of each row. Objects have none, and no row is then another's twin."""
 
-    def __init__(self, store: Store, names: tuple[str, ...]) -> None:
+    def __init__(self, state: State, names: tuple[str, ...]) -> None:
         self.names, self.reads = names, frozenset(names)
-        self.hashes = zeros((store.capacity + 1,), torch.float64, store.device)
-        self.chains = store.kernels.new_chains(store.ledger)
-        self.keys: tuple[Key, ...] = ()
+        hashes = zeros((state.capacity + 1,), torch.float64, state.device)
+        super().__init__(state.ledger, hashes, state.kernels.KEEPS_LISTS)
+        self.compared: tuple[Key, ...] = ()
         self.row_bytes, self.has_objects = 0, False
-        self.check_fields(store.steps.fields)
+        self.check_fields(state.steps.fields)
 
     def check_fields(self, fields: Mapping[Key, Field]) -> None:
         """Raises unless they have the names."""
-        self.keys = tuple(key for name in self.names for key in keys_under(name, fields))
-        self.row_bytes = sum(fields[key].nbytes for key in self.keys)
-        self.has_objects = any(fields[key].dtype is None for key in self.keys)
+        self.compared = tuple(key for name in self.names for key in keys_under(name, fields))
+        self.row_bytes = sum(fields[key].nbytes for key in self.compared)
+        self.has_objects = any(fields[key].dtype is None for key in self.compared)
 
-    def update(self, store: Store, slots: Tensor, moved: bool) -> None:
-        steps, at_once = store.steps, 1 + _BYTES_AT_ONCE // (1 + self.row_bytes)
+    def update(self, state: State, slots: Tensor, moved: bool) -> None:
+        steps, at_once = state.steps, 1 + _BYTES_AT_ONCE // (1 + self.row_bytes)
         for part in slots.split(at_once) if slots.shape[0] > at_once else (slots,):
             if self.has_objects:
-                hashes = take(store.ledger.arrivals, part).double()
+                hashes = take(state.ledger.arrivals, part).double()
             else:
-                values = steps.read(store.kernels, part, self.keys, as_arrays=True)[0]
-                rows = Incoming(values, steps.fields, part.shape[0], store.device)
-                hashes = hash_fields(store, rows, self.keys)
-            store.kernels.rehash(store.ledger, self.chains, part, self.hashes, hashes)
-
-    def clear(self) -> None:
-        if self.chains is not None:
-            self.chains.clear()
+                values = steps.read(state.kernels, part, self.compared)[0]
+                parts = [values[key] for key in self.compared]
+                hashes = state.kernels.hash_rows(state.ledger, parts, part.shape[0])
+            state.kernels.rehash(state.ledger, self, part, hashes)
 
 
 def rarity(
-    store: Store,
+    state: State,
     rows: Rows,
     field: str | tuple[str, ...],
     max_compared: int,
@@ -63,27 +60,28 @@ def rarity(
     distance: Distance | None,
 ) -> Tensor:
     """See `TableView.rarity`."""
-    kernels, ledger, steps = store.kernels, store.ledger, store.steps
-    twins = store.index(Twins, (field,) if isinstance(field, str) else field)
+    kernels, ledger, steps = state.kernels, state.ledger, state.steps
+    twins = state.index(Twins, (field,) if isinstance(field, str) else field)
     if twins.has_objects:
         hashes = rows.arrivals.double()
     else:
-        hashes = hash_fields(store, rows._source, twins.keys)
-    vectors = _vectors(store, rows, field, rows.count, embedding)
-    sampled = min(max_compared, store.capacity)
-    slots = places = kernels.evenly_spaced(ledger, rows.random(), sampled)
-    others = steps.storage.tensors.get(field) if isinstance(field, str) else None
-    if others is None or embedding is not None or not _are_vectors(others):
-        theirs = steps.as_given(steps.read(kernels, slots, twins.keys)[0])
-        others, places = _vectors(store, theirs, field, sampled, embedding), ledger.ramp(sampled)
+        hashes = hash_fields(state, rows._source, twins.compared)
+    vectors = _vectors(state, rows, field, rows.count, embedding)
+    sampled = min(max_compared, state.capacity)
+    slots = kernels.evenly_spaced(ledger, rows.random(), sampled)
+    theirs = steps.as_given(steps.read(kernels, slots, twins.compared)[0])
+    others = _vectors(state, theirs, field, sampled, embedding)
     if others.shape[1] != vectors.shape[1]:
         lengths = f"{vectors.shape[1]} and {others.shape[1]}"
         raise ValueError(f"an embedding must give each row a vector of one length, got {lengths}")
     step = 0 if rows.refreshing else -(-rows.count // max_compared)
-    compared = Compared(vectors, hashes, rows.mask, step, slots, others, places)
-    distance = None if distance is None else _checked(distance)
-    found = kernels.rarity(ledger, twins.chains, twins.hashes, compared, distance)
-    if store.on_host and kernels.first_outside(found, 0.0, 1.0) >= 0:
+    alike = kernels.count_twins(ledger, twins, hashes, rows.mask, step > 0)
+    compared = ledger, twins, vectors, hashes, alike, rows.mask, step, slots, others
+    if distance is None and vectors.shape[1] <= _LONGEST:
+        found = kernels.rarity(*compared)
+    else:
+        found = torch_kernels.rarity(*compared, None if distance is None else _checked(distance))
+    if state.on_host and kernels.first_outside(found, 0.0, 1.0) >= 0:
         raise ValueError(f"coverage needs finite distances, which {field!r} does not give")
     return found
 
@@ -93,7 +91,7 @@ def _are_vectors(values: Tensor) -> bool:
 
 
 def _vectors(
-    store: Store, rows: Mapping[str, Any], field: str | tuple[str, ...], count: int, embedding: Any
+    state: State, rows: Mapping[str, Any], field: str | tuple[str, ...], count: int, embedding: Any
 ) -> Tensor:
     """Contiguous float32 `[count, d]`."""
     values = rows[field] if isinstance(field, str) else {name: rows[name] for name in field}
@@ -103,7 +101,7 @@ def _vectors(
     leaves = [values] if isinstance(values, Tensor) else tree_leaves(values)
     if type(values) is not Tensor and not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(f"coverage compares numbers: give {field!r} an embedding")
-    parts, given = as_rows("an embedding", leaves, store.device)
+    parts, given = as_rows("an embedding", leaves, state.device)
     if given != count:
         raise ValueError(f"an embedding must have one value for each row, got {given} for {count}")
     if len(parts) == 1 and _are_vectors(parts[0]):

@@ -13,12 +13,13 @@ GOLDEN = tl.constexpr(structures.GOLDEN)
 MIX_1 = tl.constexpr(structures.MIX_1)
 MIX_2 = tl.constexpr(structures.MIX_2)
 LEAST_MASS = tl.constexpr(structures.LEAST_MASS)
+FAINT_MASS = tl.constexpr(structures.FAINT_MASS)
 MOST_MASS = tl.constexpr(structures.MOST_MASS)
 INFINITY = tl.constexpr(float("inf"))
 UNIT = tl.constexpr(2.0**-53)
 
 # Triton would compile anew for a size of 1, a multiple of 16, or a slice that starts elsewhere.
-_program = triton.jit(do_not_specialize=["count", "spare", "span", "slots", "fractions"])
+_program = triton.jit(do_not_specialize=["count", "spare", "span", "slots"])
 
 
 @triton.jit
@@ -48,16 +49,16 @@ def set_leaves(
     gate: tl.tensor,
     alpha: tl.float64,  # without this, Triton passes a Python float as float32
     eps: tl.float64,
+    unit: tl.float64,
     spare: tl.int64,
     count: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     entries, real = _entries(count, BLOCK)
     slot = tl.load(slots + entries, real, 0)
-    mass = tl.full([BLOCK], 1, tl.float64)
-    if values is not None:
-        mass = _power(tl.load(values + slot) + eps, mass * alpha)
-        mass = tl.minimum(tl.maximum(mass, LEAST_MASS), MOST_MASS)
+    base, exponent = tl.load(values + slot) + eps, tl.full([BLOCK], 1, tl.float64) * alpha
+    mass = tl.minimum(tl.maximum(_power(base / unit, exponent), FAINT_MASS), MOST_MASS)
+    mass = tl.where((base == 0) & (exponent != 0), tl.full([BLOCK], LEAST_MASS, tl.float64), mass)
     if gate is not None:
         mass = tl.where(tl.load(gate + slot), mass, 0)
     tl.store(leaves + slot, mass, real & (slot != spare))
@@ -103,39 +104,37 @@ def _descend(levels: tl.tuple, targets: tl.tensor, FAN_OUT: tl.constexpr) -> tl.
     return nodes
 
 
+@triton.jit
+def _random_bits(bits: tl.tensor) -> tl.tensor:
+    """53 of them, with a sign."""
+    bits = (bits ^ (bits >> 30)) * MIX_1
+    return ((bits ^ (bits >> 27)) * MIX_2) >> 11
+
+
 @_program
-def find_leaves(
-    levels: tl.tuple,
-    fractions: tl.tensor,
-    slots: tl.tensor,
-    count: tl.int64,
-    FAN_OUT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+def set_keys(keys: tl.tensor, draws: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
+    """The numbers whose order is the `random_order`."""
     entries, real = _entries(count, BLOCK)
-    found = _descend(levels, tl.load(fractions + entries, real, 1), FAN_OUT)
-    tl.store(slots + entries, found, real)
+    tl.store(keys + entries, _random_bits(tl.load(draws) + entries * GOLDEN + MIX_1), real)
 
 
 @_program
 def draw_leaves(
     levels: tl.tuple,
     draws: tl.tensor,
+    parts: tl.tensor,
     slots: tl.tensor,
     masses: tl.tensor,
     count: tl.int64,
-    STRATIFIED: tl.constexpr,
     FAN_OUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Draws with the next numbers of the stream `draws`, which `set_weights` then advances."""
     entries, real = _entries(count, BLOCK)
-    bits = tl.load(draws) + entries * GOLDEN
-    bits = (bits ^ (bits >> 30)) * MIX_1
-    bits = (bits ^ (bits >> 27)) * MIX_2
-    fractions = 0.5 - (bits >> 11).to(tl.float64) * UNIT
-    if STRATIFIED:
-        fractions = (fractions + entries.to(tl.float64)) / count.to(tl.float64)
+    fractions = 0.5 - _random_bits(tl.load(draws) + entries * GOLDEN).to(tl.float64) * UNIT
+    if parts is not None:
+        part = tl.load(parts + entries, real, 0).to(tl.float64)
+        fractions = (fractions + part) / count.to(tl.float64)
     found = _descend(levels, fractions, FAN_OUT)
     tl.store(slots + entries, found, real)
     tl.store(masses + entries, tl.load(levels[len(levels) - 1] + found), real)

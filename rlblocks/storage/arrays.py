@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from rlblocks.storage.compressed import Compressed
-from rlblocks.storage.fields import Field, host_dtype
+from rlblocks.storage.fields import NUMPY_DTYPES, Field, host_dtype
 from rlblocks.storage.free_memory import require_room
-from rlblocks.storage.memory import host_bytes, zeros
+from rlblocks.storage.memory import Twinned, host_bytes, zeros
 from rlblocks.storage.nesting import Key, label, root
 
 _POINTER_BYTES = 8  # a field no larger than this cannot shrink
@@ -35,18 +35,12 @@ def require_host(fields: Mapping[Key, Field], device: torch.device) -> None:
             )
 
 
-class Storage:
+class Storage(Twinned):
     """A tensor `[count, ...]` for each field; for objects a numpy array, or else a `Compressed`.
 
     With `packed`, a row's small fields lie side by side, so that reading it misses the cache once.
     `scalars_apart` packs rewards and flags by themselves, for windows that read only those.
     Raises `DoesNotFitError` before anything is allocated.
-
-    Attributes:
-        arrays: On the CPU, the tensors' memory.
-        spans: On the CPU, each tensor's address, the bytes between its rows, and a row's bytes.
-        blocks: On the CPU, the address and a row's bytes of each piece of memory.
-        plans: For kernels to keep what they work out from the layout.
     """
 
     def __init__(
@@ -61,10 +55,8 @@ class Storage:
     ) -> None:
         self.fields, self.keys, self.count = fields, tuple(fields), count
         self.tensors: dict[Key, torch.Tensor] = {}
-        self.arrays: dict[Key, np.ndarray] = {}
-        self.spans: dict[Key, tuple[int, int, int]] = {}
-        self.blocks: list[tuple[int, int]] = []
-        self.plans: dict[Any, Any] = {}
+        self.device = device
+        self.numpy_dtypes = {key: NUMPY_DTYPES.get(field.dtype) for key, field in fields.items()}
         objects = [key for key in fields if fields[key].dtype is None]
         require_host(fields, device)
         if unfit := [key for key in objects if root(key) in compress]:
@@ -88,8 +80,7 @@ class Storage:
                     self._lay_out(group, count, directory)
                 else:
                     self.tensors[group[0]] = blank(count, fields[group[0]], device)
-        self.targets = [(key, self.arrays.get(key)) for key in fields]
-        self.all_tensors = len(self.tensors) == len(fields)
+        self.others = (*objects, *squeezed)
         self._by_key: dict[Key, Any] = {**self.tensors, **self.objects, **self.compressed}
 
     def __getitem__(self, key: Key) -> Any:
@@ -114,13 +105,11 @@ class Storage:
     def _lay_out(self, group: list[Key], count: int, directory: Path | None) -> None:
         stride, offset = self._row_bytes(group), 0
         memory = host_bytes(count * stride, directory).reshape(count, stride)
-        self.blocks.append((memory.ctypes.data, stride))
         for key in sorted(group, key=self._item_bytes, reverse=True):  # which aligns every field
             field = self.fields[key]
             assert field.dtype is not None
             dtype = host_dtype(field.dtype)
             part = memory[:, offset : offset + field.nbytes].view(dtype)
-            self.arrays[key] = part.reshape(count, *field.shape)
-            self.tensors[key] = torch.from_numpy(self.arrays[key]).view(field.dtype)
-            self.spans[key] = memory.ctypes.data + offset, stride, field.nbytes
+            values = torch.from_numpy(part.reshape(count, *field.shape))
+            self.tensors[key] = values.view(field.dtype)
             offset += field.nbytes

@@ -25,7 +25,7 @@ class Compressed:
         assert field.dtype is not None
         self.blocks, self.dtype, self.shape = blocks, field.dtype, (len(blocks), *field.shape)
         self._width, self._unchecked = field.nbytes, 0
-        self.span = blocks.ctypes.data, 8, field.nbytes  # where the blocks' addresses lie
+        self.no_rows = torch.empty((0, *field.shape), dtype=field.dtype, device=_CPU)
         codec = import_extra("lz4.block", "compress")
         self._compress, self._decompress = codec.compress, codec.decompress
         self._error = codec.LZ4BlockError

@@ -1,15 +1,10 @@
 """How much memory or disk is free, so that a buffer that cannot fit is refused at once."""
 
-import contextlib
-import ctypes
 import math
-import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -52,16 +47,20 @@ def require_room(count: int, device: torch.device, directory: Path | None = None
         )
 
 
+def require_room_to_sample(rows: int, count: int, device: torch.device) -> None:
+    """As `require_room`, for the `count` bytes of a batch."""
+    try:
+        require_room(count, device)
+    except DoesNotFitError:
+        raise DoesNotFitError(
+            f"{rows:,} rows take {count / 1e9:,.1f} GB, which is more memory than is free: "
+            "lower batch_size or batches"
+        ) from None
+
+
 def free_host_memory() -> float:
-    """The bytes that this process could still use; infinite if the system does not say."""
-    if sys.platform == "win32":
-        return _free_on_windows(ctypes.windll.kernel32)
-    installed = math.inf
-    with contextlib.suppress(ValueError, OSError):
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if sys.platform == "darwin":
-        return installed * _share_free_on_macos(ctypes.CDLL(None))
-    return min(installed, _free_on_linux(Path("/")))
+    """The bytes that this process could still use; infinite on other systems than Linux."""
+    return _free_on_linux(Path("/"))
 
 
 def _free_on_linux(root: Path) -> float:
@@ -102,33 +101,3 @@ def _text(file: Path) -> str:
         return file.read_text(errors="replace")
     except OSError:
         return ""
-
-
-def _share_free_on_macos(libc: Any) -> float:
-    """As `memory_pressure` reports it. Unused pages are no guide: macOS keeps few."""
-    percent = ctypes.c_uint32()
-    size = ctypes.c_size_t(ctypes.sizeof(percent))
-    name, nothing = b"kern.memorystatus_level", ctypes.c_size_t(0)
-    failed = libc.sysctlbyname(name, ctypes.byref(percent), ctypes.byref(size), None, nothing)
-    return percent.value / 100 if not failed and 0 < percent.value <= 100 else 1
-
-
-class _WindowsMemoryStatus(ctypes.Structure):
-    """MEMORYSTATUSEX."""
-
-    _fields_ = (
-        ("length", ctypes.c_uint32),
-        ("load", ctypes.c_uint32),
-        ("total_physical", ctypes.c_uint64),
-        ("free_physical", ctypes.c_uint64),
-        ("total_to_commit", ctypes.c_uint64),
-        ("free_to_commit", ctypes.c_uint64),
-        ("virtual", ctypes.c_uint64 * 3),
-    )
-
-
-def _free_on_windows(kernel32: Any) -> float:
-    status = _WindowsMemoryStatus(length=ctypes.sizeof(_WindowsMemoryStatus))
-    if not kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
-        return math.inf
-    return min(status.free_physical, status.free_to_commit)

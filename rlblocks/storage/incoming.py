@@ -1,6 +1,7 @@
 """Checked rows on their way into a storage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,22 @@ from torch import Tensor
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.indexing import take
-from rlblocks.storage.inputs import as_tensor, host_array, plain
-from rlblocks.storage.nesting import Key
-
-_HOST_TYPES = {np.ndarray, float, int, bool, *(dtype.type for dtype in NUMPY_DTYPES.values())}
-_NONE_CARRIED: Mapping[str, Tensor] = {}
+from rlblocks.storage.inputs import as_tensor, plain
+from rlblocks.storage.nesting import Key, label
 
 
 class Incoming:
-    """Values by key: arrays or tensors `[count, ...]`, or for a `single` row without that axis.
+    """Values by key, each `[count, ...]`, or for a `single` row without that axis.
+
+    They are tensors, arrays of objects, or whatever else the back end's `count_rows` accepts.
 
     Attributes:
         mask: `None`, or off the CPU which rows are real. The others come last.
-        plain: Whether all values are known to be numpy's or Python's numbers.
         carried: By column, priorities that came with the rows; NaN where a row has none.
     """
 
-    __slots__ = ("carried", "count", "device", "fields", "mask", "plain", "single", "values")
+    mask: Tensor | None = None
+    carried: Mapping[str, Tensor] = {}
 
     def __init__(
         self,
@@ -35,64 +35,69 @@ class Incoming:
         count: int,
         device: torch.device,
         single: bool = False,
-        plain: bool = False,
     ) -> None:
         self.values, self.fields, self.count = values, fields, count
-        self.device, self.single, self.plain = device, single, plain
-        self.mask: Tensor | None = None
-        self.carried = _NONE_CARRIED
+        self.device, self.single = device, single
 
     def tensor(self, key: Key) -> Any:
         """One field as a tensor `[count, ...]` on the device, or as an array of objects."""
         value = self.values[key]
-        if type(value) is not np.ndarray and not isinstance(value, Tensor):
-            value = np.asarray(value, NUMPY_DTYPES[self.fields[key].dtype])
-        if type(value) is np.ndarray and value.dtype.hasobject:
+        if isinstance(value, Tensor):
+            return value[None] if self.single else value
+        dtype = self.fields[key].dtype
+        if dtype is None:
             return value
+        value = np.asarray(value, NUMPY_DTYPES[dtype])
         return as_tensor(value[None] if self.single else value, self.device)
 
-    def select(self, index: Tensor, mask: Tensor | None) -> "Incoming":
-        values = {key: take(self.tensor(key), index) for key in self.values}
+    def tensors(self) -> "Incoming":
+        """The same rows, with an axis of rows, and with values that can be replaced by tensors."""
+        rows = Incoming(
+            {k: self.tensor(k) for k in self.fields}, self.fields, self.count, self.device
+        )
+        rows.mask, rows.carried = self.mask, self.carried
+        return rows
+
+    def select(self, index: Tensor, mask: Tensor | None = None) -> "Incoming":
+        """A copy of some rows."""
+        values = {key: take(self.tensor(key), index) for key in self.fields}
         rows = Incoming(values, self.fields, index.shape[0], self.device)
         rows.mask, rows.carried = mask, {n: take(v, index) for n, v in self.carried.items()}
         return rows
 
-    def for_storage(self, storage: Storage, slots: Tensor | None = None) -> dict[Key, Any]:
-        """The values in the form that `storage` takes, so that writing them cannot fail.
-
-        Rows that go to the spare slot among `slots` are not compressed.
-        """
-        values, arrays = self.values, storage.arrays
-        if len(arrays) == len(storage.keys) and (
-            self.plain or _HOST_TYPES.issuperset(map(type, values.values()))
-        ):
-            return values
-        ready: dict[Key, Any] = {}
-        for key in storage.keys:
-            if key in arrays:
-                value = values[key]
-                if type(value) not in _HOST_TYPES and isinstance(value, Tensor):
-                    value = value if value.is_cpu else as_tensor(value, self.device)
-                    value = host_array(key, value, arrays[key].dtype)
-                ready[key] = value
-            elif key in storage.compressed:
-                rows = values[key]
-                if type(rows) is not np.ndarray:
-                    rows = plain(key, self.tensor(key))
-                elif self.single:
-                    rows = rows[None]
-                wanted = None if slots is None or self.single else slots.numpy() < storage.count - 1
-                ready[key] = storage.compressed[key].encode(rows, wanted)
-            else:
-                ready[key] = self.tensor(key)
-        return ready
-
-    def detach_from(self, storage: Storage) -> None:
-        """Copies whatever may share memory with `storage`, and would change as it is written."""
+    def copy_views(self) -> None:
+        """Copies the values that may be views of a table, and would change as it is written."""
         for key, value in self.values.items():
             if isinstance(value, Tensor):
                 self.values[key] = value.clone()
-            elif type(value) is np.ndarray and value.base is not None:
-                held = [*storage.objects.values(), *storage.arrays.values()]
-                if any(np.may_share_memory(value, array) for array in held):
-                    self.values[key] = value.copy()
+            elif isinstance(value, np.ndarray) and value.base is not None:
+                self.values[key] = value.copy()
+
+    def parts(
+        self, kernels: ModuleType, storage: Storage, slots: Tensor
+    ) -> Iterable[tuple[Tensor, "Incoming"]]:
+        """What to write to `storage`: pairs of slots and rows that are `ready_for` it."""
+        return ((slots, self.ready_for(kernels, storage, slots)),)
+
+    def ready_for(self, kernels: ModuleType, storage: Storage, slots: Any = None) -> "Incoming":
+        """The rows in the form that `storage` takes, so that writing them cannot fail.
+
+        Those that go to the spare slot among any `slots` are not compressed.
+        """
+        rows = self
+        if kernels.count_rows(storage, self.values, self.single) != self.count:
+            values = {key: self._checked(key) for key in self.fields}
+            rows = Incoming(values, self.fields, self.count, self.device)
+        if storage.compressed:
+            rows = Incoming(rows.values.copy(), self.fields, self.count, self.device, rows.single)
+            wanted = None if slots is None else slots.numpy() < storage.count - 1
+            for key, compressed in storage.compressed.items():
+                rows.values[key] = compressed.encode(self._checked(key), wanted)
+        return rows
+
+    def _checked(self, key: Key) -> Any:
+        values = self.tensor(key)
+        values = plain(key, values).contiguous() if isinstance(values, Tensor) else values
+        if not (self.fields[key].holds(values) and values.shape[:1] == (self.count,)):
+            raise ValueError(f"field {label(key)} changed while blocks were asked about its rows")
+        return values

@@ -84,13 +84,18 @@ def lexical_order(*keys: Tensor) -> Tensor:
     return order
 
 
+def can_look_at(values: Tensor) -> bool:
+    """Whether reading them neither waits for a device nor breaks a compiled graph."""
+    return values.is_cpu and not is_dynamo_compiling()
+
+
 def chosen_first(mask: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor | None]:
     """The positions where `mask` holds, in order, and which entries of the result are real.
 
     On the CPU all are, and the second result is `None`. Elsewhere counting them would stall the
     device, so the result keeps a fixed length: `limit`, or that of the mask.
     """
-    if mask.device.type == "cpu":
+    if can_look_at(mask):
         return mask.nonzero()[:, 0], None
     real, order = mask.to(torch.int8).sort(descending=True, stable=True)
     return order[:limit], real[:limit].bool()

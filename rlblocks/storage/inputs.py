@@ -42,7 +42,8 @@ def plain(key: Key, tensor: Tensor) -> Tensor:
         spans = zip(tensor.shape, tensor.stride(), strict=True)
         last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
         if _has_memory(tensor, (last + 1) * tensor.itemsize):
-            return tensor.resolve_conj().resolve_neg()
+            aligned = tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+            return aligned.resolve_conj().resolve_neg()
     raise TypeError(
         f"{label(key)} is a {type(tensor).__name__} without memory of its own (it is fake, "
         "wrapped, freed or inside a torch.func transform); pass an ordinary tensor"
@@ -56,17 +57,7 @@ def _has_memory(tensor: Tensor, nbytes: Any) -> bool:
         return False
 
 
-def host_array(key: Key, tensor: Tensor, dtype: np.dtype) -> np.ndarray:
-    """A view of a CPU tensor, as the integers `dtype` if numpy lacks its own."""
-    try:
-        if tensor.dtype in NUMPY_DTYPES and (is_dynamo_compiling() or tensor.data_ptr()):
-            return tensor.numpy()
-    except (RuntimeError, TypeError):  # a reader may have made any kind of tensor
-        pass
-    return plain(key, tensor).view(TORCH_DTYPES[dtype]).numpy()
-
-
-def _is_ready(values: Any, device: torch.device) -> bool:
+def is_ready(values: Any, device: torch.device) -> bool:
     """A quick yes for the usual tensor, which a kernel can read as it is."""
     if type(values) is not Tensor or values.device != device:
         return False
@@ -77,14 +68,16 @@ def _is_ready(values: Any, device: torch.device) -> bool:
             return False
         start = values.storage_offset()
         end = values.nbytes + (start and start * values.itemsize)
-        return values.untyped_storage().nbytes() >= end and values.data_ptr() != 0
+        address = values.data_ptr()
+        whole = address != 0 and values.untyped_storage().nbytes() >= end
+        return whole and not address % values.itemsize and not values.is_conj()
     except RuntimeError:  # sparse and wrapped tensors have no such properties
         return False
 
 
 def as_integers(name: str, values: Any, device: torch.device) -> Tensor:
     """`values` as a contiguous int64 tensor on `device`. Raises `TypeError` for other numbers."""
-    if _is_ready(values, device) and values.dtype is torch.int64:
+    if is_ready(values, device) and values.dtype is torch.int64:
         return values
     values = _converted(name, values, device, f"{name} must be integers")
     dtype = values.dtype
@@ -95,7 +88,7 @@ def as_integers(name: str, values: Any, device: torch.device) -> Tensor:
 
 def as_reals(name: str, values: Any, device: torch.device) -> Tensor:
     """`values` as a contiguous float32 or float64 tensor on `device`, without gradients."""
-    if _is_ready(values, device) and values.dtype in _REALS and not values.requires_grad:
+    if is_ready(values, device) and values.dtype in _REALS and not values.requires_grad:
         return values
     values = _converted(name, values, device, f"priority {name!r} must be numbers")
     if values.dtype.is_complex:
@@ -107,7 +100,7 @@ def as_rows(name: str, values: Sequence[Any], device: torch.device) -> tuple[lis
     """Contiguous tensors on `device`, and the length of the first axis, which they must share."""
     tensors, counts = list(values), set()
     for at, value in enumerate(tensors):
-        if not _is_ready(value, device) or value.requires_grad or value.dtype.is_complex:
+        if not is_ready(value, device) or value.requires_grad or value.dtype.is_complex:
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} must be made of tensors, got a {type(value).__name__}")
             value = tensors[at] = as_tensor(plain(name, value), device).resolve_conj().contiguous()

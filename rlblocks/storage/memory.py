@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,12 @@ import torch
 from rlblocks.storage.free_memory import DoesNotFitError, require_room
 
 _CACHE_LINE = 64
+
+
+class Twinned:
+    """May get a C++ twin, which borrows its tensors. So change those in place."""
+
+    twin: Any = None
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -13,6 +13,7 @@ Key = str | tuple[str | int, ...]
 
 _LEAVES = {np.ndarray, Tensor, float, int, bool, np.float32, np.bool_}  # faster than asking Mapping
 _FLAT = {str}
+_DEEPEST = 100
 
 
 class MissingFieldError(KeyError, ValueError):
@@ -71,6 +72,10 @@ def flatten(
 
     With `positions`, an inner mapping may stand for some positions of a tuple.
     """
+    if len(above) > _DEEPEST:
+        raise ValueError(
+            f"field {label(above[:3])} contains itself, or is nested more than {_DEEPEST} deep"
+        )
     flat: dict[Key, Any] = {}
     for name, value in enumerate(tree) if isinstance(tree, tuple) else tree.items():
         if not (isinstance(tree, tuple) or isinstance(name, str) or (positions and above)):

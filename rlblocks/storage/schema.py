@@ -1,33 +1,19 @@
 """Which fields a row has, and the check of every row against them."""
 
-import math
 import numbers
 from collections.abc import Collection, Mapping
+from types import ModuleType
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 
 from rlblocks.batch import Batch
-from rlblocks.storage.fields import (
-    NUMPY_DTYPES,
-    Field,
-    as_dtype,
-    cast,
-    dtype_of,
-)
-from rlblocks.storage.inputs import as_numbers, as_objects
+from rlblocks.storage.arrays import Storage, blank
+from rlblocks.storage.fields import Field, as_dtype, cast, dtype_of
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor
 from rlblocks.storage.nesting import Key, flatten, label, path
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-PYTHON_NUMBERS: dict[Any, tuple[Any, float, float]] = {
-    torch.float32: (float, -_FLOAT32_MAX, _FLOAT32_MAX),
-    torch.float64: (float, -math.inf, math.inf),
-    torch.int64: (int, -(2**63), 2**63 - 1),
-    torch.bool: (bool, False, True),
-}
-"""For a dtype, the Python type and the range that it stores without a closer look."""
 
 Declared = dict[Key, tuple[tuple[int, ...] | None, torch.dtype | None]]
 
@@ -48,33 +34,21 @@ def _is_shaped(kind: Any) -> bool:
     return isinstance(shape, tuple | list) and all(isinstance(n, numbers.Integral) for n in shape)
 
 
-@attrs.define
 class Schema:
     """The fields of incoming rows. Those named in `columns` are priorities, and may come or not."""
 
-    fields: dict[Key, Field]
-    columns: Collection[str]
-    reward: str
-    objects: list[Key] = attrs.field(init=False)
-    plans: dict[Any, Any] = attrs.field(init=False, factory=dict, eq=False)  # for kernels to keep
-    _keys: tuple[Key, ...] = attrs.field(init=False)
-    _expected: list[tuple[Any, ...]] = attrs.field(init=False)
-    _last: tuple[int, list[tuple[Any, ...]]] = attrs.field(init=False, default=(-1, []), eq=False)
+    def __init__(
+        self, fields: dict[Key, Field], columns: Collection[str], reward: str, device: torch.device
+    ) -> None:
+        self.fields, self.columns, self.reward, self.device = fields, columns, reward, device
+        self.no_rows = Storage(fields, 0, device, packed=False)  # what kernels hold rows against
+        self.objects = list(self.no_rows.objects)
 
-    def __attrs_post_init__(self) -> None:
-        self.objects = [key for key, field in self.fields.items() if field.dtype is None]
-        self._keys, self._expected = tuple(self.fields), []
-        for key, field in self.fields.items():
-            python = PYTHON_NUMBERS.get(field.dtype) if not field.shape else None
-            dtype = NUMPY_DTYPES.get(field.dtype)
-            scalar = dtype.type if dtype is not None and not field.shape else None
-            self._expected.append((key, field.shape, dtype, scalar, *(python or (None, 0, 0))))
-
-    @classmethod
+    @staticmethod
     def infer(
-        cls, data: Any, single: bool, declared: Declared, columns: Collection[str], reward: str
-    ) -> "Schema":
-        """The schema that the first rows fix."""
+        data: Any, single: bool, declared: Declared, columns: Collection[str], reward: str
+    ) -> dict[Key, Field]:
+        """The fields that the first rows fix."""
 
         def numbers_by_row(value: Any) -> bool:
             return not single and isinstance(value, tuple) and all(map(_is_number, value))
@@ -105,72 +79,36 @@ class Schema:
             raise ValueError(f"the rows lack the declared fields {', '.join(missing)}")
         if not fields:
             raise ValueError("a row needs at least one field besides its priorities")
-        return cls(fields, columns, reward)
+        return fields
 
-    def parse(self, data: Any, single: bool) -> tuple[dict[Key, Any], dict[str, Any], int]:
-        """The values by key in their stored dtypes, the priorities given, and the count of rows.
-
-        A value is a numpy array, a tensor, or for a `single` row a number.
-        """
-        carried: dict[str, Any] = {}
-        if type(data) is dict and (tuple(data) == self._keys or data.keys() == self.fields.keys()):
-            leaves = data.copy()
+    def parse(self, kernels: ModuleType, data: Any, single: bool) -> Incoming:
+        """Checks rows against the fields. The priorities that they carry are left as they came."""
+        fields, carried = self.fields, None
+        if type(data) is dict and data.keys() == fields.keys():
+            values = data.copy()
         else:
-            leaves = flatten(_as_mapping(data), lambda k, _: k in self.fields or k in self.columns)
-            carried = {name: leaves.pop(name) for name in self.columns if name in leaves}
-            if leaves.keys() != self.fields.keys():
-                raise self._other_fields(leaves)
-        if single:
-            for key, shape, dtype, scalar, python, least, most in self._expected:
-                value = leaves[key]
-                kind = type(value)
-                if kind is np.ndarray:
-                    if value.dtype is dtype and value.shape == shape:
-                        continue
-                elif kind is scalar or (kind is python and least <= value <= most):
-                    continue
-                leaves[key] = self._convert(key, value, True)
-            return leaves, carried, 1
-        # Calls mostly repeat the last one's count, and then one comparison checks a whole shape.
-        count, expected = self._last
-        for key, shape, dtype in expected:
-            value = leaves[key]
-            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                break
-        else:
-            if expected:
-                return leaves, carried, count
-        return leaves, carried, self._convert_rows(leaves)
-
-    def _convert_rows(self, leaves: dict[Key, Any]) -> int:
-        counts = set()
-        for key, shape, dtype, _, _, _, _ in self._expected:
-            value = leaves[key]
-            given = value.shape if type(value) is np.ndarray and value.dtype is dtype else ()
-            if not given or given[1:] != shape:
-                value = leaves[key] = self._convert(key, value, False)
-                given = value.shape
-            counts.add(given[0])
-        if len(counts) > 1:
-            lengths = ", ".join(f"{label(key)} has {len(value)}" for key, value in leaves.items())
-            hint = _tuple_hint(leaves)
-            raise ValueError(f"every field needs the same number of rows, but {lengths}{hint}")
-        count = counts.pop()
-        if count != self._last[0]:
-            self._last = (
-                count,
-                [(k, (count, *shape), dtype) for k, shape, dtype, *_ in self._expected],
-            )
-        return count
+            values = flatten(_as_mapping(data), lambda key, _: key in fields or key in self.columns)
+            carried = {name: values.pop(name) for name in self.columns if name in values}
+            if values.keys() != fields.keys():
+                raise self._other_fields(values)
+        count = -1 if self.objects else kernels.count_rows(self.no_rows, values, single)
+        if count < 0:
+            values = {key: self._convert(key, values[key], single) for key in fields}
+            count, single = _common_length(values), False
+        rows = Incoming(values, fields, count, self.device, single)
+        if carried:
+            rows.carried = carried
+        return rows
 
     def _convert(self, key: Key, value: Any, single: bool) -> Any:
+        """A contiguous tensor `[rows, ...]` on the device, or an array of objects."""
         field = self.fields[key]
         if field.dtype is None:
             return as_objects(key, value, single)
         values = as_numbers(key, value)
         shape = tuple(values.shape)
         if shape == (0,) and not single:  # an empty list has no more axes
-            return values.reshape(0, *field.shape)
+            return blank(0, field, self.device)
         if (shape if single else shape[1:]) != field.shape or not (single or shape):
             wanted = (
                 list(field.shape) if single else f"[{', '.join(['rows', *map(str, field.shape)])}]"
@@ -179,7 +117,8 @@ class Schema:
             raise ValueError(
                 f"field {label(key)} must have shape {wanted}, got {list(shape)} ({usage})"
             )
-        return cast(key, values, field.dtype, any_int=path(key)[0] == self.reward)
+        values = cast(key, values, field.dtype, any_int=path(key)[0] == self.reward)
+        return as_tensor(values[None] if single else values, self.device).contiguous()
 
     def _other_fields(self, given: Collection[Key]) -> ValueError:
         missing = [f"{label(key)} is missing" for key in self.fields if key not in given]
@@ -188,6 +127,16 @@ class Schema:
             f"rows must have the fields {', '.join(map(label, self.fields))}, "
             f"but {', '.join(missing + extra)}{_tuple_hint([*self.fields, *given])}"
         )
+
+
+def _common_length(values: dict[Key, Any]) -> int:
+    lengths = [value.shape[0] for value in values.values()]
+    if any(length != lengths[0] for length in lengths):
+        each = ", ".join(f"{label(key)} has {len(value)}" for key, value in values.items())
+        raise ValueError(
+            f"every field needs the same number of rows, but {each}{_tuple_hint(values)}"
+        )
+    return lengths[0]
 
 
 def _is_number(value: Any) -> bool:

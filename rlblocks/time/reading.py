@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlblocks.checks import one_of, whole_number
+from rlblocks.checks import one_of
+from rlblocks.declarations import NO_SLICES, Declarations
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import Reach
+from rlblocks.state.steps import Steps
+from rlblocks.state.time_fields import TimeFields, missing_field
 from rlblocks.storage.arrays import blank, require_host
 from rlblocks.storage.fields import Field
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.nesting import Key, MissingFieldError, flatten, is_flat, label, root
-from rlblocks.table.steps import Steps
-from rlblocks.time.fields import TimeFields
-from rlblocks.time.flags import missing_field
 from rlblocks.time.window import Window
 
 
@@ -45,25 +45,25 @@ class Reading:
         slicer: The reader that makes slices, if any. The others then read each of its steps.
         reach: The steps that a row needs.
         joins: Whether it needs any but its own.
+        least_episode: Shorter episodes are refused, as no slice would ever have their steps.
     """
 
     def __init__(self, readers: tuple[Any, ...]) -> None:
         self.readers = readers
-        spans = [
-            (r, whole_number("before", r.before, 0), whole_number("after", r.after, 0))
-            for r in readers
-        ]
-        slicers = [span for span in spans if hasattr(span[0], "slice_ends")]
+        declared = [Declarations.of(reader, "reader") for reader in readers]
+        spans = [(r, own.before, own.after) for r, own in zip(readers, declared, strict=True)]
+        slicers = [at for at, own in enumerate(declared) if own.slice_ends != NO_SLICES]
         self.slicer: Any
-        self.slicer, burn_in, later = slicers[0] if slicers else (None, 0, 0)
+        self.slicer, burn_in, later = spans[slicers[0]] if slicers else (None, 0, 0)
         # A stack must know where its row ends, so the readers that look ahead go first.
         self._spans = sorted((s for s in spans if s[0] is not self.slicer), key=lambda s: not s[2])
         self._relabellers = [reader for reader in readers if hasattr(reader, "relabel")]
         self._before = max((span[1] for span in self._spans), default=0)
         self._after = max((span[2] for span in self._spans), default=0)
-        self.reads_episode = any(getattr(reader, "reads_episode", False) for reader in readers)
-        self.stacks_frames = any(getattr(reader, "stacks_frames", False) for reader in readers)
-        returned = [name for r in readers for name in getattr(r, "returned_fields", ())]
+        self.reads_episode = any(own.reads_episode for own in declared)
+        self.stacks_frames = any(own.stacks_frames for own in declared)
+        self.least_episode = 0
+        returned = [name for own in declared for name in own.returned_fields]
         if len(set(returned)) < len(returned) or len(slicers) > 1:
             raise ValueError(f"two of the readers {list(readers)} would write the same field")
         self.reach = Reach(before=self._before, burn_in=burn_in, after=self._after + later)
@@ -73,12 +73,16 @@ class Reading:
                     "slices cannot be combined with a reader of whole episodes, which would choose "
                     "anew for each step; use NStep(n, gamma) with it instead"
                 )
-            ends = one_of("ends", self.slicer.slice_ends, "avoid", "pad", "pad_short", "cross")
+            ends, stride = declared[slicers[0]].slice_ends, declared[slicers[0]].slice_stride
+            if ends is None:
+                ends, self.least_episode = "avoid", later + 1
+            one_of("ends", ends, "avoid", "pad", "pad_short", "cross")
             self.reach = attrs.evolve(
                 self.reach,
                 shortest=0 if ends == "pad" else later,
                 short_episodes=ends == "pad_short",
-                stride=whole_number("stride", getattr(self.slicer, "slice_stride", 1)),
+                stride=min(stride, 2**62),  # which no episode reaches
+                last_start=stride > 1 and ends in ("avoid", "pad_short"),
                 crosses=ends == "cross",
             )
             self._masks_ids = bool(burn_in) or ends.startswith("pad")
@@ -94,7 +98,7 @@ class Reading:
         """
         if self.slicer is None:
             return self._rows(self._within_episode(window) if crosses else window, True)
-        window.before, window.after, window._crosses = *self._slice, crosses
+        window.before, window.after = self._slice
         window._lead, window._read_rows = self._before, functools.partial(self._each_step, crosses)
         values, ids = self._returned(self.slicer, self.slicer(window), window), window._slice_ids
         window._made = values
@@ -113,7 +117,7 @@ class Reading:
             )
             return rows
         places = window._places.unfold(0, shape[1], 1).flatten(1).contiguous()
-        inner = Window(window._store, window._kernels, steps, window.names, places, self._before)
+        inner = Window(window._state, window._kernels, steps, window.names, places, self._before)
         rows = self._rows(self._within_episode(inner) if crosses else inner, False)[0]
         window._end, window._covered = inner._end, inner._covered
         return {key: values.reshape(*shape, *values.shape[1:]) for key, values in rows.items()}
@@ -146,13 +150,12 @@ class Reading:
         else:
             left = self._left
         keys, rows, changed, order, window._is_flat = left[2]
-        values, ids = steps.read(
-            window._kernels, window._places, keys, rows, with_ids, window._as_arrays
-        )
+        values, ids = steps.read(window._kernels, window._places, keys, rows, with_ids)
         window._made = returned
         if window._changed:
             window._made = [*returned, *(key for key, _ in changed)]
-            values |= {key: window._changed[key][:, row].contiguous() for key, row in changed}
+            for key, row in changed:
+                values[key] = window._changed[key].select(1, row).contiguous()
         return {**order, **values, **returned}, ids
 
     def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:

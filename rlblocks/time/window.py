@@ -1,5 +1,7 @@
 """The steps around some rows, which is all that a reader sees."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -9,15 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.checks import one_of, real_number, whole_number
+from rlblocks.indexes.episodes import episode_order
 from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import ANY, FINAL, FUTURE
-from rlblocks.storage.indexing import pick, take
-from rlblocks.storage.nesting import Key, is_flat, nest
-from rlblocks.table.steps import Steps
-from rlblocks.table.store import Store
-from rlblocks.time.fields import TimeFields
+from rlblocks.state.state import State
+from rlblocks.state.steps import Steps
+from rlblocks.state.time_fields import TimeFields
+from rlblocks.storage.indexing import can_look_at, pick, take
+from rlblocks.storage.inputs import as_integers
+from rlblocks.storage.nesting import Key, flatten, is_flat, label, nest, path
 
-_PICKS = {"future": FUTURE, "final": FINAL, "episode": ANY}
+_PICKS = {"future": FUTURE, "final": FINAL, "episode": ANY, "geometric": FUTURE}
+_ALL = slice(None)
 
 
 class Window:
@@ -38,8 +43,6 @@ class Window:
     _covered: tuple[str, ...] = ()
     _prefix: str | None = None
     _stacked = _is_flat = False  # the second: whether the rows are known to have no nested field
-    _crosses = False  # whether its places run on past the ends of episodes
-    _as_arrays = False  # whether the fields that no reader made may come as numpy arrays
     _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
     _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
     _slice_ids: Tensor | None = None  # once they are read with the steps
@@ -47,7 +50,7 @@ class Window:
 
     def __init__(
         self,
-        store: Store | None,
+        state: State | None,
         kernels: ModuleType,
         steps: Steps,
         time: TimeFields,
@@ -56,9 +59,9 @@ class Window:
     ) -> None:
         """`places` `[steps, count]` are slots of `steps`, and row `centre` has the rows' own.
 
-        Without a `store`, this is a trial on made-up steps.
+        Without a `state`, this is a trial on made-up steps.
         """
-        self._store, self._kernels, self._steps, self.names = store, kernels, steps, time
+        self._state, self._kernels, self._steps, self.names = state, kernels, steps, time
         self._places, self._centre = places, centre
         self._count, self._device = places.shape[1], places.device
 
@@ -103,16 +106,28 @@ class Window:
 
         Raises `ValueError` for steps that are joined on write, which have none.
         """
-        if self._store is None:
+        if self._state is None:
             return torch.full_like(self._by_row(), -1)
         if self._steps.ids is None:
             raise ValueError('only steps that are joined on read have ids: pass join="read"')
         return take(self._steps.ids, self._by_row()).masked_fill_(~self.real, -1)
 
-    def at(self, name: Key, offset: int = 0) -> Any:
-        """`[count, ...]`: the field at one step, which is `window[name][:, before + offset]`."""
-        self._require(-offset, offset)
-        return self._read(self._places[self._centre + offset], name, self._centre + offset)
+    def at(self, name: Key, offset: int | Tensor = 0) -> Any:
+        """`[count, ...]`: the field at one step, which is `window[name][:, before + offset]`.
+
+        Integers `[count]` give each row an offset of its own; off the CPU those are clamped to the
+        window. `pick` reads beyond it.
+        """
+        if not isinstance(offset, Tensor) or not offset.ndim:
+            self._require(-offset, offset)
+            step = self._centre + offset
+            return self._read(self._places, name, step, _ALL, int(step))
+        offsets = self._offsets(offset)
+        if can_look_at(offsets) and self._count:
+            self._require(-int(offsets.min()), int(offsets.max()))
+        steps = offsets.clamp(-self.before, self.after) + self._centre
+        rows = torch.arange(self._count, device=self._device)
+        return self._read(self._places[steps, rows], name, steps, rows)
 
     def discounted_sum(self, name: str, gamma: float, steps: int) -> Any:
         """`[count, ...]`: the sum of `gamma ** i` times the field, over up to `steps` real steps.
@@ -131,10 +146,10 @@ class Window:
         return sums[name] if name in sums else nest(sums)[name]
 
     def discount(self, gamma: float, steps: int) -> Tensor:
-        """float32 `[count]`: `gamma ** k` for the k real ones of `steps` steps; 0 if one
-        terminates.
+        """float32: `gamma ** k` for the k real ones of `steps` steps; 0 if one terminates.
 
-        With a flag for each agent, the result has that axis too.
+        It has the reward's shape, `[count, ...]`, so that the two broadcast. With a flag for each
+        agent and one reward for all, it has the flag's.
         """
         if type(steps) is not int or not 0 <= steps - 1 <= self.after or type(gamma) is not float:
             steps, gamma = self._steps_ahead(steps), real_number("gamma", gamma)
@@ -143,7 +158,12 @@ class Window:
             source.keys_of(flag)
             raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
         kernels, storage, places = self._source(flag)
-        return kernels.discount(storage, flag, places, self._centre, steps, gamma, self._crosses)
+        discount = kernels.discount(storage, flag, places, self._centre, steps, gamma)
+        reward = source.fields.get(self.names.reward)
+        if reward and reward.shape and reward.shape[: discount.ndim - 1] == discount.shape[1:]:
+            axes = (*discount.shape, *[1] * (len(reward.shape) + 1 - discount.ndim))
+            return discount.view(axes).expand(self._count, *reward.shape).contiguous()
+        return discount
 
     def cover(self, steps: int, fields: Iterable[str], prefix: str | None = None) -> None:
         """Makes the row end at the last real one of `steps` steps, and take `fields` from there.
@@ -176,30 +196,58 @@ class Window:
 
     def random(self) -> Tensor:
         """float64 `[count]` in [0, 1), from the table's own stream."""
-        if self._store is None:
+        if self._state is None:
             return self._places.new_zeros(self.count, dtype=torch.float64)
-        return self._store.kernels.random(self._store.ledger, self.count)
+        return self._state.kernels.random(self._state.ledger, self.count)
 
-    def pick(self, name: Key, which: str) -> Any:
-        """`[count, ...]`: the field at another held step of each row's episode, chosen at random.
+    def pick(self, name: Key, which: str | Tensor, discount: float | None = None) -> Any:
+        """`[count, ...]`: the field, as it was added, at any held step of each row's episode.
 
-        `which` is `"future"` for the row's own step or a later one, `"final"` for the last, or
-        `"episode"` for any. Steps beyond one that has left are out of reach. The reader must set
-        `reads_episode = True`. With numba this walks along the episodes; the other back ends take
-        a pass over the table.
+        Steps beyond one that has left are out of reach. The reader must set `reads_episode = True`.
+        The cost does not grow with the episode; in torch it is a pass over the table.
+
+        Args:
+            which: `"future"` for the row's own step or a later one, uniformly; `"geometric"` for
+                the one `k >= 0` steps later, with a chance in proportion to `discount ** k`;
+                `"final"` for the last; `"episode"` for any. Or integers `[count]`, which are each
+                row's offset; past an edge, the edge's step is read.
         """
-        store, links, slots = self._store, self._steps.links, self._places[self._centre]
-        mode = _PICKS[one_of("which", which, *_PICKS)]
-        if store is not None:
-            if links is None or links.reach.crosses:
-                raise ValueError(
-                    'reading from a whole episode needs join="read", and no slices that cross '
-                    "episodes; a reader asks for that with reads_episode = True"
-                )
-            slots = store.kernels.pick_steps(
-                store.ledger, links, links.steps, slots, mode, self.random()
-            )
-        return self._read(slots, name, None)
+        return self._read(self._picked(which, discount), name, None)
+
+    @property
+    def remaining(self) -> Tensor:
+        """int64 `[count]`: how many steps after each row's own `pick` can reach."""
+        last = self._picked("final", None)
+        return self._positions(last) - self._positions(self._places[self._centre])
+
+    def replaced(self, name: Key, values: Any, numbers: Tensor, share: float) -> dict[Key, Tensor]:
+        """For `relabel` to return: `window[name]`, with `values` in a `share` of the rows.
+
+        Those are the rows whose `numbers`, as `random` gives them, are below it. `values` are
+        nested as the field is, and are `[count, ...]` for all of a row's steps, or
+        `[count * steps, ...]`. Raises `ValueError` if they have other parts or shapes.
+        """
+        start, stop = self._centre - self.before, self._centre + self.after + 1
+        found = self._read_keys(self._by_row(), name, slice(start, stop))
+        given = (
+            {name: values}
+            if isinstance(values, Tensor)
+            else flatten(values, lambda *_: False, path(name))
+        )
+        fields, count = self._steps.fields, self._count
+        for key, old in found.items():
+            shape = tuple(given[key].shape) if given.keys() == found.keys() else ()
+            if shape != (count, *fields[key].shape) and shape != (
+                count * (stop - start),
+                *fields[key].shape,
+            ):
+                got = {label(key): list(part.shape) for key, part in given.items()}
+                wanted = {label(key): [count, *fields[key].shape] for key in found}
+                raise ValueError(f"the new values must have the shapes {wanted}, got {got}")
+            parts = old, given[key], numbers, share
+            new = self._kernels.replace_rows(*parts)
+            found[key] = torch_kernels.replace_rows(*parts) if new is None else new
+        return found
 
     def rows(self, mask: Tensor | None = None) -> dict[str, Any]:
         """Every field `[count, before + 1 + after, ...]`, each step read by the other readers.
@@ -213,6 +261,34 @@ class Window:
             rows if mask is None else {key: pick(mask, each) for key, each in rows.items()}
         )
 
+    def _picked(self, which: str | Tensor, discount: float | None) -> Tensor:
+        state, links, offsets = self._state, self._steps.links, None
+        if isinstance(which, Tensor):
+            offsets, which = self._offsets(which), "final"
+        elif type(which) is not str or which not in _PICKS:
+            one_of("which", which, *_PICKS)
+        if (which == "geometric") != (discount is not None):
+            raise ValueError('"geometric" needs a discount, and no other way to pick takes one')
+        discount = 1.0 if discount is None else real_number("discount", discount, 0, 1)
+        if state is None:
+            return self._places[self._centre]
+        if links is None or links.reach.crosses:
+            raise ValueError(
+                'reading from a whole episode needs join="read", and no slices that cross '
+                "episodes; a reader asks for that with reads_episode = True"
+            )
+        order, how = episode_order(state, links, False), (_PICKS[which], discount, offsets)
+        return state.kernels.pick_steps(
+            state.ledger, links, order, self._places, self._centre, *how
+        )
+
+    def _offsets(self, offsets: Tensor) -> Tensor:
+        offsets = as_integers("offsets", offsets, self._device)
+        if offsets.shape != (self._count,):
+            shape = list(offsets.shape)
+            raise ValueError(f"offsets must have shape [{self._count}], one a row; got {shape}")
+        return offsets
+
     def _by_row(self) -> Tensor:
         """The places `[count, before + 1 + after]` that the current reader sees."""
         start, stop = self._centre - self.before, self._centre + self.after + 1
@@ -222,26 +298,36 @@ class Window:
         steps = self._steps
         if steps.positions is None:
             raise ValueError('positions are known only where steps are joined: pass join="read"')
-        positions = take(steps.positions, places)
-        return positions - 1 if steps.frames else positions
+        return take(steps.positions, places)
 
     def _steps_ahead(self, steps: Any) -> int:
         self._require(0, whole_number("steps", steps) - 1)
         return int(steps)
 
-    def _require(self, before: int, after: int) -> None:
+    def _require(self, before: Any, after: Any) -> None:
         if before > self.before or after > self.after:
             raise ValueError(
                 f"a reader with before={self.before} and after={self.after} cannot read "
                 f"{before if before > self.before else after} steps away"
             )
 
-    def _read(self, places: Tensor, name: Any, steps: int | slice | None) -> Any:
-        """`steps` are those of the window that `places` stand for, if any."""
-        values = self._steps.read(self._kernels, places, self._steps.keys_of(name))[0]
-        if self._changed and steps is not None:
-            values |= {k: self._changed[k][:, steps].clone() for k in values if k in self._changed}
-        return values[name] if name in values else nest(values)[name]
+    def _read_keys(
+        self, places: Tensor, name: Key, steps: Any, rows: Any = _ALL, step: int | None = None
+    ) -> dict[Key, Any]:
+        """At `places`, or one `step` of them. `steps` are those of the window that they stand for,
+        if any, in `rows`."""
+        keys = self._steps.keys_of(name)
+        at = () if step is None else (step,) * (len(keys) + 1)
+        values = self._steps.read(self._kernels, places, keys, at)[0]
+        if (changed := self._changed) and steps is not None:
+            values |= {key: changed[key][rows, steps].clone() for key in values if key in changed}
+        return values
+
+    def _read(self, places: Tensor, name: Any, *where: Any) -> Any:
+        values = self._read_keys(places, name, *where)
+        if name in values:
+            return values[name]
+        return functools.reduce(operator.getitem, path(name), nest(values))
 
     def _source(self, *keys: Key | None) -> tuple[ModuleType, Any, Tensor]:
         """The kernels, a storage and its places for `keys`: copies, if one was relabelled."""
@@ -261,12 +347,12 @@ class Window:
             steps = whole_number("steps", steps)
             self._require(steps - 1, 0)
         source, centre, own, later = self._steps, self._centre, {}, {}
-        for key, stored, previous, next_key in source.stacked(name, next_name):
+        for key, stored, links, next_key in source.stacked(name, next_name):
             kernels, storage, places = self._source(key, next_key)
             if storage is not source.storage:
-                stored, previous = key, None
+                stored, links = key, None
             own[key], later[key] = kernels.stacks(
-                storage, stored, previous, places, centre, centre + end, steps, next_key
+                storage, stored, links, places, centre, centre + end, steps, next_key
             )
         return (own[name], later[name]) if name in own else (nest(own)[name], nest(later)[name])
 

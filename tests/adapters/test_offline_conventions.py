@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import Buffer, FrameStack, presets
+from rlblocks import Buffer, FrameStack, TimeFields, presets
 from rlblocks.adapters.gymnasium import Recorder
 from rlblocks.adapters.offline import fill_from_dataset
 from tests.adapters.test_offline_files import (
@@ -26,6 +26,7 @@ from tests.adapters.test_offline_files import (
 from tests.adapters.walk import Walk
 
 pytestmark = pytest.mark.filterwarnings("error")
+NOISY = TimeFields(continuous=False)
 
 
 def refused(dataset, message, buffer=None, **options):
@@ -283,6 +284,18 @@ def test_no_next_observations_and_no_timeouts(key):
     assert len(found(arrays | {key: np.full(11, key != "masks")}, **options)) == 11
 
 
+def test_next_observations_that_differ_on_purpose():
+    obs = np.arange(4.0)
+    arrays = {"obs": obs, "next_obs": obs + 1.25, "actions": obs, "rewards": np.ones(4)}
+    arrays["terminals"] = np.zeros(4)
+    buffer = presets.fifo(9, n_step=3, gamma=1.0, time_fields=NOISY, seed=0)
+    refused(arrays, "pass time_limit=", buffer)
+    fill_from_dataset(buffer, arrays, time_limit=2)
+    batch = buffer.sample(99)
+    returns = torch.column_stack([batch.obs, batch.reward]).unique(dim=0)
+    assert returns.tolist() == [[0, 2], [1, 1], [2, 2], [3, 1]]
+
+
 def test_a_table_without_flags():
     arrays = table(next_observations="next_obs")
     refused(arrays, r"lacks \['terminals'\].*dones='truncated'")
@@ -328,6 +341,8 @@ def test_rewards_that_are_not_finite(value):
         lambda capacity: presets.prioritized(capacity, n_step=3, gamma=0.5),
         lambda capacity: presets.fifo(capacity, frame_stack=2),
         lambda capacity: Buffer(capacity, readers=[FrameStack(2)], join="write"),
+        lambda capacity: presets.fifo(capacity, frame_stack=2, time_fields=NOISY),
+        lambda capacity: presets.slices(capacity, 2, frame_stack=2, ends="cross"),
     ],
 )
 def test_a_fifo_holds_every_step_or_refuses(make):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlblocks import presets
+from rlblocks import TimeFields, presets
 from rlblocks.adapters.warm_up import WarmUp
 
 STREAMS, NONE = np.arange(2), np.arange(0)
@@ -51,6 +51,15 @@ def test_a_cleared_buffer_warms_up_again(preset):
     assert not warm_up.can_sample()
     warm_up.write(step(7), STREAMS, NONE)
     assert drawn(warm_up) == [[7, 8, 1], [107, 108, 1]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_early_batches_join_steps_that_differ_on_purpose():
+    noisy = TimeFields(continuous=False)
+    warm_up = WarmUp(presets.fifo(50, n_step=3, gamma=0.5, time_fields=noisy))
+    for t in 0, 5:
+        warm_up.write(step(t), STREAMS, NONE)
+    assert drawn(warm_up)[:2] == [[0, 6, 1.5], [5, 6, 1]]
 
 
 def test_a_ring_too_small_for_its_windows_gets_the_buffers_own_error():

@@ -33,6 +33,7 @@ class Step:
     stream: list
     position: int
     number: int  # in the stream
+    given: dict  # its fields as they came, before any cut
 
     @property
     def k(self):
@@ -55,7 +56,10 @@ class World:
         self.end_chance = rng.choice([0.05, 0.15, 0.4])
         self.steps, self.streams = [], {}
 
-    def step(self, number):
+    def step(self, number, after_gap=False):
+        """A step that does not follow its stream's last cuts the episode."""
+        if after_gap:
+            self.cut([number])
         rng, k, stream = self.rng, len(self.steps), self.streams.setdefault(number, [])
         episode = stream[-1].episode if stream and not stream[-1].ends else []
 
@@ -74,7 +78,7 @@ class World:
             "truncated": np.bool_(rng.random() < self.end_chance * 0.4),
             "task": number % 2,
         }
-        step = Step(fields, episode, stream, len(episode), len(stream))
+        step = Step(fields, episode, stream, len(episode), len(stream), dict(fields))
         for steps in (self.steps, episode, stream):
             steps.append(step)
         return step
@@ -149,8 +153,12 @@ class Recipe:
         steps = line[at : at + self.slice.length]
         pads = self.slice.ends == "pad" or (self.slice.ends == "pad_short" and at == 0)
         long_enough = len(steps) == self.slice.length or (pads and steps[-1].ends)
-        on_stride = step.position % self.slice.stride == 0
-        return on_stride and long_enough and all(self.whole(each, held) for each in steps)
+        is_last = self.slice.ends in ("avoid", "pad_short") and steps[-1].ends
+        return (
+            (at % self.slice.stride == 0 or is_last)
+            and long_enough
+            and all(self.whole(each, held) for each in steps)
+        )
 
     def slice_steps(self, step, held):
         """The burn-in and the slice, with `None` for padding."""

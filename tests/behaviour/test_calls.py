@@ -33,7 +33,8 @@ def test_each_of_several_batches_is_stratified_and_normalised_by_itself(kit, nam
     assert_same(together.get(batches.ids).fields, batches.fields)
     together.update_items(batches.ids, {"surprise": torch.zeros(5, 8)})
     contents = together.contents()
-    assert set(contents.k[contents.surprise == 0].tolist()) == set(batches.k.view(-1).tolist())
+    firsts = batches.k.view(40, -1)[:, 0]
+    assert set(contents.k[contents.surprise == 0].tolist()) == set(firsts.tolist())
 
 
 def test_a_batch_is_indexed_as_a_tensor_is():
@@ -129,14 +130,14 @@ def test_a_reduction_combines_duplicates_with_the_held_value(kit, reduce, combin
     assert_frequencies(buffer.sample(3000).ids - ids[0], held["surprise"])
 
 
-def test_a_reduction_spreads_a_slices_value_over_its_steps(kit):
+def test_a_slices_priority_is_reduced_at_its_first_step_only(kit):
     buffer = kit.preset("prioritized_slices", 10, 3, max_streams=1)
     ids = buffer.extend(walk(6))
     overlapping = buffer.get(ids[[0, 1, 3]]).ids
     buffer.update_items(overlapping, {"surprise": [2.0, 5.0, 3.0]}, reduce="max")
-    assert buffer.contents().surprise.tolist() == [2, 5, 5, 5, 3, 3]
+    assert buffer.contents().surprise.tolist() == [2, 5, 1, 3, 1, 1]
     buffer.update_items(overlapping, {"surprise": [-1.0, 10.0, 0.0]}, reduce="add")
-    assert buffer.contents().surprise.tolist() == [1, 14, 14, 15, 3, 3]
+    assert buffer.contents().surprise.tolist() == [1, 15, 1, 3, 1, 1]
     with kit.reports(buffer, "not negative", "priorit"):
         buffer.update_items(ids[:1], {"surprise": [-2.0]}, reduce="add")
     assert buffer.contents().surprise[0] == 1
@@ -257,7 +258,7 @@ def test_a_large_call_is_joined_in_parts_with_the_same_rows(kit, name, monkeypat
     options = {"gamma": 0.5, "n_step": 3, "frame_stack": 2}
     whole, in_parts = kit.preset(name, 20, **options), kit.preset(name, 20, **options)
     ids = whole.extend(steps)
-    monkeypatch.setattr("rlblocks.time.staged._BYTES_AT_ONCE", 1)
+    monkeypatch.setattr("rlblocks.plans.staged._BYTES_AT_ONCE", 1)
     assert in_parts.extend(steps).tolist() == ids.tolist()
     held = in_parts.contents()
     assert held.k.tolist() == whole.held() and len(held) == 20

@@ -196,7 +196,7 @@ def with_holes(kit, **options):
 
 def test_draws_have_the_right_frequencies_among_holes(kit):
     buffer, k, drawable = with_holes(kit)
-    runs = np.select([k < 4, k < 10, k < 20], [4, 4, 10], 8)  # a removal parts an episode in two
+    lengths = np.array([8, 10, 8])[k // 10]
     for draw, chances in [
         (lambda t: t.random_slots(4000), 1),
         (lambda t: t.weighted("p", 2.0).draw(4000), (k % 4) ** 2),
@@ -204,7 +204,7 @@ def test_draws_have_the_right_frequencies_among_holes(kit):
         (lambda t: t.groups("task").draw(t.arrivals.new_ones(4000)), k % 3 == 1),
         (lambda t: t.split_by_age(12)[0].draw(4000), k >= 18),
         (lambda t: t.split_by_age(12)[1].draw(4000), k < 18),
-        (lambda t: t.episode_slots(4000), 1 / runs),
+        (lambda t: t.episode_slots(4000), 1 / lengths),
     ]:
         assert_frequencies(buffer.ask(draw), drawable * chances)
 
@@ -325,8 +325,9 @@ def test_a_subset_is_mixed_into_other_slots_by_its_share(kit, share, empty):
     drawn = np.array([np.asarray(buffer.sample(7)["x"]) for _ in range(300)])
     newest = drawn >= 4
     assert (drawn[~newest] == 0).all() and (newest[:, -1] != empty).all()
-    expected = 0 if empty else np.clip(7 * share - np.arange(6), 0, 1)
-    np.testing.assert_allclose(newest[:, :-1].mean(0), expected, atol=0.06)
+    np.testing.assert_allclose(newest[:, :-1].mean(0), 0 if empty else share, atol=0.1)
+    np.testing.assert_allclose(newest[:, :-1].mean(), 0 if empty else share, atol=0.02)
+    assert empty or set(newest.sum(1) - int(7 * share)) <= {0, 1, 2}
     assert empty or abs(drawn[newest].mean() - 4.5) < 0.1
 
 

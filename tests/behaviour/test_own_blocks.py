@@ -57,7 +57,7 @@ COMPOSITIONS = {
         "priorities": {"p": b.CoveragePriority()},
         "eviction": b.DropLowest("p"),
     },
-    "episodes": lambda b: {"sampler": b.SliceSampler(2, by="episode", pad=True)},
+    "episodes": lambda b: {"sampler": b.SliceSampler(2, by="episode", ends="pad_short")},
     "segments": lambda b: {
         "priorities": {"p": b.SurprisePriority()},
         "eviction": b.Reservoir(4),
@@ -103,7 +103,7 @@ def test_a_users_sampler_stores_each_frame_once_on_read(kit):
     steps = walk(40, episode=40) | {"obs": frames[:-1], "next_obs": frames[1:]}
     on_read, on_write = (
         kit.buffer(400, sampler=uniform, readers=[rl.FrameStack(4)], join=join, max_streams=1)
-        for join in ("read", None)
+        for join in (None, "write")
     )
     for buffer in on_read, on_write:
         buffer.extend(steps)

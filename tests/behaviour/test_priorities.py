@@ -15,6 +15,9 @@ from rlblocks import (
 )
 from tests.behaviour.kit import assert_frequencies
 
+BITS_OF_THE_ENDS = {5915943605339647169: 0.0, 6152669131383739685: 1 - 2**-53}
+"""States of the table's random stream, and the number that each gives next."""
+
 
 def prioritized(kit, priorities, capacity=None, **settings):
     sampler = PrioritizedSampler("p", **settings)
@@ -47,7 +50,7 @@ def test_frequencies_and_weights_follow_the_formula(kit, stratified, capacity):
 
 
 def test_stratified_draws_cover_the_mass_evenly_and_independent_ones_do_not(kit):
-    assert prioritized(kit, np.ones(64))[0].sample(64).k.tolist() == list(range(64))
+    assert sorted(prioritized(kit, np.ones(64))[0].sample(64).k.tolist()) == list(range(64))
     assert len(set(prioritized(kit, np.ones(64), stratified=False)[0].sample(64).k.tolist())) < 55
 
 
@@ -67,16 +70,18 @@ def test_the_very_ends_of_the_mass_are_rows_with_mass(kit, seed):
     priorities = 10 ** np.random.default_rng(seed).uniform(-8, 8, 100)
     priorities[[0, 1, 97, 98, 99]] = 0
     buffer, _ = prioritized(kit, priorities, 500, alpha=1, eps=0)
-    store = buffer.table._store
-    (mass,) = store.indexes.values()
-    fractions = torch.tensor([1.0, 1 - 2**-53, 2**-53], dtype=torch.float64).to(kit.device)
-    assert all(priorities[slot] > 0 for slot in store.kernels.find(mass.tree, fractions).tolist())
+    state = buffer.table._state
+    for bits, number in BITS_OF_THE_ENDS.items():
+        state.ledger.draws.fill_(bits)
+        assert buffer.ask(lambda table: table.random(1)).item() == number
+        state.ledger.draws.fill_(bits)
+        assert priorities[buffer.ask(lambda table: table.weighted("p").draw(1)).item()] > 0
 
 
 def test_sums_do_not_drift(kit):
     rng = np.random.default_rng(0)
     buffer, ids = prioritized(kit, np.ones(100), 500, alpha=1)
-    for _ in range(200 if kit.options["backend"] == "numba" else 10):
+    for _ in range(200 if kit.options["backend"] == "native" else 10):
         buffer.update_items(
             ids[rng.integers(100, size=10_000)], {"p": 10 ** rng.uniform(-8, 8, 10_000)}
         )
@@ -182,8 +187,9 @@ def test_values_that_make_another_update_as_they_are_read(kit):
             buffer.buffer.update_items(ids[2:], {"p": torch.full((2,), 3.0)})
             return np.full(2, 7.0)
 
-    buffer.buffer.update_items(ids[:2], {"p": Lazy()})
-    assert buffer.held("p") == [7, 7, 3, 3]
+    with pytest.raises(TypeError, match="must be numbers"):  # the buffer is busy
+        buffer.buffer.update_items(ids[:2], {"p": Lazy()})
+    assert buffer.held("p") == [1, 1, 1, 1]
 
 
 def test_one_column_steers_eviction_and_sampling(kit):

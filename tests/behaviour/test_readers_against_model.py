@@ -1,6 +1,7 @@
 """Any readers, under any eviction and removals, in both joins, against a list of slots."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ class Trial:
         self.sampler = rng.choice([rl.UniformSampler, lambda: rl.PrioritizedSampler("p")])
         self.shares_frames = join == "read" and (self.recipe.stack or 0) > 1 and ends != "cross"
         self.buffer = self.build(rng.choice([12, 19, 40, 70]))
+        self.had_gaps = False
         self.slots, self.ids, self.offered, self.dropped = [], {}, set(), set()
 
     def build(self, capacity):
@@ -101,8 +103,14 @@ class Trial:
         )
         masked = self.world.steps and rng.random() < 0.25
         mask = [not masked or rng.random() < 0.7 for _ in streams]
-        steps = [self.world.step(s) if real else None for s, real in zip(streams, mask)]  # noqa: B905
-        rows = [(step or self.world.steps[0]).fields for step in steps]
+        # As after resets that nobody told the buffer of. Only a join looks for them.
+        gaps = rng.choice([0, 0, 0.1, 0.6]) * self.buffer.tracks_episodes
+        self.had_gaps |= gaps > 0
+        steps = [
+            self.world.step(stream, rng.random() < gaps) if real else None
+            for stream, real in zip(streams, mask, strict=True)
+        ]
+        rows = [(step or self.world.steps[0]).given for step in steps]
         if len(rows) == 1 and not masked:
             self.buffer.add(rows[0], streams[0])
             return self.follow(steps)
@@ -111,6 +119,16 @@ class Trial:
         self.follow(steps)
         held = self.held()
         assert ids.tolist() == [self.ids[s.k] if s and s.k in held else -1 for s in steps]
+
+    def interleave(self):
+        """Several environments on one stream are refused, and change nothing."""
+        if self.kit.on_cpu and self.buffer.tracks_episodes:
+            world, count = World(self.rng, self.world.agents), self.rng.randint(2, 5)
+            world.end_chance = 0
+            rows = [world.step(number).given for number in [*range(count)] * 4]
+            with pytest.raises(ValueError, match=f"{count} environments.*streams="):
+                self.buffer.extend(columns(rows), 3)
+            self.follow([])
 
     def cut(self):
         numbers = self.rng.choice([None, [0], self.rng.choices(range(self.streams), k=2)])
@@ -247,19 +265,22 @@ class Trial:
         assert batch.ids.tolist() == ids
 
 
-@pytest.mark.filterwarnings("ignore:the checkpoint had dropped")
+@pytest.mark.filterwarnings("ignore:a step's 'obs' is not")
 @pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("ends", ENDS)
 @pytest.mark.parametrize("join", ["read", "write"])
 def test_exactly_the_whole_rows_are_drawable_and_each_is_right(kit, join, ends, seed):
     trial = Trial(kit, seed, join, ends)
     print(trial.recipe, trial.buffer.eviction.policy, trial.buffer.capacity, trial.world.agents)
-    calls = ["extend"] * 11 + ["cut"] * 3 + ["remove"] * 3 + ["reload", "resize"]
+    calls = ["extend"] * 11 + ["cut"] * 3 + ["remove"] * 3 + ["reload", "resize", "interleave"]
     for call in ["extend", *trial.rng.sample(calls, len(calls))]:
         print(call)
         getattr(trial, call)()
         trial.check()
-    trial.buffer.check()
+    try:
+        trial.buffer.check()
+    except ValueError as error:  # a device counts the gaps
+        assert trial.had_gaps and re.fullmatch(r"[^;]*began a new episode", str(error))
 
 
 @pytest.mark.parametrize("seed", seeds(2))

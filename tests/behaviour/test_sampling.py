@@ -125,7 +125,7 @@ def test_a_buffer_owns_its_random_state(kit):
 
 @pytest.mark.parametrize("name", sorted({*presets.__all__} - {"hindsight"}))
 def test_every_back_end_and_device_gives_the_same_batches(kit, name):
-    options = {"length": 3} if "slices" in name else {"gamma": 0.5, "n_step": 2}
+    options = {"length": 3, "ends": "avoid"} if "slices" in name else {"gamma": 0.5, "n_step": 2}
     options |= {"by": "episode"} if name == "slices" else {}
     ours = kit.preset(name, 50, max_streams=4, **options)
     reference = Watched(getattr(presets, name)(50, seed=0, backend="torch", **options), "cpu")

@@ -46,8 +46,9 @@ def test_targets_in_closed_form(kit, name):
 @BOTH_LAYOUTS
 def test_streams_are_never_summed_together(kit, name):
     buffer = kit.preset(name, 20, gamma=1, n_step=2, max_streams=2)
-    for _ in range(4):
-        buffer.extend(episode(2, end=None) | {"reward": [1.0, 100.0]}, [0, 1])
+    for t in range(4):
+        frames = {"obs": np.float32([t, t]), "next_obs": np.float32([t + 1, t + 1])}
+        buffer.extend(episode(2, end=None) | frames | {"reward": [1.0, 100.0]}, [0, 1])
     assert by_step(buffer, "reward") == {0: 2, 1: 200}
 
 
@@ -70,7 +71,7 @@ def test_nested_frames_vector_rewards_and_other_names(kit, name):
     batch = buffer.sample(50)
     first = batch.k.tolist().index(0)
     assert batch.s2["a"][first].tolist() == [1, 2] and batch.r[first].tolist() == [1.5, 15]
-    assert batch.discount.shape == (50,) and batch.done.shape == (50, 1)
+    assert batch.discount.shape == (50, 2) and batch.done.shape == (50, 1)
 
 
 def test_a_frame_that_does_not_follow_is_not_replaced(kit):
@@ -141,7 +142,7 @@ def test_a_slice_is_as_likely_as_its_first_step_says(kit):
     buffer.extend(episode(6))
     batch = buffer.sample(8)
     buffer.update_items(batch.ids, {"surprise": batch.k[:, 1] + 1})
-    assert buffer.held("surprise") == [1, 2, 3, 4, 4, 4]
+    assert buffer.held("surprise") == [1, 2, 3, 4, 1, 1]
     batch = buffer.sample(5000)
     assert_frequencies(batch.k[:, 1], [1, 2, 3, 4])
     assert np.allclose(batch.weights, 1 / (batch.k[:, 1] + 1))
@@ -161,10 +162,10 @@ def test_reservoir_slices_come_from_all_over_history(kit):
 
 
 def test_no_valid_slice_yet(kit):
-    buffer = kit.preset("slices", 20, 4)
+    buffer = kit.preset("slices", 20, 4, ends="avoid")
     buffer.extend(episode(3))
     assert len(buffer) == 3 and not buffer.can_sample(1)
-    with kit.reports(buffer, "no valid slice yet.*pad=True", "nothing was drawable"):
+    with kit.reports(buffer, "no valid slice yet.*pad_short", "nothing was drawable"):
         assert not buffer.sample(2).weights.any()
 
 

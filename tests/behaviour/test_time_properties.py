@@ -80,7 +80,7 @@ def test_fifo_draws_exactly_the_steps_whose_windows_it_holds(kit, n, stack, seed
 def test_a_stage_loses_no_step(kit, n, stack):
     history = History(n, streams=3)
     options = {"gamma": GAMMA, "n_step": n, "frame_stack": stack, "max_streams": 4}
-    buffer = kit.preset("fifo", 1000, sampler=SamplerWithoutReplacement(), **options)
+    buffer = kit.preset("fifo", 1000, sampler=SamplerWithoutReplacement(), join="write", **options)
     for _ in range(10):
         history.feed(buffer)
         closed = [k for k in range(len(history.steps)) if history.transition(k, n, GAMMA, stack)]
@@ -114,7 +114,7 @@ def test_slices_are_consecutive_and_every_start_is_reached(
 ):
     history = History(capacity + length, streams=1 + (capacity + length) % 3)
     name, options = (f"{kind}_slices", {}) if kind[0] in "pr" else ("slices", {"by": kind})
-    options |= {"pad": pad, "burn_in": burn_in, "max_streams": 4}
+    options |= {"ends": "pad_short" if pad else "avoid", "burn_in": burn_in, "max_streams": 4}
     buffers = [kit.preset(name, capacity, length, **options) for _ in range(1 + kit.on_cpu)]
     for _ in range(3 if kit.on_cpu else 2):
         history.feed(*buffers, calls=3)

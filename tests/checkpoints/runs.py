@@ -1,20 +1,19 @@
 """Buffers of every kind, and a seeded run that makes every kind of call on one."""
 
-import importlib.util
 import random
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_with_path
 
 import rlblocks as rl
 from rlblocks import Buffer, presets
 from tests.behaviour.goals import distance, with_goals
 from tests.behaviour.own_blocks import Scattering
 
-BACKENDS = ["torch", *["numba"] * bool(importlib.util.find_spec("numba"))]
+BACKENDS = ["torch", "native"]
 STREAMS = 3
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -105,10 +104,12 @@ KINDS = {
     },
     "task_balanced": presets.task_balanced,
     "task_balanced by task": partial(presets.task_balanced, keep="fifo", by="task"),
-    "slices": partial(presets.slices, length=3),
-    "slices by episode": partial(presets.slices, length=3, by="episode", pad=True, burn_in=2),
-    "prioritized_slices": partial(presets.prioritized_slices, length=3),
-    "reservoir_slices": partial(presets.reservoir_slices, length=2, pad=True, burn_in=1),
+    "slices": partial(presets.slices, length=3, ends="avoid"),
+    "slices by episode": partial(
+        presets.slices, length=3, by="episode", ends="pad_short", burn_in=2
+    ),
+    "prioritized_slices": partial(presets.prioritized_slices, length=3, ends="avoid"),
+    "reservoir_slices": partial(presets.reservoir_slices, length=2, ends="pad_short", burn_in=1),
     "fifo n_step": partial(presets.fifo, **N_STEP),
     "prioritized n_step frames": partial(presets.prioritized, frame_stack=2, **N_STEP),
     "reservoir n_step": partial(presets.reservoir, **N_STEP),
@@ -202,6 +203,16 @@ def shown(batch):
         "ids": batch.ids,
         "weights": batch.weights,
     }
+
+
+def by_slot(tree, capacity):
+    """With slots in place of ids. After a load, a buffer issues none that it has issued before."""
+
+    def slots(path, value):
+        is_ids = isinstance(value, torch.Tensor) and (len(path) == 1 or "ids" in str(path[-1]))
+        return torch.where(value < 0, value, value % capacity) if is_ids else value
+
+    return tree_map_with_path(slots, tree)
 
 
 def held(buffer):

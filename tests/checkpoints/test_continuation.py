@@ -18,6 +18,7 @@ from tests.checkpoints.runs import (
     Run,
     both_backends,
     build,
+    by_slot,
     started,
 )
 
@@ -27,11 +28,17 @@ def path(tmp_path):
     return tmp_path / "buffer.ckpt"
 
 
-def assert_go_on_alike(run, buffer, *others, calls=30):
+def assert_go_on_alike(run, buffer, *others, calls=30, rolled_back=False):
     runs = [copy.deepcopy(run) for _ in others]
     expected = run.play(buffer, calls)
     for twin, other in zip(runs, others, strict=True):
-        assert_same(twin.play(other, calls), expected)
+        got = twin.play(other, calls)
+        if rolled_back:
+            got, expected = (
+                by_slot(got, other.table.capacity),
+                by_slot(expected, other.table.capacity),
+            )
+        assert_same(got, expected)
 
 
 def test_every_preset_is_among_the_kinds():
@@ -60,7 +67,7 @@ def test_a_run_with_removals_goes_on_and_is_rolled_back(kind):
         loaded = build(kind, seed=calls)
         for each in loaded, ahead:
             each.load_state_dict(buffer.state_dict())
-        assert_go_on_alike(run, buffer, loaded, ahead, calls=6)
+        assert_go_on_alike(run, buffer, loaded, ahead, calls=6, rolled_back=True)
 
 
 @both_backends
@@ -72,11 +79,11 @@ def test_a_removal_whose_slot_was_used_again_leaves_no_trace(kind, backend):
     assert_go_on_alike(run, buffer, copy.deepcopy(buffer), calls=10)
 
 
-@pytest.mark.skipif(len(BACKENDS) < 2, reason="needs numba")
+@pytest.mark.skipif(len(BACKENDS) < 2, reason="needs the C++ extension")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_goes_on_across_back_ends(path, kind):
-    buffer, run = started(kind, backend="numba")
-    for backend in ("torch", "numba"):
+    buffer, run = started(kind, backend="native")
+    for backend in ("torch", "native"):
         buffer.save(path)
         loaded = build(kind, seed=1, backend=backend)
         loaded.load(path)
@@ -109,7 +116,7 @@ def test_a_buffer_that_has_gone_on_is_rolled_back(kind, calls):
         copy.deepcopy(run).play(buffer, 25)
         buffer.load_state_dict(state)
     assert_same(state, kept)
-    assert_go_on_alike(run, twin, buffer)
+    assert_go_on_alike(run, twin, buffer, rolled_back=True)
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)

@@ -21,15 +21,15 @@ import itertools, os, sys, torch
 from rlblocks import presets
 
 torch.set_num_threads(1)
-buffer = presets.prioritized(500, backend="torch")
 for line in sys.stdin:
     if child := os.fork():
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
         continue
+    buffer = presets.prioritized(500, backend="torch")
     for k in itertools.count(int(line)):
         buffer.extend({"k": torch.full((500, 1000), k), "surprise": torch.full((500,), k)})
         if k == int(line):
-            print(os.getpid(), flush=True)
+            print("pid", os.getpid(), flush=True)
         buffer.save(sys.argv[1])
 """
 
@@ -48,7 +48,9 @@ def test_a_killed_save_leaves_the_earlier_checkpoint_or_the_new_one(tmp_path):
     with subprocess.Popen([sys.executable, "-c", SAVER, path], **pipes) as saver:
         for attempt in range(1, 400):
             print(10_000 * attempt, file=saver.stdin, flush=True)
-            child = int(saver.stdout.readline())
+            said = saver.stdout.readline()
+            assert said.startswith("pid"), f"the child ended with {said}"
+            child = int(said.split()[1])
             try:
                 time.sleep(rng.uniform(0, 0.01 * attempt))
             finally:

@@ -135,7 +135,7 @@ def holding(state, data=b""):
 
 BAD_FILES = {
     "a zip file": (b"PK\3\4" + bytes(99), "not a checkpoint"),
-    "version 3": (pack(b"", {}, version=3), "newer format"),
+    "version 4": (pack(b"", {}, version=4), "newer format"),
     "huge data": (header(2**62, 5) + bytes(99), "cut short"),
     "huge index": (header(0, 2**64 - 1) + bytes(99), "cut short"),
     "bytes appended": (holding(1) + b"\0", "damaged"),

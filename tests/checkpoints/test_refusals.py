@@ -36,7 +36,7 @@ def refused(buffer, message, run=None):
 DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],
     "damaged": lambda data: data[:400] + bytes(x ^ 255 for x in data[400:408]) + data[408:],
-    "newer format": lambda data: pack(*unpack(data), version=3),
+    "newer format": lambda data: pack(*unpack(data), version=4),
     "not a checkpoint": lambda data: b"PK\3\4" + data,
     "not the state of": lambda data: pack(b"", {"pickled": [], "state": 3}),
 }
@@ -133,7 +133,7 @@ def test_a_disk_that_fails_in_mid_load_leaves_an_empty_buffer_that_works(path, m
     read = file._Reader.read
 
     def failing(reader, offset, count):
-        if buffer.table.arrivals.max() < 0:  # the table is being overwritten
+        if buffer._table._unfinished:  # the table is being overwritten
             raise OSError(errno.EIO, "Input/output error")
         return read(reader, offset, count)
 

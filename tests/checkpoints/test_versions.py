@@ -19,10 +19,10 @@ from tests.checkpoints.runs import both_backends, held
 N_STEP = {"gamma": 0.5, "n_step": 2}
 LAYOUTS = {
     "plain_rows": partial(presets.prioritized, fields={"note": object}),
-    "linked_steps": partial(presets.slices, length=3),
+    "linked_steps": partial(presets.slices, length=3, ends="avoid"),
     "shared_frames": partial(presets.fifo, frame_stack=2, **N_STEP),
     "staged_rows": partial(presets.reward, frame_stack=2, **N_STEP),
-    "segments": partial(presets.reservoir_slices, length=2),
+    "segments": partial(presets.reservoir_slices, length=2, ends="avoid"),
 }
 
 

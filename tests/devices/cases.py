@@ -21,9 +21,9 @@ _CASES = [
     ("dual_memory", {"keep": "surprise"}),
     ("lifelong", {}),
     ("task_balanced", {"by": "task", "keep": "surprise", "max_tasks": 4}),
-    ("slices", {"length": 3, "by": "episode", "pad": True, "burn_in": 1}),
-    ("prioritized_slices", {"length": 3}),
-    ("reservoir_slices", {"length": 2, "segment": 3}),
+    ("slices", {"length": 3, "by": "episode", "ends": "pad_short", "burn_in": 1}),
+    ("prioritized_slices", {"length": 3, "ends": "avoid"}),
+    ("reservoir_slices", {"length": 2, "segment": 3, "ends": "avoid"}),
     ("hindsight", _GOALS | {"gamma": 0.9, "n_step": 2, "compute_terminated": reached}),
     ("surprise", {"readers": [Slice(2, ends="pad")]}),
 ]

@@ -263,8 +263,8 @@ def test_unusual_dtypes_keep_their_bits(device, options, dtype):
 def test_what_only_the_host_can_do_is_refused(device, tmp_path):
     with pytest.raises(ValueError, match="deliver_to"):
         Buffer(4, device=device, directory=tmp_path)
-    with pytest.raises(ValueError, match="numba"):
-        Buffer(4, device=device, backend="numba")
+    with pytest.raises(ValueError, match="native"):
+        Buffer(4, device=device, backend="native")
     buffer = Buffer(4, fields={"mission": object})
     buffer.add({"mission": "go"})
     with pytest.raises(ValueError, match="objects"):

@@ -38,4 +38,4 @@ def test_triton_in_its_interpreter():
 @needs_triton
 def test_triton_compiles_for_sm_90(tmp_path):
     environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert passed("tests/devices/triton_compiles.py", **environment) == 2
+    assert passed("tests/devices/triton_compiles.py", **environment) == 3

@@ -33,9 +33,11 @@ def priorities(count, seed=0):
 def trees(device, count, fan_out, minima, updates):
     """Triton's tree and the specification's, after the same calls of `weigh`."""
     ours, theirs = SumTree(count, fan_out, device, minima), SumTree(count, fan_out, CPU, minima)
-    for update in updates:
-        torch_kernels.weigh(theirs, *update)
-        triton_kernels.weigh(ours, *(x.to(device) if torch.is_tensor(x) else x for x in update))
+    for slots, values, gate, alpha, eps in updates:
+        ours.values, theirs.values = values.to(device), values
+        torch_kernels.weigh(theirs, slots, gate, alpha, eps, 0.5 if minima else 1.0)
+        slots, gate = slots.to(device), None if gate is None else gate.to(device)
+        triton_kernels.weigh(ours, slots, gate, alpha, eps, 0.5 if minima else 1.0)
     return ours, theirs
 
 
@@ -60,8 +62,8 @@ def test_weigh(device, count, fan_out, minima, alpha, eps):
     updates = [
         (torch.cat([slots, torch.tensor([count, 0])]), priorities(count), None, alpha, eps),
         (slots[1::3], priorities(count, 1), gate, alpha, eps),
-        (slots[:1], None, gate, 1.0, 0.0),
-        (slots[:0], None, None, 1.0, 0.0),
+        (slots[:1], priorities(count), gate, 1.0, 0.0),
+        (slots[:0], priorities(count), None, 1.0, 0.0),
     ]
     ours, theirs = trees(device, count, fan_out, minima, updates)
     torch.testing.assert_close(levels(ours), levels(theirs), rtol=1e-12, atol=0)
@@ -73,20 +75,21 @@ def test_counts_stay_exact(device):
     assert ours.sums[-1].sum().item() == counts[:-1].sum().item()
 
 
-def test_find_at_the_edges(device):
+def test_only_leaves_with_mass_are_drawn(device):
     masses = torch.tensor(
         [0, 3, 0, 0, 0, 0, 0, 0, 0, 1, 4, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0.0]
     ).double()
     ours, _ = trees(device, 20, 4, False, [(torch.arange(20), masses, masses > 0, 1.0, 0.0)])
-    targets = torch.tensor(
-        [1e-15, 3, 3 + 1e-12, 4, 4 + 1e-12, 8, 8 + 1e-12, 16], dtype=torch.float64
-    )
-    found = triton_kernels.find(ours, (targets / 16).to(device))
-    assert found.tolist() == [1, 1, 9, 9, 10, 10, 17, 17]
-    ours.sums[-1].mul_(1 + 1e-15)  # as if the parents' sums had rounded up
-    assert triton_kernels.find(ours, targets.new_ones(1).to(device)).tolist() == [17]
+    ledger = Ledger(1, device)
+
+    def drawn(count):
+        return sorted(triton_kernels.draw_slots(ledger, ours, count, True).tolist())
+
+    assert drawn(16) == [1] * 3 + [9] + [10] * 4 + [17] * 8
+    ours.sums[-1].mul_(2)  # as if the parents' sums had rounded up
+    assert set(drawn(64)) == {1, 9, 10, 17}
     ours.clear()
-    assert triton_kernels.find(ours, (targets / 16).to(device)).tolist() == [0] * 8
+    assert drawn(8) == [0] * 8
 
 
 @pytest.mark.parametrize(
@@ -105,6 +108,7 @@ def test_draw(device, count, fan_out, stratified, minima):
         ledger.draws.fill_(GOLDEN // 3)
         beta = ledger.shared.half * 0.8
         draws = [kernels.draw(ledger, tree, size, stratified, beta) for size in (1, 131, 5)]
+        draws.append([kernels.draw_slots(ledger, tree, 9, stratified)])
         results.append([[part.cpu() for part in draw] for draw in draws] + [ledger.draws.cpu()])
     assert_same(*results)
     assert len(results[0][1][0].unique()) > 5
@@ -113,7 +117,7 @@ def test_draw(device, count, fan_out, stratified, minima):
 @pytest.mark.parametrize(
     "case",
     [
-        ("prioritized_slices", {"length": 2}),
+        ("prioritized_slices", {"length": 2, "ends": "avoid"}),
         ("task_balanced", {"by": "task"}),
     ],
     ids=lambda case: case[0],
@@ -159,5 +163,5 @@ def test_no_launch_has_a_race(device, monkeypatch):
     tree, _ = trees(device, 40, 8, True, [update])
     ledger = Ledger(1, device)
     triton_kernels.draw(ledger, tree, 130, True, ledger.shared.half)
-    triton_kernels.find(tree, torch.linspace(0.1, 1, 20, dtype=torch.float64))
+    triton_kernels.draw_slots(ledger, tree, 20, False)
     assert any(shared), "no two programs met"

@@ -70,9 +70,9 @@ def mixed():
 ARGUMENTS = {
     "hindsight": {"compute_reward": nearness},
     "task_balanced": {"by": "task"},
-    "slices": {"length": 3, "by": "episode", "pad": True, "burn_in": 1},
-    "prioritized_slices": {"length": 3},
-    "reservoir_slices": {"length": 2},
+    "slices": {"length": 3, "by": "episode", "ends": "pad_short", "burn_in": 1},
+    "prioritized_slices": {"length": 3, "ends": "avoid"},
+    "reservoir_slices": {"length": 2, "ends": "avoid"},
 }
 MAKERS = {n: partial(getattr(presets, n), **ARGUMENTS.get(n, {})) for n in presets.__all__}
 MAKERS |= {

@@ -26,7 +26,7 @@ from tests.faults.cases import KINDS, SWEPT_BACKENDS, THOROUGH, outlook
 
 PACKAGE = str(Path(rl.__file__).parent)
 NUMPY_ALLOCATORS = ("empty", "zeros", "full", "array", "fromiter", "concatenate", "logical_or")
-CHANGES = {"change", "_carry_out", "_write", "reindex"}
+CHANGES = {"_write_rows", "_update_rows", "_remove_rows", "_empty", "_overwrite", "_reindex"}
 FEW = KINDS if THOROUGH else KINDS[2:3]  # for the calls that have the most places
 pytestmark = pytest.mark.filterwarnings("ignore:a step's 'obs' is not")  # a lost call leaves a hole
 
@@ -67,7 +67,7 @@ def may_fail():
         return
     while frame:  # the innermost lines, and the change that they are part of
         name, caller = frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name
-        telling = len(place) < 2 + THOROUGH or caller in ("commit", "_alone")
+        telling = len(place) < 2 + THOROUGH or caller in ("_commit", "_alone")
         if telling and frame.f_code.co_filename.startswith(PACKAGE):
             place.append((name, frame.f_lineno))
         frame = frame.f_back

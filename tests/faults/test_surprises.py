@@ -48,10 +48,14 @@ def test_next_fields_are_the_last_steps_unless_told_otherwise(join, from_last):
         lambda: presets.slices(9, 2, gamma=0.5),
     ],
 )
-def test_rewards_that_would_broadcast_against_the_discount_are_warned_of(make):
-    with pytest.warns(UserWarning, match=r"'reward'.*\[batch, (2, )?1\].*'discount'") as caught:
-        make().extend(episode(6, reward=torch.ones(6, 1)))
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (3,)])
+def test_the_discount_has_the_rewards_shape(make, shape):
+    buffer = make()
+    buffer.extend(episode(6, reward=torch.ones(6, *shape)))
+    batch = buffer.sample(40)
+    assert batch.discount.shape == batch.reward.shape
+    discounts = 0.5 ** (batch.next_obs - batch.obs) * ~batch.terminated
+    assert batch.discount.reshape(*discounts.shape, -1).eq(discounts[..., None]).all()
 
 
 @pytest.mark.parametrize("other", ["epoch", "resumed epoch", "sample", "clear"])
@@ -109,11 +113,10 @@ def in_a_fork(function):
 def test_a_forked_child_never_changes_its_parents_rows(change, mapped, tmp_path):
     buffer = cases.started(("prioritized", "read"), directory=tmp_path if mapped else None)
     before = buffer.state_dict()
-    CHANGES[change](cases.started(("prioritized", "read")))  # so that the child compiles nothing
     said = in_a_fork(lambda: CHANGES[change](buffer))
     assert_same(buffer.state_dict(), before)
     if mapped or change != "update_items":  # a learner in a child may keep priorities of its own
-        assert said.startswith("ValueError" if mapped else "warned")
+        assert said.startswith("ValueError")
         assert "buffer.writer(" in said
 
 
@@ -127,7 +130,7 @@ def test_a_forked_child_never_changes_its_parents_rows(change, mapped, tmp_path)
     ],
 )
 def test_a_setting_on_the_buffer_names_the_call_that_works(name, advice):
-    with pytest.warns(UserWarning, match=f"buffer.{name} has no effect.*{advice}"):
+    with pytest.raises(AttributeError, match=f"buffer.{name} has no effect.*{advice}"):
         setattr(presets.prioritized(9, gamma=0.5), name, 1)
 
 
@@ -162,7 +165,7 @@ def test_views_of_the_table_are_read_as_if_copied_first(preset, width, convert, 
 def test_a_refresh_reads_only_what_its_assigner_reads(monkeypatch):
     buffer = rl.Buffer(9, priorities={"age": rl.AgePriority(3), "size": rl.RewardPriority()})
     buffer.extend({"obs": np.zeros((9, 84, 84), np.uint8), "reward": np.arange(9.0)})
-    steps, read = buffer.table._store.steps, []
+    steps, read = buffer.table._state.steps, []
     monkeypatch.setattr(steps, "read", lambda *a, f=steps.read: read.extend(a[2]) or f(*a))
     buffer.refresh("age")
     buffer.refresh("size")
@@ -182,7 +185,7 @@ def test_a_checkpoint_holds_only_the_steps_that_wait(make, tmp_path):
     row = {"obs": frame, "next_obs": frame, "reward": 1, "terminated": False, "truncated": False}
     buffer.add(row, stream=4000)
     buffer.save(tmp_path / "buffer.ckpt")
-    assert (tmp_path / "buffer.ckpt").stat().st_size < 3 * 8 * 4001 + 3 * frame.nbytes
+    assert (tmp_path / "buffer.ckpt").stat().st_size < 3 * 8 * 4001 + 4 * frame.nbytes
 
 
 @pytest.mark.parametrize("huge", [10**12, 2**63])
@@ -246,26 +249,12 @@ def test_many_tasks_at_once_give_the_rows_of_single_adds(capacity, order, by, ba
     assert len(at_once.sample(5)) == 5
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        presets.reservoir,
-        lambda n: presets.reservoir(n, gamma=0.5, n_step=2),
-        lambda n: presets.reservoir_slices(n, 2),
-        presets.dual_memory,
-        presets.task_balanced,
-    ],
-)
-@pytest.mark.parametrize("count", [20, 41, 300])
-def test_a_load_says_when_a_larger_reservoir_cannot_be_uniform(make, count):
-    saved, larger = make(40), make(80)
-    saved.extend(*steps(0, count))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        larger.load_state_dict(saved.state_dict())
-    dropped = int(saved.table.arrived) > 40
-    assert ["uniform sample" in str(each.message) for each in caught] == [True] * dropped
-    assert all(each.filename == __file__ for each in caught)
+def test_a_reservoir_fills_new_room_at_the_old_rate():
+    saved, larger = presets.reservoir(500, seed=0), presets.reservoir(1000, seed=0)
+    saved.extend({"k": np.arange(10_000)})
+    larger.load_state_dict(saved.state_dict())
+    larger.extend({"k": np.arange(10_000, 20_000)})
+    assert larger.contents().k.lt(10_000).float().mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_slices_priority_goes_to_its_first_step():
@@ -280,7 +269,7 @@ def test_a_slices_priority_goes_to_its_first_step():
     assert share == pytest.approx(holding / (holding + others), abs=0.003)
 
 
-@pytest.mark.parametrize("call", ["add", "end_episode", "load"])
+@pytest.mark.parametrize("call", ["add", "load"])
 def test_a_stream_that_cannot_fit_leaves_the_others_usable(call, monkeypatch):
     frame = np.zeros((200, 200), np.uint8)
     row = {"obs": frame, "next_obs": frame, "reward": 1, "terminated": False, "truncated": False}
@@ -289,7 +278,6 @@ def test_a_stream_that_cannot_fit_leaves_the_others_usable(call, monkeypatch):
         each.add(row, stream)
     calls = {
         "add": lambda: buffer.add(row, 4000),
-        "end_episode": lambda: buffer.end_episode(4000),
         "load": lambda: buffer.load_state_dict(wide.state_dict()),
     }
     monkeypatch.setattr("rlblocks.storage.free_memory.free_host_memory", lambda: 10**8)

@@ -169,11 +169,10 @@ def state_of(buffer):
 @pytest.mark.parametrize("kind", KINDS if THOROUGH else KINDS[1:2], ids=" ".join)
 def test_as_an_argument_of_a_call(kind, backend, tmp_path):
     buffer, wrong = cases.started(kind, backend=backend), []
-    calls, state = cases.calls(kind, buffer, tmp_path), buffer.state_dict()
+    calls = cases.calls(kind, buffer, tmp_path)
 
     def fresh():
-        buffer.load_state_dict(state)
-        return buffer
+        return copy.deepcopy(buffer)
 
     for name in [name for name in CALLS if name in calls]:
         function, *arguments = calls[name]

@@ -138,8 +138,8 @@ OPTIONS = {
     "on_read": {"gamma": 0.5, "n_step": 2, "join": "read"},
     "refresh": {"refresh": 2},
     "compressed": {"compress": ["obs", "next_obs"]},
-    "pad": {"pad": True},
-    "pad_burn_in": {"pad": True, "burn_in": 1},
+    "pad": {"ends": "pad_short"},
+    "pad_burn_in": {"ends": "pad_short", "burn_in": 1},
     "stride": {"stride": 2},
     "ends_pad": {"ends": "pad"},
     "cross": {"ends": "cross"},
@@ -236,12 +236,14 @@ def first_blocks():
         },
         "segments": {
             "eviction": rl.Reservoir(segment=4),
-            "sampler": rl.SliceSampler(2, pad=True, burn_in=1),
+            "sampler": rl.SliceSampler(2, ends="pad_short", burn_in=1),
         },
         "episodes": {"sampler": rl.SliceSampler(2, by="episode")},
         "prioritized_slices": {
             "priorities": {"surprise": rl.SurprisePriority()},
-            "sampler": rl.PrioritizedSliceSampler("surprise", 2, 0.5, 0.7, pad=True, burn_in=1),
+            "sampler": rl.PrioritizedSliceSampler(
+                "surprise", 2, 0.5, 0.7, ends="pad_short", burn_in=1
+            ),
         },
         "epochs": {"eviction": rl.Reservoir(), "sampler": rl.SamplerWithoutReplacement()},
         "uniform": {"sampler": rl.UniformSampler()},

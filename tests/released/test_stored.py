@@ -36,7 +36,7 @@ every_way = pytest.mark.parametrize("suffix", ["ckpt", "pt", "pkl"])
 
 # Where later releases differ on purpose, by a word of the case's name.
 OTHER_DRAWS = "lifelong", "mixed", "stride"  # other weights or shares, or further starts
-OTHER_ADDS = "lifelong", "coverage", "tasks", "stride"  # new rows get other scores or starts
+OTHER_ADDS = "lifelong", "coverage", "tasks", "stride", "own_blocks"  # other scores, starts or luck
 
 
 def differs(path, words):
@@ -91,6 +91,10 @@ def assert_whole(got, released, path):
 def test_a_buffer_opens_whole_and_goes_on(path, backend, suffix):
     release, name = path.split("/")
     buffer = opened(build(name, seed=1, backend=backend), path, suffix)
+    if name.endswith("slices-plain") and release == "4ca79cc" and suffix != "pkl":
+        state = buffer.state_dict()  # its next calls end a short episode, which needs `ends=`
+        buffer = build(name, seed=1, backend=backend, ends="avoid")
+        buffer.load_state_dict(state)
     got, released = after_loading(buffer, release, name), expected(path)["going on"]
     assert_whole(next(got), released[0], path)
     got = list(got)
@@ -109,7 +113,8 @@ def test_a_checkpoint_in_another_capacity(path, backend):
     for capacity in CAPACITY * 2 // 3, CAPACITY * 2:
         buffer = opened(build(path.split("/")[1], capacity, backend=backend), path)
         got = seen(buffer, ids=False)
-        if f"capacity {capacity}" in released:
+        other_luck = "own_blocks" in path and capacity < CAPACITY  # its policy draws at random
+        if f"capacity {capacity}" in released and not other_luck:
             assert_as_released(got, released[f"capacity {capacity}"])
         elif capacity > CAPACITY:
             assert rows_of(got) >= rows_of(released["going on"][0])

@@ -2,31 +2,47 @@
 
 # ruff: noqa: F401
 from rlblocks.kernels.torch_kernels.checks import (
+    are_integers,
+    are_reals,
     copy_reals,
-    first_bad_draw,
+    count_rows,
     first_outside,
-    trust,
+    is_finite,
+    right_priorities,
+    right_streams,
+    right_weights,
     undrawable,
     vouch,
 )
-from rlblocks.kernels.torch_kernels.groups import advance, assign_groups, regroup
-from rlblocks.kernels.torch_kernels.hashes import hash_factors, hash_rows, hashes_in_place
-from rlblocks.kernels.torch_kernels.links import (
-    compare_frames,
-    insert_fillers,
-    link,
-    number_steps,
-    remember_steps,
-    review,
-    step_ids,
+from rlblocks.kernels.torch_kernels.episodes import (
+    episode_slots,
+    file_steps,
+    pick_steps,
+    rank_runs,
+    replace_rows,
 )
+from rlblocks.kernels.torch_kernels.evicting import number_rows, reservoir_slots, ring_slots
+from rlblocks.kernels.torch_kernels.groups import (
+    assign_groups,
+    count_blocks,
+    draw_in_groups,
+    even_values,
+    ordered_groups,
+    regroup,
+    split_by_age,
+)
+from rlblocks.kernels.torch_kernels.hashes import (
+    count_twins,
+    hash_rows,
+    look_up,
+    merge_alike,
+    rehash,
+)
+from rlblocks.kernels.torch_kernels.links import held_ids, link, review
 from rlblocks.kernels.torch_kernels.placing import (
     admit,
     last_writers,
     locate,
-    number_rows,
-    reservoir_slots,
-    ring_slots,
     stamp,
 )
 from rlblocks.kernels.torch_kernels.randomness import (
@@ -36,45 +52,38 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
-from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity, rarity_given_twins
+from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity
 from rlblocks.kernels.torch_kernels.rows import (
     combine,
     gather_rows,
-    parse_rows,
     set_priorities,
     write_rows,
 )
 from rlblocks.kernels.torch_kernels.sets import (
-    combine_alike,
-    look_up,
-    mark_flagged,
     mark_held,
-    merge_alike,
     mix_in,
-    new_chains,
     newest_in_ring,
     random_drawable,
     random_members,
-    rehash,
     select,
     set_members,
     shuffled_members,
-    total,
 )
+from rlblocks.kernels.torch_kernels.steps import keep_frames, mark_steps, remember_steps
 from rlblocks.kernels.torch_kernels.sums import (
     draw,
+    draw_slots,
     fan_out,
-    find,
-    importance,
     ones,
     probabilities,
     repeat_highest,
-    spread,
+    total,
     weigh,
 )
 from rlblocks.kernels.torch_kernels.waiting import (
     closing_windows,
     keep_waiting,
+    receive,
     spread_ids,
     waiting_window,
 )
@@ -82,11 +91,10 @@ from rlblocks.kernels.torch_kernels.windows import (
     by_row,
     discount,
     discounted_sum,
-    pick_steps,
-    rank_runs,
     stacks,
     window,
 )
 
 NAME = "torch"
 PACKS_ROWS = False
+KEEPS_LISTS = False  # for `HashChains` and `EpisodeOrder`

@@ -1,4 +1,4 @@
-"""Checks of what blocks return.
+"""Checks of what users and blocks give. What fails one is converted or refused in Python.
 
 In torch a check costs several launches. It is skipped for a tensor that a kernel made in this
 call, and that nothing has written to since.
@@ -10,8 +10,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.kernels.structures import MOST_WEIGHT, RIGHT, UNKNOWN, Ledger
+from rlblocks.kernels.streams import Streams
+from rlblocks.kernels.structures import Ledger, SlotSet
+from rlblocks.storage.arrays import Storage
+from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
+from rlblocks.storage.inputs import is_ready
+from rlblocks.storage.nesting import Key
 
 
 def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
@@ -24,20 +29,76 @@ def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def trust(ledger: Ledger, kind: str, tensor: Any) -> int:
+def is_vouched(ledger: Ledger, kind: str, tensor: Any, count: int) -> bool:
     if is_dynamo_compiling():
-        return UNKNOWN
+        return False
     known, version = ledger.vouched.pop(kind, (ledger, 0))
-    return RIGHT if known is tensor and tensor._version == version else UNKNOWN
+    return known is tensor and tensor._version == version and tensor.shape == (count,)
+
+
+def are_integers(values: Any, device: torch.device) -> bool:
+    """Whether a kernel can read them as int64, as they are."""
+    return is_ready(values, device) and values.dtype is torch.int64
+
+
+def are_reals(values: Any, device: torch.device) -> bool:
+    """Whether a kernel can read them as float32 or float64, as they are."""
+    ready = is_ready(values, device) and not values.requires_grad
+    return ready and values.dtype in (torch.float32, torch.float64)
+
+
+def count_rows(storage: Storage, values: dict[Key, Any], single: bool) -> int:
+    """How many rows `values` has for each tensor of `storage`; -1 unless they can be copied."""
+    count = -1
+    for key, tensor in storage.tensors.items():
+        value = values.get(key)
+        if single or not is_ready(value, storage.device) or value is None or value.requires_grad:
+            return -1
+        if not value.ndim or (value.dtype, value.shape[1:]) != (tensor.dtype, tensor.shape[1:]):
+            return -1
+        if count not in (-1, value.shape[0]):
+            return -1
+        count = value.shape[0]
+    return count
+
+
+def right_streams(streams: Streams, given: Any, count: int) -> Tensor | None:
+    """A copy of `given`, if it is seen to be int64 `[count]` of streams that have room."""
+    if not (streams.device.type == "cpu" and are_integers(given, streams.device)):
+        return None
+    right = not is_dynamo_compiling() and given.shape == (count,)
+    return given.clone() if right and first_outside(given, 0, streams.count - 1) < 0 else None
+
+
+def is_finite(streams: Streams, steps: Incoming, key: Key) -> bool:
+    """Whether all of the steps' values of a field are. For the CPU."""
+    values = steps.tensor(key)
+    return not values.is_floating_point() or bool(values.float().isfinite().all())
+
+
+def right_priorities(ledger: Ledger, values: Any, count: int, least: float) -> Tensor | None:
+    """`values` as float64 `[count]` that nobody else will change, if known to be priorities."""
+    return values.clone() if is_vouched(ledger, "priorities", values, count) else None
+
+
+def right_weights(
+    ledger: Ledger, drawable: SlotSet | None, slots: Any, weights: Any, count: int
+) -> Tensor | None:
+    """The float32 weights of a draw, if its slots are known to be drawable and they to be right."""
+    if not is_vouched(ledger, "slots", slots, count):
+        return None
+    if weights is None:
+        return slots.new_ones(count, dtype=torch.float32)
+    return weights if is_vouched(ledger, "weights", weights, count) else None
 
 
 def first_outside(values: Tensor, least: float, most: float) -> int:
     """The position of the first value that is NaN or out of bounds, or -1. For the CPU."""
-    array = values.numpy()
+    array = values.numpy().ravel()
     # `argmin` finds a NaN too, and takes a fraction of the time that `min` does.
     if not array.size or least <= array.item(array.argmin()) <= array.item(array.argmax()) <= most:
         return -1
-    return next(at for at, value in enumerate(array.ravel().tolist()) if not least <= value <= most)
+    return next(at for at, value in enumerate(array.tolist()) if not least <= value <= most)
 
 
 def undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> Tensor:
@@ -47,12 +108,6 @@ def undrawable(ledger: Ledger, drawable: Tensor | None, slots: Tensor) -> Tensor
     return ~take(drawable, slots.clamp(-1, ledger.capacity).remainder(ledger.capacity + 1))
 
 
-def first_bad_draw(ledger: Ledger, drawable: Tensor | None, slots: Tensor, weights: Tensor) -> int:
-    """The position of the first undrawable slot or else bad float32 weight, or -1. For the CPU."""
-    bad = undrawable(ledger, drawable, slots).numpy()
-    return int(bad.argmax()) if bad.any() else first_outside(weights, 0.0, MOST_WEIGHT)
-
-
-def copy_reals(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of `values` `[n]` as `dtype`. Each is float32 or float64."""
-    return values.to(dtype, copy=True)
+def copy_reals(values: Tensor) -> Tensor:
+    """A float64 copy of float32 or float64 `values` `[n]`."""
+    return values.to(torch.float64, copy=True)

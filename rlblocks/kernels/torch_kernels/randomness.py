@@ -31,6 +31,22 @@ def random(ledger: Ledger, count: int) -> Tensor:
     return _unit(ledger, bits)
 
 
+def random_pairs(ledger: Ledger, count: int) -> tuple[Tensor, Tensor]:
+    """What `random` gives, and as many independent numbers, in as many launches."""
+    steps = ledger.shared.pairs[:, :count]
+    if steps.shape[1] < count:
+        steps = _stepped(ledger, ledger.shared.salts, ledger.ramp(count))
+    numbers = _unit(ledger, steps + ledger.draws)
+    ledger.draws.add_(wrap(count * GOLDEN))
+    return numbers[0], numbers[1]
+
+
+def random_order(ledger: Ledger, count: int) -> tuple[Tensor, Tensor]:
+    """What `random` gives, and `0 .. count - 1` in an order that is independent of that."""
+    numbers, keys = random_pairs(ledger, count)
+    return numbers, keys.argsort(stable=True)
+
+
 def hashed(ledger: Ledger, salt: int, numbers: Tensor) -> Tensor:
     """One number in [0, 1) for each of `numbers`, the same whenever it is asked for."""
     return _unit(ledger, _stepped(ledger, ledger.key + salt, numbers))
@@ -38,7 +54,7 @@ def hashed(ledger: Ledger, salt: int, numbers: Tensor) -> Tensor:
 
 def arrival_random(ledger: Ledger, salt: int, count: int) -> Tensor:
     """A number in [0, 1) for each of the next rows, the same however the calls were split."""
-    return hashed(ledger, salt, ledger.ramp(count) + ledger.arrived)
+    return vouch(ledger, "priorities", hashed(ledger, salt, ledger.ramp(count) + ledger.arrived))
 
 
 def random_slots(ledger: Ledger, count: int) -> Tensor:

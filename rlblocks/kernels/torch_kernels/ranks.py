@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlblocks.kernels.structures import Ledger, RankTree, Recent
-from rlblocks.kernels.torch_kernels.placing import empty_slots
+from rlblocks.kernels.structures import Grouping, Ledger, RankTree
+from rlblocks.kernels.torch_kernels.evicting import empty_slots
+from rlblocks.kernels.torch_kernels.groups import advance
 from rlblocks.storage.indexing import lexical_order, put
 
 
@@ -21,24 +22,18 @@ def _children(tree: RankTree, level: int, groups: Tensor, nodes: Tensor) -> tupl
     return children, keys, tree.arrivals[0][children]
 
 
-def rank(
-    ledger: Ledger,
-    tree: RankTree,
-    slots: Tensor,
-    values: Tensor,
-    exempt: Tensor | None,
-    groups: Tensor | None,
-    gate: Tensor | None,
-) -> None:
-    """Ranks `slots` by `values`, except where `exempt` or not `gate`. All those are by slot."""
-    absent = (slots == tree.count) | (ledger.arrivals[slots] < 0)
-    absent = absent if exempt is None else absent | exempt[slots]
+def rank(ledger: Ledger, tree: RankTree, slots: Tensor, moved: bool, gate: Tensor | None) -> None:
+    """Ranks `slots`, except where not `gate`. `moved` says that rows came to them or left."""
+    if tree.recent is not None and moved:
+        slots = advance(ledger, tree.recent, slots)
+    absent = (slots == ledger.capacity) | (ledger.arrivals[slots] < 0)
+    absent = absent if tree.recent is None else absent | tree.recent.flags[slots]
     absent = absent if gate is None else absent | ~gate[slots]
-    put(tree.keys[0], slots, values[slots].masked_fill(absent, math.inf))
+    put(tree.keys[0], slots, tree.values[slots].masked_fill(absent, math.inf))
     put(tree.arrivals[0], slots, ledger.arrivals[slots])
     nodes, owners = slots, tree.groups[slots]
-    if groups is not None:  # a slot that changes group changes two paths
-        put(tree.groups, slots, groups[slots].clamp(max=tree.group_count - 1))
+    if tree.grouping is not None:  # a slot that changes group changes two paths
+        put(tree.groups, slots, tree.grouping.groups[slots].clamp(max=tree.group_count - 1))
         nodes, owners = slots.repeat(2), torch.cat([owners, tree.groups[slots]])
     for level in range(1, len(tree.keys)):
         nodes = nodes // tree.fan_out
@@ -90,18 +85,16 @@ def place_by_rank(
     keys: Tensor,
     entering: Tensor | None,
     freed: Tensor | None,
-    recent: Recent | None,
-    column: Tensor,
     groups: Tensor | None,
     drops: Tensor | None,
 ) -> Tensor:
     """Slots for the newcomers that are `entering`, -1 if rejected, so that the lowest rows leave.
 
-    `freed` `[count]` are slots to use first, padded with the spare. With `recent`, a newcomer is
-    exempt, and the row that it pushes out of the newest competes in its place, by its key in
-    `column`. With `groups`, each group g loses `drops[g]` rows. On a tie the older row leaves.
+    `freed` `[count]` are slots to use first, padded with the spare. If the tree has `recent` rows,
+    a newcomer is exempt, and the row that it pushes out of those competes in its place. With
+    `groups`, each group g loses `drops[g]` rows. On a tie the older row leaves.
     """
-    count, spare = keys.shape[0], ledger.capacity
+    count, spare, recent = keys.shape[0], ledger.capacity, tree.recent
     entering = torch.ones_like(keys, dtype=torch.bool) if entering is None else entering
     vacated = [] if freed is None else [freed]
     if drops is None:
@@ -118,7 +111,7 @@ def place_by_rank(
         # What is pushed out after the last entering row has nothing to make room for.
         present = torch.cat([found, entering[: count - held]])
         present &= entering.flip(0).cumsum(0).flip(0) > 0
-        keys = torch.cat([column[homes], keys[: count - held]])
+        keys = torch.cat([tree.values[homes], keys[: count - held]])
     slots, owners, low_keys, low_arrivals = _search(ledger, tree, count, drops)
     owners = torch.cat([owners, groups.clamp(max=tree.group_count - 1)])
     keys = torch.cat([low_keys, keys.masked_fill(~present, math.inf)])
@@ -137,13 +130,13 @@ def place_by_rank(
     return torch.where(staying & (slots < spare), slots, -1)
 
 
-def fair_drops(ledger: Ledger, counts: Tensor, values: Tensor, groups: Tensor) -> Tensor:
+def fair_drops(ledger: Ledger, grouping: Grouping, values: Tensor, groups: Tensor) -> Tensor:
     """How many of each group's rows and newcomers must go, so that all are filled to one level.
 
     The room left over goes to the groups with the lowest `values`.
     """
-    limit = counts.shape[0] - 1
-    totals = counts.index_add(0, groups, torch.ones_like(groups))[:-1]
+    limit = grouping.room
+    totals = grouping.counts.index_add(0, groups, torch.ones_like(groups))[:-1]
     ordered = totals.sort().values
     sharing = limit - ledger.ramp(limit)
     level = ((ledger.capacity - ordered.cumsum(0) + ordered) // sharing).max()

@@ -1,11 +1,11 @@
-"""How crowded a table is around some rows: exact twins, and neighbours in a sample."""
+"""How crowded a table is around some rows: by their twins, and their neighbours in a sample."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import PROBES, RADIUS, Compared, HashChains, Ledger
+from rlblocks.kernels.structures import PROBES, RADIUS, HashChains, Ledger
 from rlblocks.storage.indexing import take
 
 _PAIRS_AT_ONCE = 2**22
@@ -14,7 +14,7 @@ _PAIRS_AT_ONCE = 2**22
 def evenly_spaced(ledger: Ledger, offsets: Tensor, count: int) -> Tensor:
     """int64 `[count]`: slots spread over the written ones, shifted by the first of `offsets`.
 
-    While fewer are written, the others follow. They last only until the next such call.
+    While fewer are written, the others follow.
     """
     places = (ledger.ramp(count) + offsets[:1]) * _stride(ledger, count)
     return places.long().clamp_(max=ledger.capacity - 1)
@@ -26,36 +26,26 @@ def _stride(ledger: Ledger, count: int) -> Tensor:
 
 def rarity(
     ledger: Ledger,
-    chains: HashChains | None,
-    held_hashes: Tensor,
-    compared: Compared,
-    distance: Callable[[Tensor, Tensor], Tensor] | None,
+    chains: HashChains,
+    vectors: Tensor,
+    hashes: Tensor,
+    twins: Tensor,
+    mask: Tensor | None,
+    step: int,
+    slots: Tensor,
+    others: Tensor,
+    distance: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """float64 `[n]`: `1 / ((1 + twins) * (1 + neighbours))`, both scaled to a full table.
 
-    `held_hashes` is by slot. A distance that is not finite gives NaN. Sums are float64 and the
-    result is rounded to float32, so that rows with equal distances tie in any order of summing.
+    The rows' float32 `vectors` `[n, d]` are compared with `others`, those of a sample of `slots`,
+    and with every `step`-th of their own unless that is 0. A distance that is not finite gives NaN.
+    Sums are float64 and the result is rounded to float32, so that rows with equal distances tie in
+    any order of summing.
     """
-    hashes, mask = compared.hashes, compared.mask
-    held = held_hashes[:-1].masked_fill(ledger.arrivals[:-1] < 0, -1)
-    twins = _occurrences(hashes, held) - 1
-    if compared.step:
-        twins += _occurrences(hashes, hashes if mask is None else hashes.masked_fill(~mask, -1))
-    return rarity_given_twins(ledger, twins.clamp_(min=0), held_hashes, compared, distance)
-
-
-def rarity_given_twins(
-    ledger: Ledger,
-    twins: Tensor,
-    held_hashes: Tensor,
-    compared: Compared,
-    distance: Callable[[Tensor, Tensor], Tensor] | None,
-) -> Tensor:
-    """As `rarity`, given how many twins each row has."""
-    vectors, hashes, mask, step, slots, others, places = compared
     # How many rows each of the sample stands for.
     counts = (take(ledger.arrivals, slots) >= 0) * _stride(ledger, len(slots))
-    others, their_hashes = take(others, places), take(held_hashes, slots)
+    their_hashes = take(chains.keys, slots)
     if step:
         real = torch.ones_like(hashes) if mask is None else mask
         others = torch.cat([others, vectors[::step]])
@@ -64,15 +54,6 @@ def rarity_given_twins(
     near = _neighbours(vectors, hashes, others, their_hashes, counts, distance or _euclidean)
     scale = ledger.capacity / (counts.sum() - 1).clamp_(min=1)
     return ((1 + scale * twins) * (1 + scale * near)).reciprocal_().float().double()
-
-
-def _occurrences(hashes: Tensor, among: Tensor) -> Tensor:
-    """int64 `[n]`: how often each of `hashes` `[n]` is in `among`."""
-    ordered = hashes.sort().values
-    places = torch.searchsorted(ordered, among).clamp_(max=len(ordered) - 1)
-    found = (take(ordered, places) == among).long()
-    totals = torch.zeros_like(ordered, dtype=torch.int64).index_add_(0, places, found)
-    return take(totals, torch.searchsorted(ordered, hashes))
 
 
 def _neighbours(

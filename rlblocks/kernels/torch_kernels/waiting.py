@@ -1,86 +1,92 @@
-"""Steps that wait for their windows to close.
-
-Stream s keeps its last `depth` steps in a ring at `s * depth`, and a call's rows lie from `base`.
-"""
+"""Steps that wait in a stage for their windows to close. A call's steps lie from its `base`."""
 
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import Ledger, Reach
-from rlblocks.storage.arrays import Storage
+from rlblocks.kernels.streams import Stage
+from rlblocks.kernels.structures import ENDS, NUMBER, POSITION, REPEATED, ROLE, STREAM, Ledger
+from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, put, take
 
 
-def closing_windows(
-    ledger: Ledger,
-    reach: Reach,
-    positions: Tensor,
-    ends: Tensor,
-    mask: Tensor | None,
-    stream_count: int,
-    cut: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each window that closes: the row that closes it, and how far before that its own step is.
+def receive(stage: Stage, steps: Incoming, marks: Tensor, start: int) -> None:
+    """Copies steps to `start` places after the base, which changes nothing that waits."""
+    room = slice(stage.base + start, stage.base + start + steps.count)
+    for key in stage.fields:
+        stage.storage[key][room] = steps.tensor(key)
+    stage.positions[room], stage.ended[room] = marks[POSITION], marks[ENDS] > 0
+    for name, carried in stage.carried.items():
+        if name in steps.carried:
+            carried[room] = steps.carried[name]
+        else:
+            carried[room].fill_(torch.nan)
 
-    For a `cut`, the rows are steps that came earlier, and have closed their full windows then.
-    Off the CPU the results have a fixed length, and a third says which are real.
+
+def closing_windows(
+    ledger: Ledger, stage: Stage, marks: Tensor, new: int
+) -> tuple[Tensor, Tensor | None]:
+    """`[2, n]`: for each window that closes, the step that closes it and how far back its own is.
+
+    `new` of the steps are not repeated. Off the CPU, n is fixed and a mask says which are real.
     """
-    after, stride, count = reach.after, reach.stride, positions.shape[0]
-    # A row closes a full window, and at an episode's end the shorter ones after that.
-    furthest = positions.clamp(max=after - cut)
+    reach, count = stage.reach, marks.shape[1]
+    after, stride, shortest = reach.after, reach.stride, reach.shortest
+    positions = marks[NUMBER if reach.crosses else POSITION]
+    ends = marks[ENDS] > (torch.inf if reach.crosses else 0)
+    # A step closes a full window, unless it did so before. An episode's last closes shorter ones.
+    furthest = positions.minimum(after - (marks[ROLE] == REPEATED).long())
     furthest = furthest - (furthest - positions) % stride
-    nearest = torch.where(ends, reach.shortest, after)
-    counts = ((furthest - nearest) // stride + 1).clamp(min=0)
+    counts = ((furthest - torch.where(ends, shortest, after)) // stride + 1).clamp(min=0)
+    if reach.last_start:
+        off_stride = (positions >= shortest) & ((positions - shortest) % stride > 0)
+        waits = positions.clamp(max=shortest + reach.centre) <= marks[NUMBER]
+        counts += ends & off_stride & waits
     if reach.short_episodes:
-        counts = torch.where(ends & (positions < reach.shortest), 1, counts)
-    counts = counts * (positions >= 0 if mask is None else (positions >= 0) & mask)
+        counts = torch.where(ends & (positions < shortest), 1, counts)
+    counts = counts * (marks[STREAM] < stage.stream_count)
     totals = counts.cumsum(0)
-    most = count + -(-after // stride) * min(count, stream_count)
+    most = new + (-(-after // stride) + reach.last_start) * min(new or count, stage.stream_count)
     order, real = chosen_first(ledger.ramp(most) < totals[-1])
     closers = torch.searchsorted(totals, order, right=True).clamp(max=count - 1)
     backs = take(furthest, closers) - (order - take(totals - counts, closers)) * stride
-    return closers, backs if real is None else backs * real, real
+    backs = backs.maximum(take(positions, closers).clamp(max=shortest))
+    return torch.stack([closers, backs if real is None else backs * real]), real
 
 
-def waiting_window(
-    ledger: Ledger,
-    reach: Reach,
-    streams: Tensor,
-    follows: Tensor,
-    positions: Tensor,
-    closers: Tensor,
-    backs: Tensor,
-    base: int,
-    depth: int,
-) -> Tensor:
-    """The places `[reach.width, n]` of windows from `closing_windows`."""
+def waiting_window(stage: Stage, marks: Tensor, windows: Tensor) -> Tensor:
+    """The places `[width, n]` of some of the `closing_windows`."""
+    reach, (closers, backs), streams = stage.reach, windows, marks[STREAM]
+    own = marks.index_select(1, closers)
     columns = torch.arange(reach.width, device=closers.device)[:, None]
-    position = take(positions, closers).clamp(min=0)
-    distances = (backs + (reach.burn_in + reach.before) - columns).clamp_(min=0).minimum(position)
-    in_ring = take(streams, closers) * depth + (position - distances) % depth
+    distances = (backs + reach.centre - columns).minimum(own[NUMBER if reach.crosses else POSITION])
+    in_ring = own[STREAM] * stage.depth + (own[NUMBER] - distances.clamp_(min=0)) % stage.depth
     ordered, by_stream = streams.sort(stable=True)
     order = torch.arange(streams.shape[0], device=streams.device)
     ranks = take(torch.empty_like(order).scatter_(0, by_stream, order), closers) - distances
-    in_call = ranks >= torch.searchsorted(ordered, take(streams, closers))
-    return torch.where(in_call, take(by_stream, ranks.clamp(min=0)) + base, in_ring)
+    in_call = ranks >= torch.searchsorted(ordered, own[STREAM])
+    return torch.where(in_call, take(by_stream, ranks.clamp(min=0)) + stage.base, in_ring)
 
 
-def keep_waiting(
-    storage: Storage, streams: Tensor, positions: Tensor, base: int, depth: int
-) -> None:
-    """Copies a call's rows into their streams' rings, where the last for a place stays."""
-    targets = streams * depth + positions % depth
+def keep_waiting(stage: Stage, marks: Tensor) -> None:
+    """Copies a call's steps into their streams' rings, where the last for a place stays."""
+    targets = marks[STREAM] * stage.depth + marks[NUMBER] % stage.depth
     order = torch.arange(targets.shape[0], device=targets.device)
-    last = order.new_empty(base).scatter_reduce_(0, targets, order, "amax", include_self=False)
-    sources = take(last, targets) + base
-    for key in storage.keys:
-        put(storage[key], targets, take(storage[key], sources))
+    last = order.new_empty(stage.base).scatter_reduce_(
+        0, targets, order, "amax", include_self=False
+    )
+    sources = take(last, targets) + stage.base
+    for array in stage.arrays.values():
+        put(array, targets, take(array, sources))
 
 
-def spread_ids(ids: Tensor, places: Tensor, step: int, base: int, count: int) -> Tensor:
+def spread_ids(
+    ledger: Ledger, ids: Tensor | None, places: Tensor, step: int, base: int, count: int
+) -> Tensor:
     """For each of `count` places from `base`, the highest of the `ids` that it has, or -1.
 
     Row `step` of `places` `[steps, n]` has the place of each id.
     """
+    if ids is None:
+        return ledger.ids.new_full((count,), -1)
     at = (places[step] - base).masked_fill_(places[step] < base, count)
     return ids.new_full((count + 1,), -1).scatter_reduce_(0, at, ids, "amax")[:count]

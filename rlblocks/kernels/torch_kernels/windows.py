@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import ANY, FINAL, Ledger, Links
+from rlblocks.kernels.structures import Links
 from rlblocks.kernels.torch_kernels.links import walk
-from rlblocks.storage.indexing import concatenate, put, take, widened
+from rlblocks.storage.indexing import concatenate, take, widened
 from rlblocks.storage.nesting import Key
 
 
-def window(links: Links, slots: Tensor, before: int, after: int) -> Tensor:
+def window(links: Links | None, slots: Tensor, before: int, after: int) -> Tensor:
     """The places `[before + 1 + after, n]` around `slots`."""
+    if links is None:
+        return slots[None].clone()
     past, future = walk(links.previous, slots, before), walk(links.next, slots, after)
     places = torch.stack([*past[::-1], slots, *future])
     if links.shares_frames and before:  # the earliest slot may hold only an observation
@@ -50,12 +52,9 @@ def discounted_sum(
 
 
 def discount(
-    storage: Any, key: Key, places: Tensor, start: int, steps: int, gamma: float, crosses: bool
+    storage: Any, key: Key, places: Tensor, start: int, steps: int, gamma: float
 ) -> Tensor:
-    """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set.
-
-    `crosses` says that the places run on past the ends of episodes.
-    """
+    """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set."""
     places = places[start : start + steps]
     going_on = take(storage[key], places).eq(0)
     going_on = going_on[0] if steps == 1 else going_on.all(0)
@@ -70,7 +69,7 @@ def discount(
 def stacks(
     storage: Any,
     key: Key,
-    previous: Tensor | None,
+    links: Links | None,
     places: Tensor,
     start: int,
     end: int,
@@ -80,11 +79,11 @@ def stacks(
     """`[n, depth, ...]`: field `key` of the steps up to `start`; and with `next_key`, a second.
 
     That ends with `next_key` of the last real step up to `end`, after `key` of the steps up to it.
-    With `previous`, a step's value of `key` lies in the slot before it.
+    With `links`, a step's value of `key` lies in the slot before it.
     """
     first = start + 1 - depth
     earlier = places[first : end + 1]
-    earlier = earlier if previous is None else take(previous, earlier)
+    earlier = earlier if links is None else take(links.previous, earlier)
     own = take(storage[key], earlier[:depth].T)
     if next_key is None:
         return own, None
@@ -97,41 +96,3 @@ def stacks(
         return own, take(storage[key], torch.cat([slots.T, places[end, :, None]], 1))
     parts = [take(storage[key], slots.T), take(storage[next_key], places[end, :, None])]
     return own, concatenate(parts, 1)
-
-
-def rank_runs(following: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-    """For every slot: the last of its run of links, and the `counted` slots from itself to
-    there."""
-    slots = torch.arange(following.shape[0], device=following.device)
-    last, ahead = following, (counted & (following != slots)).long()
-    for _ in range(following.shape[0].bit_length()):  # each round doubles the reach
-        further = take(last, last)
-        if last.is_cpu and not torch.compiler.is_dynamo_compiling() and torch.equal(further, last):
-            break
-        last, ahead = further, ahead + take(ahead, last)
-    return last, ahead + take(counted, last)
-
-
-def pick_steps(
-    ledger: Ledger, links: Links, among: Tensor, slots: Tensor, which: int, fractions: Tensor
-) -> Tensor:
-    """For each slot, one that is linked with it and flagged in `among`, chosen by a fraction.
-
-    `which` is `FUTURE` for itself or a later one, `FINAL` for the last, and `ANY` for any. This
-    back end takes a pass over the table; numba walks along the episodes.
-    """
-    last, ahead = rank_runs(links.next, among)
-    spare = ledger.capacity
-    totals = torch.zeros_like(ahead).scatter_reduce_(0, last, ahead, "amax")
-    starts = take(totals.cumsum(0) - totals, last)
-    newest_first = torch.full_like(ahead, spare)
-    every = torch.arange(spare + 1, device=slots.device)
-    put(
-        newest_first,
-        torch.where(among, starts + ahead - 1, spare),
-        every.masked_fill(~among, spare),
-    )
-    choices = take(totals, take(last, slots)) if which == ANY else take(ahead, slots)
-    back = 0 if which == FINAL else choices - 1 - (fractions * choices).long()
-    picked = take(newest_first, (take(starts, slots) + back).clamp(0, spare))
-    return torch.where(choices > 0, picked, slots)

@@ -1,0 +1,87 @@
+"""Ending open episodes as a time limit would: on request, or at a gap between two steps."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from rlblocks.kernels.structures import CUT, EARLIER, ENDS, GAP, POSITION, STREAM
+from rlblocks.state.state import State
+from rlblocks.state.time_fields import as_truncated, flag_names
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import pick, take
+from rlblocks.time.reading import Reading
+
+
+@attrs.define
+class Cut:
+    """Attributes:
+    streams: Those whose open episode ends. The spare stands in for any other.
+    slots: Of the row that ends with each one's last step, or the spare slot.
+    truncated: Those rows' new flags, if they have any.
+    discarded: The streams whose waiting steps are dropped, if any.
+    """
+
+    streams: Tensor
+    slots: Tensor
+    truncated: Tensor | None
+    discarded: Tensor | None = None
+
+
+def plan_cut(state: State, reading: Reading, named: Tensor, discard: bool = False) -> Cut:
+    """`named` are different streams, or the spare."""
+    streams, steps, time = state.streams, state.steps, state.time
+    cut = named
+    if streams.reach is not None:
+        lengths = take(streams.length, named)
+        cut = named.masked_fill(lengths == 0, streams.count)
+        if reading.least_episode and not discard:
+            refuse_short(state, reading, lengths, cut < streams.count)
+    slots = state.kernels.locate(state.ledger, take(streams.newest, cut))[0]
+    slots = slots.masked_fill(cut == streams.count, state.capacity)
+    truncated, stored = None, tuple(n for n in flag_names(time) if n in steps.storage.tensors)
+    if time.truncated in stored:
+        flags = steps.read(state.kernels, slots, stored)[0]
+        if reading.slicer is not None and state.links is None:  # the row is a whole slice
+            truncated = flags[time.truncated]
+            truncated[:, -1] = as_truncated(time, {name: f[:, -1] for name, f in flags.items()})
+        else:
+            truncated = as_truncated(time, flags)
+    return Cut(cut, slots, truncated, named if discard and state.stage is not None else None)
+
+
+def cut_at_gaps(
+    state: State, reading: Reading, steps: Incoming, marks: Tensor
+) -> tuple[Incoming, Cut]:
+    """The steps with `truncated` set before each gap among them, and the cut of earlier ones."""
+    time, flags = state.time, state.streams.flags
+    if time.truncated is not None and time.truncated in flags:
+        steps = steps.tensors()
+        cut = as_truncated(time, {name: steps.values[name] for name in flags})
+        steps.values[time.truncated] = pick(marks[ENDS] == CUT, cut, steps.values[time.truncated])
+    earlier = marks[GAP] == EARLIER
+    if state.on_host:
+        return steps, plan_cut(state, reading, marks[STREAM][earlier])
+    return steps, plan_cut(state, reading, torch.where(earlier, marks[STREAM], state.streams.count))
+
+
+def refuse_short_ends(state: State, reading: Reading, marks: Tensor) -> None:
+    ends = (marks[ENDS] > 0) & (marks[STREAM] < state.streams.count)
+    refuse_short(state, reading, marks[POSITION] + 1, ends)
+
+
+def refuse_short(state: State, reading: Reading, lengths: Tensor, ends: Tensor) -> None:
+    """Raises `ValueError` if an episode `ends` that no slice fits into. A device counts it."""
+    short = ends & (lengths < reading.least_episode)
+    if not state.on_host:
+        state.faults.count("short", short)
+    elif short.any():
+        raise short_episode(reading, int(lengths[short][0]))
+
+
+def short_episode(reading: Reading, length: int) -> ValueError:
+    return ValueError(
+        f"an episode ends after {length} steps, and no slice of {reading.least_episode} would ever "
+        'have them. Say what to do with ends=: "pad_short" or "pad" fills slices up with zeros, '
+        '"cross" runs on into the next episode, and "avoid" leaves short episodes out. A '
+        'checkpoint of this buffer loads into one with "avoid"'
+    )

@@ -1,0 +1,113 @@
+"""What a call gave, as checked steps and the numbers of their streams."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlblocks.state.state import State
+from rlblocks.storage.devices import moved
+from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.indexing import chosen_first, take
+from rlblocks.storage.inputs import as_flags, as_integers, copied
+from rlblocks.storage.schema import Schema
+
+_CPU = torch.device("cpu")
+
+
+def parse(state: State, schema: Schema, data: Any, single: bool) -> Incoming:
+    """Checks steps against the fields, and makes the priorities that they carry float64."""
+    steps = schema.parse(state.kernels, data, single)
+    if schema.objects and state.copy_objects:
+        steps.values.update({key: copied(steps.values[key]) for key in schema.objects})
+    if state.rows_exposed:
+        steps.copy_views()
+    if steps.carried:
+        steps.carried = {
+            n: _carried(state, n, v, steps.count, single) for n, v in steps.carried.items()
+        }
+    return steps
+
+
+def _carried(state: State, name: str, given: Any, count: int, single: bool) -> Tensor:
+    values = state.as_reals(name, given)
+    if values.shape not in ((count,), (count, 1), () if single else (count,)):
+        raise ValueError(f"priority {name!r} must have shape [{count}], got {list(values.shape)}")
+    return state.kernels.copy_reals(values.view(count))
+
+
+def _numbers(
+    state: State, streams: Any, count: int | None
+) -> tuple[Tensor | int, int, Tensor | None]:
+    """`streams` as an int or a new int64 `[count]`, and how many streams need room.
+
+    Raises for a bad stream. On a device that becomes the spare, and a mask says which are good.
+    """
+    limit = state.max_streams
+    on_device = isinstance(streams, Tensor) and not streams.is_cpu and state.device != _CPU
+    on_device |= isinstance(streams, Tensor) and torch.compiler.is_dynamo_compiling()
+    numbers = as_integers("streams", streams, state.device if on_device else _CPU)
+    if numbers.ndim and numbers.shape != (len(numbers) if count is None else count,):
+        wanted = "a list of them" if count is None else f"one for each of {count} rows"
+        raise ValueError(f"streams must be one int, or {wanted}; got shape {list(numbers.shape)}")
+    if on_device:
+        numbers = numbers.expand(count or 1) if numbers.ndim == 0 else numbers
+        known = numbers.clamp(0, limit - 1) == numbers
+        return torch.where(known, numbers, limit), limit, known
+    values = numbers.numpy().copy()
+    least, most = (int(values.min()), int(values.max())) if values.size else (0, 0)
+    if least < 0 or most >= limit:
+        raise ValueError(
+            f"streams must be from 0 to {limit - 1} (max_streams is {limit}), "
+            f"got {least if least < 0 else most}"
+        )
+    return (
+        most if not values.ndim else moved(torch.from_numpy(values), state.device),
+        most + 1,
+        None,
+    )
+
+
+def on_streams(
+    state: State, steps: Incoming, streams: Any, mask: Any
+) -> tuple[Incoming, Tensor | int, Tensor | None, int]:
+    """The steps that count, their streams, where they stood if any were left out, and how many
+    streams need room."""
+    numbers, needed, known = (
+        state.kernels.right_streams(state.streams, streams, steps.count),
+        0,
+        None,
+    )
+    if numbers is None:
+        numbers, needed, known = _numbers(state, streams, steps.count)
+    mask = None if mask is None else as_flags("mask", mask, steps.count, state.device)
+    if known is not None:
+        state.faults.count("stream", ~known, mask)
+        if state.joins_steps:
+            mask = known if mask is None else mask & known
+    if mask is None:
+        return steps, numbers, None, needed
+    order, real = chosen_first(mask)
+    numbers = numbers if isinstance(numbers, int) else take(numbers, order)
+    return steps.select(order, real), numbers, order, needed
+
+
+def named_streams(state: State, streams: Any) -> Tensor:
+    """Each stream that has room, or the spare for one that is not among `streams`."""
+    count, every = state.streams.count, state.ledger.ramp(state.streams.count)
+    if streams is None:
+        return every
+    streams = sorted(streams) if isinstance(streams, set | frozenset) else streams
+    chosen = _numbers(state, streams, None)[0]
+    if isinstance(chosen, int):
+        return every[chosen : chosen + 1]
+    named = torch.zeros(count + 1, dtype=torch.bool, device=state.device)
+    return every.masked_fill(~named.index_fill_(0, chosen.clamp(max=count), True)[:-1], count)
+
+
+def screen_carried(state: State, steps: Incoming) -> None:
+    """Raises `ValueError` for a bad priority. Off the CPU it gives way to the assigner's."""
+    for name, values in steps.carried.items():
+        if (bad := state.screen(state.columns[name], values, steps.mask)) is not None:
+            values.masked_fill_(bad, math.nan)

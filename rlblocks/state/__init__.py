@@ -1,0 +1,1 @@
+"""What a table holds: rows, ids, links, streams and priority columns."""

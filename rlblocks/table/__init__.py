@@ -1,1 +1,0 @@
-"""What a table holds: rows, their ids and links, and priority columns."""
