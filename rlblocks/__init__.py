@@ -46,6 +46,8 @@ from rlblocks.table import Table
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
 
+__version__ = "0.2.0"
+
 __all__ = [
     "EWC",
     "FIFO",

@@ -10,8 +10,12 @@ permissions:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-sanitizers]
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,4 +23,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements/*.txt
-      - run: make test
+      - run: make ${{ matrix.target }}
