@@ -1,23 +1,15 @@
 """What the tests' children run and write. A module, so that spawned ones can import it."""
 
-import importlib.util
 import multiprocessing
 import threading
 import time
 import traceback
 
 import numpy as np
-import pytest
 import torch
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
-
-needs_core = pytest.mark.xfail(
-    importlib.util.find_spec("rlblocks.kernels.native_kernels") is None,
-    reason="the buffer does not tell its writers of its own writes, loads and late errors yet",
-    strict=True,
-)
 
 
 def step(x, end=False):

@@ -12,7 +12,6 @@ from tests.writers.children import (
     Child,
     Gate,
     joined_steps,
-    needs_core,
     stacked,
     step,
     until,
@@ -37,7 +36,6 @@ CALLS = {
 }
 
 
-@needs_core
 @pytest.mark.parametrize("call", CALLS)
 def test_each_row_is_held_once_when_on_change_raises(call):
     block = FailsOnce()
@@ -96,7 +94,6 @@ def test_a_refusal_that_no_collector_heard_is_logged_by_the_owner(caplog):
     assert "ended before it heard of this" in caplog.text
 
 
-@needs_core
 @pytest.mark.parametrize(
     "call",
     [Buffer.check, lambda b: b.sample(1), lambda b: b.add(step(5))],

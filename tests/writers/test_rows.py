@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
-from rlblocks import Buffer, NStep, SurprisePriority, presets
+from rlblocks import Buffer, NStep, SurprisePriority, TimeFields, presets
 from rlblocks.writers import Writer
 from rlblocks.writers.pickling import pickled
 from tests.writers.children import Child, Gate, joined_steps, stacked, step, until, walk
@@ -27,6 +27,9 @@ def assert_same(buffer, expected):
             torch.testing.assert_close(one, other, rtol=0, atol=0)
         else:
             assert [(type(x), repr(x)) for x in one] == [(type(x), repr(x)) for x in other]
+
+
+GAPS = TimeFields(continuous=False)  # or the jumps between calls would cut most episodes
 
 
 def random_calls(target, seed, first):
@@ -50,8 +53,8 @@ def random_calls(target, seed, first):
     "build",
     [
         lambda: presets.fifo(500, seed=0),
-        lambda: presets.prioritized(5000, n_step=3, gamma=0.9, seed=0),
-        lambda: presets.reservoir(300, n_step=2, gamma=0.9, seed=0),
+        lambda: presets.prioritized(5000, n_step=3, gamma=0.9, seed=0, time_fields=GAPS),
+        lambda: presets.reservoir(300, n_step=2, gamma=0.9, seed=0, time_fields=GAPS),
     ],
 )
 def test_random_calls_leave_the_same_rows_as_in_one_process(build, monkeypatch):

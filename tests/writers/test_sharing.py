@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rlblocks import presets
-from tests.writers.children import FORK, Child, joined_steps, needs_core, stacked, step, until, walk
+from tests.writers.children import FORK, Child, joined_steps, stacked, step, until, walk
 
 
 @pytest.fixture(params=[presets.fifo, presets.reservoir], ids=["on read", "on write"])
@@ -91,7 +91,6 @@ def test_of_two_writers_that_name_one_stream_the_earlier_is_refused(build):
     assert joined_steps(buffer) == episodes((0, 2), (2, 7))
 
 
-@needs_core
 def test_a_writer_makes_way_for_the_owners_vector_of_environments(build):
     buffer = build()
     writer = buffer.writer()
@@ -103,7 +102,6 @@ def test_a_writer_makes_way_for_the_owners_vector_of_environments(build):
     assert joined_steps(buffer) == episodes((8, 10), (0, 5), (10, 15), (20, 25), (100, 105))
 
 
-@needs_core
 def test_a_writer_that_names_the_owners_stream_is_refused(build):
     buffer = build()
     writer = buffer.writer(stream=0)
@@ -143,7 +141,6 @@ def test_a_new_writer_does_not_go_on_with_a_saved_episode(build, stream, how, tm
     assert joined_steps(saved) == episodes((0, 8))
 
 
-@needs_core
 @pytest.mark.parametrize("stream", [None, 0])
 def test_a_live_writer_does_not_go_on_with_a_loaded_episode(build, stream):
     buffer = build()
