@@ -42,7 +42,8 @@ bench: .venv/demo.installed
 # The extension under AddressSanitizer and UBSan, with gcc on Linux. It is built in a copy of the
 # package, as it loads only after their runtime. Leaks are left to the tests: Python keeps its own.
 SANITIZED := build/sanitized
-SANITIZED_TESTS ?= tests/behaviour tests/faults tests/test_interrupts.py tests/test_threads.py
+SANITIZED_TESTS ?= tests/behaviour tests/faults tests/test_index_twins.py tests/test_plain_rows.py \
+	tests/test_interrupts.py tests/test_threads.py
 INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 RUNTIME = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
 

@@ -17,8 +17,8 @@ from rlblocks.kernels import torch_kernels
 
 _NOT_BUILT = (
     "rlblocks was installed without its C++ extension. Install a C++17 compiler (g++, Xcode's "
-    "command line tools or Visual Studio's build tools), and then rlblocks again with "
-    "pip install --force-reinstall --no-deps --no-cache-dir"
+    "command line tools or Visual Studio's build tools) and Python's headers (python3-dev), and "
+    "then rlblocks again with pip install --force-reinstall --no-deps --no-cache-dir"
 )
 
 
