@@ -11,6 +11,7 @@ from torch import Tensor
 from rlblocks import held
 from rlblocks.batch import Batch, as_batch
 from rlblocks.blocks.evictions import FIFO
+from rlblocks.blocks.mixed import innermost
 from rlblocks.blocks.protocols import EvictionPolicy, PriorityAssigner, Reader, Sampler
 from rlblocks.blocks.samplers import UniformSampler
 from rlblocks.checkpoint.atomic import replace_atomically
@@ -18,6 +19,7 @@ from rlblocks.checkpoint.file import open_state, write_tree
 from rlblocks.checks import optional, warn, whole_number
 from rlblocks.composition import Composition
 from rlblocks.epochs import Epoch
+from rlblocks.state.seeds import usable_seed
 from rlblocks.state.state import State
 from rlblocks.state.time_fields import TimeFields
 from rlblocks.storage.devices import usable_device
@@ -237,6 +239,25 @@ class Buffer:
         """
         look = self._table._look
         return (part for ids in look(held.episode_ids) for part in look(held.episode_parts, ids))
+
+    def episode(self, id: Any) -> Batch:
+        """The one of `episodes()` that has the step `id`. Raises `ValueError` if that has left."""
+        return self._table._look(held.episode, id)
+
+    def rollout(self) -> Batch:
+        """Every held step as it was added: fields, ids and weights `[time, streams, ...]`.
+
+        The streams that hold a step come in the order of their numbers. A shorter one is followed
+        by zeros with the id -1, where the added field `mask` is false. The step before those, or
+        before a step that has left, is `truncated`. Raises `ValueError` if the buffer is empty, or
+        unless steps are joined on read.
+        """
+        return self._table._look(held.rollout)
+
+    def reseed(self, seed: int) -> None:
+        """Draws new random numbers from here on, as from a buffer with `seed`. Ends any epoch."""
+        epochs = [each for each in innermost(self.sampler) if hasattr(each, "remaining")]
+        self._table._alone(self._table._commit, self._table._reseed, (usable_seed(seed), epochs))
 
     def refresh(self, name: str, ids: Any = None, *, limit: int | None = None) -> None:
         """Has the assigner of column `name` score rows again: `ids`, or by default all.

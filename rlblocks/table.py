@@ -34,6 +34,7 @@ from rlblocks.listeners import Listeners
 from rlblocks.plans import cuts, steps, updates, writes
 from rlblocks.plans.fields import MOST_IDLE_BYTES, Room, room_for, room_of, widened
 from rlblocks.plans.gaps import Gaps
+from rlblocks.state.seeds import digest
 from rlblocks.state.state import State
 from rlblocks.state.steps import Steps
 from rlblocks.state.time_fields import TimeFields
@@ -558,6 +559,13 @@ class Table:
                 del clear_blocks[0]
                 raise
             del clear_blocks[0]
+
+    def _reseed(self, plan: tuple[int, list[Any]]) -> None:
+        seed, epochs = plan
+        for name in ("key", "draws"):
+            getattr(self._state.ledger, name).fill_(digest((name, seed)))
+        for sampler in epochs:  # the rest of its order came from the old key
+            sampler.clear()
 
     def _blank(self) -> None:
         state = self._state

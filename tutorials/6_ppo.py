@@ -23,13 +23,12 @@ torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 ENVS, STEPS, EPOCHS, CLIP = 8, 128, 8, 0.2
 
-# 1. The buffer holds one rollout. Only the sampler differs from a DQN's.
-buffer = Buffer(STEPS * ENVS, sampler=SamplerWithoutReplacement(), seed=args.seed)
+# 1. The buffer holds one rollout. `join="read"` has it keep each environment's steps in order.
+buffer = Buffer(STEPS * ENVS, sampler=SamplerWithoutReplacement(), join="read", seed=args.seed)
 
-# 2. Environments that reset within the step give a row each on every step, so a rollout is a full
-# grid `[STEPS, ENVS]`. The Recorder stores an episode's true final observation as `next_obs`.
-same_step = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-envs = Recorder(gym.make_vec("CartPole-v1", ENVS, "sync", vector_kwargs=same_step), buffer)
+# 2. The Recorder gives each environment a stream, and stores an episode's true final observation.
+# It leaves out the step in which an environment resets, so streams differ in length.
+envs = Recorder(gym.make_vec("CartPole-v1", ENVS), buffer)
 
 
 def network(outputs):
@@ -56,15 +55,16 @@ for rollout in range(1, rollouts + 1):
             returns += running[terminated | truncated].tolist()
             running[terminated | truncated] = 0
 
-        # 4. `contents` gives the rows oldest first, and `update_items` writes fields as it does
-        # priorities. A truncated step bootstraps from its `next_obs`; a terminated one does not.
-        rows = buffer.contents()
-        values, next_values = critic(rows.obs)[:, 0], critic(rows.next_obs)[:, 0]
-        flat = rows.reward, values, next_values, rows.terminated, rows.truncated
-        grids = [field.view(STEPS, ENVS) for field in flat]
-        advantages = generalized_advantages(*grids, gamma=0.98, lam=0.9).view(-1)
-        normalized = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        buffer.update_items(rows.ids, {"advantage": normalized, "target": advantages + values})
+        # 4. `rollout` gives `[time, streams, ...]`, where `mask` is false after a stream's last
+        # step. `update_items` writes fields as it does priorities, and skips that padding.
+        steps = buffer.rollout()
+        values, next_values = critic(steps.obs)[..., 0], critic(steps.next_obs)[..., 0]
+        advantages = generalized_advantages(
+            steps.reward, values, next_values, steps.terminated, steps.truncated, 0.98, 0.9
+        )
+        std, mean = torch.std_mean(advantages[steps.mask])
+        normalized = (advantages - mean) / (std + 1e-8)
+        buffer.update_items(steps.ids, {"advantage": normalized, "target": advantages + values})
 
     # 5. Learn. An epoch yields every row once, in a new order each time.
     for _ in range(EPOCHS):

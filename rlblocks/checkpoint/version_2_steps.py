@@ -1,9 +1,11 @@
 """The steps of a state of format 2, brought to format 3.
 
 Format 2 counted an episode's first frame as one of its steps, counted a stream's steps only where
-they waited across episodes, applied a stride by the episode, and kept no stream's last frame.
+they waited across episodes, applied a stride by the episode, and kept no stream's last frame, nor
+the stream of any episode but its last.
 """
 
+import heapq
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.encoding import materialize
-from rlblocks.kernels.structures import CONTEXT, STEP
+from rlblocks.kernels.structures import CONTEXT, MOST_STREAMS, REMOVED, STEP
 from rlblocks.kernels.torch_kernels import rank_runs
 from rlblocks.plans.fields import Room
 from rlblocks.state.state import State
@@ -48,19 +50,46 @@ def with_current_steps(tree: Mapping[str, Any], room: Room, state: State) -> dic
 
 
 def _episodes(tree: Mapping[str, Any], marks: dict[str, Any], streams: dict[str, Tensor]) -> Tensor:
-    """A negative number for each run of links, and for an open episode its stream."""
-    previous, ids = marks["previous"][:].cpu(), tree["ids"][:].cpu()
+    """For an open episode its stream; for any other, less by `MOST_STREAMS` times its age."""
+    previous, positions = marks["previous"][:].cpu(), marks["positions"][:].cpu()
+    ids, arrivals = tree["ids"][:].cpu() & ~REMOVED, tree["arrivals"][:].cpu()
     slots = torch.arange(len(previous), device="cpu")
-    goes_on = (marks["positions"][:].cpu() > 0) | (take(marks["positions"][:].cpu(), previous) < 0)
+    goes_on = (positions > 0) | (take(positions, previous) < 0)
     firsts = rank_runs(torch.where(goes_on, previous, slots), slots >= 0)[0]
-    numbers = -1 - slots
-    for stream, (newest, length) in enumerate(
-        zip(streams["newest"].tolist(), streams["length"], strict=True)
-    ):
+    runs = rank_runs(previous, slots >= 0)[0]  # which may cross episodes
+    ages = tree["counters"]["arrived"] - _by_run(firsts, arrivals, "amax")
+    known = {}
+    for stream, newest in enumerate(streams["newest"].tolist()):
         slot = newest % tree["capacity"]
-        if length and ids[slot : slot + 1].tolist() == [newest]:
-            numbers[firsts[slot]] = stream
-    return take(numbers, firsts)
+        if ids[slot : slot + 1].tolist() == [newest]:
+            known[int(runs[slot])] = stream
+            ages[firsts[slot]] *= streams["length"][stream] == 0
+    numbers = _streams_of_runs(runs, arrivals, known, len(streams["newest"]))
+    return take(numbers, runs) - MOST_STREAMS * take(ages, firsts)
+
+
+def _by_run(runs: Tensor, values: Tensor, reduce: str) -> Tensor:
+    return torch.full_like(values, -1).scatter_reduce_(0, runs, values, reduce, include_self=False)
+
+
+def _streams_of_runs(runs: Tensor, arrivals: Tensor, known: dict[int, int], count: int) -> Tensor:
+    """Only each stream's last run is `known`. Going back in time, any other is given to the stream
+    that has been idle longest, which is its own if the streams went in lock step."""
+    starts = _by_run(runs, arrivals.masked_fill(arrivals < 0, 2**62), "amin").numpy()
+    ends = _by_run(runs, arrivals, "amax")
+    idle = [(-int(starts[run]), stream) for run, stream in known.items()]
+    unused = sorted({*range(max(count, 1))} - {*known.values()}, reverse=True)
+    heapq.heapify(idle)
+    numbers = np.zeros(len(runs), np.int64)
+    numbers[list(known)] = list(known.values())
+    latest, order = (each[: int((ends >= 0).sum())].tolist() for each in ends.sort(descending=True))
+    for end, run in zip(latest, order, strict=True):
+        if run not in known:
+            is_free = idle and -idle[0][0] > end
+            stream = heapq.heappop(idle)[1] if is_free or not unused else unused.pop()
+            heapq.heappush(idle, (-int(starts[run]), stream))
+            numbers[run] = stream
+    return torch.from_numpy(numbers)
 
 
 def _last_frames(tree: Mapping[str, Any], streams: dict[str, Tensor], room: Room, key: Key) -> Any:

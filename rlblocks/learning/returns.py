@@ -76,8 +76,6 @@ def blend_errors(errors: Tensor, eta: float = 0.9, mask: Tensor | None = None) -
 
     It is `eta` times the largest absolute error plus `1 - eta` times the mean absolute error,
     over the steps where `mask` `[batch, length]` is set, and 0 if there is none.
-    Write it to the step that the slice is drawn by, `batch.ids[:, burn_in]`: written to all of
-    `batch.ids`, it would replace the priorities of the slices that start at the later steps.
     Raises ValueError for other shapes, or if `eta` is not from 0 to 1.
     """
     real_number("eta", eta, 0, 1)

@@ -65,6 +65,38 @@ def test_a_kept_file_loads_and_its_episodes_go_on(version, layout, backend):
             feed(buffer, layout, start, start + 3)
 
 
+@pytest.mark.parametrize("capacity", [16, 40])
+@pytest.mark.parametrize("layout", ["linked_steps", "shared_frames"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_kept_files_steps_keep_their_streams(version, layout, capacity):
+    loaded = LAYOUTS[layout](capacity)
+    loaded.load(path(version, layout))
+    for _ in range(2):
+        rollout, held = loaded.rollout(), sorted(loaded.contents().obs.tolist())
+        for stream in (0, 1):
+            expected = [k for k in held if k % 2 == stream]
+            assert rollout.obs[rollout.mask[:, stream], stream].tolist() == expected
+        feed(loaded, layout, held[-1] + 1, held[-1] + 9)
+
+
+def as_format_2(state, streams):
+    """Which kept no episode's stream."""
+    state["marks"].pop("episodes")
+    state["streams"]["steps"] = torch.zeros(streams, dtype=torch.int64)
+    return state | {"version": 2}
+
+
+@pytest.mark.parametrize("ends", ["avoid", "cross"])
+@pytest.mark.parametrize("seed", range(5))
+def test_streams_in_lock_step_are_told_apart_in_format_2(seed, ends):
+    saved, loaded = (presets.slices(150, 2, ends=ends) for _ in range(2))
+    flags = torch.rand(200, generator=torch.Generator().manual_seed(seed)) < 0.3
+    k = torch.arange(200)
+    saved.extend({"obs": k, "next_obs": k + 5, "terminated": flags, "truncated": k < 0}, k % 5)
+    loaded.load_state_dict(as_format_2(saved.state_dict(), 5))
+    assert loaded.rollout().obs.equal(k[50:].view(30, 5))
+
+
 if __name__ == "__main__":
     path(FORMAT_VERSION, "").parent.mkdir()
     for layout in LAYOUTS:
