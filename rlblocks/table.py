@@ -548,6 +548,7 @@ class Table:
         for counter in (ledger.size, ledger.arrived, ledger.origin):
             counter.zero_()
         ledger.fill_rate.fill_(1)
+        ledger.fills_slowly = False
         state.steps.storage.forget()
         self._blank()
         state.id_bound, state.in_ring_order = state.id_bound + state.capacity, True
@@ -596,6 +597,7 @@ class Table:
             ) from error
         for tensor, value in plan.numbers:
             tensor.fill_(value)
+        state.ledger.fills_slowly = bool(state.ledger.fill_rate < 1)
         state.in_ring_order, state.id_bound = plan.in_ring_order, plan.id_bound
         if plan.has_holes:
             self._allow_holes()

@@ -157,12 +157,12 @@ class TableView:
     def highest(self, name: str, count: int | None = None) -> Tensor:
         """float64 `[]`, or `[count]`: the highest priority that a column has seen, at least 1."""
         state = self._state
-        highest = (state.columns.get(name) or state.column(name)).highest
+        column = state.columns.get(name) or state.column(name)
         if count is None:
-            return highest.clone()
+            return column.highest.clone()
         if type(count) is not int or count < 0:
             count = whole_number("count", count, 0)
-        return state.kernels.repeat_highest(state.ledger, highest, count)
+        return state.kernels.repeat_highest(state.ledger, column, count)
 
     # For samplers
 

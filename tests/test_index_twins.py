@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rlblocks as rl
+from rlblocks.kernels import torch_kernels
 from tests.behaviour.kit import columns
 from tests.behaviour.naive import World
 
@@ -56,7 +57,7 @@ def build(backend, seed, capacity):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_one_seed_gives_the_same_answers(seed):
+def test_one_seed_gives_the_same_answers(seed, monkeypatch):
     rng = random.Random(seed)
     world, capacity = World(rng), rng.choice([9, 70, 300])
     buffers = [build(backend, seed, capacity) for backend in ("native", "torch")]
@@ -66,7 +67,10 @@ def test_one_seed_gives_the_same_answers(seed):
         rows, count = columns([world.step(s).fields for s in streams]), rng.choice([1, 7, 150])
         answers = []
         for buffer, own in zip(buffers, progress, strict=True):
-            ids = buffer.extend(rows, streams)
+            with monkeypatch.context() as patch:
+                if call == 4:  # as in a compiled graph, which the C++ must catch up with
+                    patch.setattr(buffer.table._state, "kernels", torch_kernels)
+                ids = buffer.extend(rows, streams)
             if call == 3:
                 buffer.remove(ids[::3])
             table = buffer.table

@@ -44,6 +44,8 @@ class DropLowest:
     rows compete only as they leave it.
     """
 
+    fills_room: ClassVar[bool] = True
+
     name: str
     keep_newest: int = setting(whole_number, 0, default=0)
 
@@ -52,7 +54,7 @@ class DropLowest:
         table.ranked(self.name, keep_newest=self.keep_newest)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        return table.ranked(self.name, keep_newest=self.keep_newest).place(rows)
+        return table.ranked(self.name, keep_newest=self.keep_newest).place(rows, fair=True)
 
 
 @explains_settings
@@ -74,4 +76,4 @@ class TaskBalanced:
         table.ranked(self.name, by=self.field, limit=self.max_tasks)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        return table.ranked(self.name, by=self.field, limit=self.max_tasks).place(rows)
+        return table.ranked(self.name, by=self.field, limit=self.max_tasks).place(rows, fair=True)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -83,23 +82,26 @@ class Hindsight:
                 "desired_goal=...)"
             )
         goals = window.pick(reached, self.strategy, self.discount)
-        chosen, steps = (window.random(), self.share), window.before + 1 + window.after
-        try:
-            changed = window.replaced(wanted[0], goals, *chosen)
-            changed |= window.replaced(wanted[1], goals, *chosen)
-        except ValueError as error:
-            raise ValueError(f"achieved and desired goals must have one shape: {error}") from None
+        new: dict[Any, Any] = dict.fromkeys(wanted, goals)
+        steps = window.before + 1 + window.after
         if steps == 1:
             pairs = window.at(reached), goals
         else:
             achieved = _each(lambda part: part.flatten(0, 1), window[reached])
             pairs = achieved, _each(lambda part: part.repeat_interleave(steps, 0), goals)
         for role, compute, takes_info in self._functions:
-            count, name = window.count * steps, getattr(names, role)
-            result = _in_numpy(compute, pairs, count) if takes_info else compute(*pairs)
-            result = result if type(result) is Tensor else torch.as_tensor(result)
-            changed |= _recomputed(window, role, name, result, count, chosen)
-        return changed
+            found = (
+                _in_numpy(compute, pairs, window.count * steps) if takes_info else compute(*pairs)
+            )
+            new[getattr(names, role)] = found if type(found) is Tensor else torch.as_tensor(found)
+        try:
+            return window.replaced(new, self.share)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Achieved and desired goals must have one shape, and compute_reward and "
+                "compute_terminated must return one value for each pair of them. Reduce over the "
+                "last axis, as in -(achieved != desired).any(-1).float()"
+            ) from None
 
     def __call__(self, window: Window) -> dict[str, Any]:
         return {}
@@ -127,21 +129,3 @@ def _in_numpy(compute: Callable[..., Any], pairs: tuple[Any, Any], count: int) -
         pairs_by_row = (tree_map(operator.itemgetter(i), arrays) for i in range(count))
         result = np.array([compute(*pair, {}) for pair in pairs_by_row])
     return torch.from_numpy(result)
-
-
-def _recomputed(
-    window: Window, role: str, name: str, result: Tensor, count: int, chosen: tuple[Tensor, float]
-) -> dict[Any, Tensor]:
-    if result.shape[:1] == (count,):
-        try:
-            return window.replaced(name, result, *chosen)
-        except ValueError:  # the field may have axes of 1
-            pass
-    shape = (count, *window.at(name).shape[1:])
-    if result.shape != (count,) or math.prod(shape) != count:
-        raise ValueError(
-            f"compute_{role} must return one value for each of its {count} pairs of goals, of "
-            f"shape {list(shape)}; got {list(result.shape)}. Reduce over the last axis, as in "
-            "-(achieved != desired).any(-1).float()"
-        )
-    return window.replaced(name, result.reshape(shape), *chosen)

@@ -67,12 +67,16 @@ class Ranked:
         freed = state.freed_slots(count) if empty_first else None
         return state.kernels.lowest(ledger, ranking, count, empty_first, freed)
 
-    def place(self, rows: Rows, among: Any = None) -> Tensor:
+    def place(self, rows: Rows, among: Any = None, *, fair: bool = False) -> Tensor:
         """int64 `[rows.count]`: slots for newcomers, such that the lowest rows leave.
 
         Empty slots are used first. Newcomers compete too, and get -1 if they lose. With groups,
         the rows leave from those that hold the most. Rows where the bool `among` `[rows.count]` is
         false need no slot, and get -1.
+
+        Where the priorities are `rows.random()`, the held rows are a uniform sample. `fair` keeps
+        that so when a load has given a full table more room: rows below the lowest still leave.
+        With `keep_newest`, the policy must then declare `fills_room`.
         """
         state, entering = self._state, rows.mask
         ranking = state.indexes.get(state, Ranking, self._settings)
@@ -84,13 +88,15 @@ class Ranked:
         if among is not None:
             among = as_flags("among", among, rows.count, state.device)
             entering = among if entering is None else among & entering
+        ledger, homes = state.ledger, None
+        if fair and ledger.fills_slowly and not (state.on_host and ledger.size == state.capacity):
+            entering, homes = _at_old_rate(state, ranking, rows, keys, entering)
         groups = drops = None
         if ranking.members is not None:
             entering, groups, drops = self._share(ranking.members, rows, entering)
         freed = state.freed_slots(rows.count)
-        return state.kernels.place_by_rank(
-            state.ledger, ranking, keys, entering, freed, groups, drops
-        )
+        slots = state.kernels.place_by_rank(ledger, ranking, keys, entering, freed, groups, drops)
+        return slots if homes is None else slots.maximum(homes)
 
     def _share(
         self, held: Membership, rows: Rows, entering: Tensor | None
@@ -111,6 +117,36 @@ class Ranked:
         elif kernels.first_outside(groups, 0, held.room - 1) >= 0:
             raise held.too_many()
         return entering, groups, kernels.fair_drops(state.ledger, held, values, groups)
+
+
+def _at_old_rate(
+    state: State, ranking: Ranking, rows: Rows, keys: Tensor, real: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Which newcomers compete for a slot, and which take that of a recent row that leaves."""
+    ledger, count, recent, members = state.ledger, rows.count, ranking.recent, ranking.members
+    real = torch.ones_like(keys, dtype=torch.bool) if real is None else real
+    floors, held = ranking.keys[-1].view(ranking.group_count, -1).amin(1), ledger.size
+    if members is not None:
+        groups = state.kernels.assign_groups(members, flat_integers(rows[members.field]), real)[0]
+        floors, held = floors[groups.clamp(max=members.room - 1)], members.counts[groups]
+    elif recent is not None:
+        held = held - recent.count
+    is_random = keys == state.kernels.arrival_random(ledger, state.column(ranking.name).salt, count)
+    # Only a group that has lost rows has a lowest key that chance cannot explain.
+    has_lost = held * (-floors).log1p() < -10
+    floors = torch.where((is_random | ~real).all() & has_lost, floors, -torch.inf)
+    if recent is None:
+        return real & (keys >= floors), None
+    # A row competes as the `recent.count`-th after it arrives, and the last newcomers all stay.
+    order, total = ledger.ramp(count), real.sum()
+    staying = order - (total - recent.count).clamp(min=0)
+    entering = real & ((keys >= floors) | (staying >= 0))
+    arrivals = ledger.arrived - recent.count + staying
+    homes = recent.slots[arrivals % recent.count]
+    leaves = (ledger.arrivals[homes] == arrivals) & (ranking.values[homes] < floors)
+    leaves &= real & (staying >= 0)
+    leaves &= ledger.size + (entering & ~leaves).sum() <= state.capacity
+    return entering & ~leaves, torch.where(leaves, homes, -1)
 
 
 def _among_lowest_values(

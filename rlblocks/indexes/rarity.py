@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import HashChains
 from rlblocks.state.rows import Rows, hash_fields
 from rlblocks.state.state import State
@@ -18,7 +17,6 @@ from rlblocks.storage.memory import zeros
 from rlblocks.storage.nesting import Key, keys_under
 
 _BYTES_AT_ONCE = 2**24
-_LONGEST = 256  # numbers in a vector: for more, torch's matrix product is faster than a loop
 Distance = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -66,31 +64,29 @@ def rarity(
         hashes = rows.arrivals.double()
     else:
         hashes = hash_fields(state, rows._source, twins.compared)
-    vectors = _vectors(state, rows, field, rows.count, embedding)
-    sampled = min(max_compared, state.capacity)
-    slots = kernels.evenly_spaced(ledger, rows.random(), sampled)
-    theirs = steps.as_given(steps.read(kernels, slots, twins.compared)[0])
-    others = _vectors(state, theirs, field, sampled, embedding)
-    if others.shape[1] != vectors.shape[1]:
-        lengths = f"{vectors.shape[1]} and {others.shape[1]}"
-        raise ValueError(f"an embedding must give each row a vector of one length, got {lengths}")
+    slots = kernels.evenly_spaced(ledger, rows.random(), min(max_compared, state.capacity))
+    held = steps.read(kernels, slots, twins.compared)[0]
+    if embedding is None and not twins.has_objects:
+        vectors = kernels.join_vectors([rows._source.tensor(key) for key in twins.compared])
+        others = kernels.join_vectors([held[key] for key in twins.compared])
+    else:
+        vectors = _embedded(state, rows, field, rows.count, embedding)
+        others = _embedded(state, steps.as_given(held), field, len(slots), embedding)
+        if others.shape[1] != vectors.shape[1]:
+            got = f"{vectors.shape[1]} and {others.shape[1]}"
+            raise ValueError(f"an embedding must give each row a vector of one length, got {got}")
     step = 0 if rows.refreshing else -(-rows.count // max_compared)
     alike = kernels.count_twins(ledger, twins, hashes, rows.mask, step > 0)
-    compared = ledger, twins, vectors, hashes, alike, rows.mask, step, slots, others
-    if distance is None and vectors.shape[1] <= _LONGEST:
-        found = kernels.rarity(*compared)
-    else:
-        found = torch_kernels.rarity(*compared, None if distance is None else _checked(distance))
+    compared = vectors, hashes, alike, rows.mask, step, slots, others
+    found = kernels.rarity(
+        ledger, twins, *compared, None if distance is None else _checked(distance)
+    )
     if state.on_host and kernels.first_outside(found, 0.0, 1.0) >= 0:
         raise ValueError(f"coverage needs finite distances, which {field!r} does not give")
     return found
 
 
-def _are_vectors(values: Tensor) -> bool:
-    return values.ndim == 2 and values.dtype is torch.float32
-
-
-def _vectors(
+def _embedded(
     state: State, rows: Mapping[str, Any], field: str | tuple[str, ...], count: int, embedding: Any
 ) -> Tensor:
     """Contiguous float32 `[count, d]`."""
@@ -104,9 +100,7 @@ def _vectors(
     parts, given = as_rows("an embedding", leaves, state.device)
     if given != count:
         raise ValueError(f"an embedding must have one value for each row, got {given} for {count}")
-    if len(parts) == 1 and _are_vectors(parts[0]):
-        return parts[0]
-    return torch.cat([part.reshape(count, -1).float() for part in parts], 1)
+    return state.kernels.join_vectors(parts)
 
 
 def _checked(distance: Distance) -> Distance:

@@ -20,6 +20,8 @@ class Mass(SumTree):
     The unit is 1, unless the masses would then lie beyond float64.
     """
 
+    beta: Tensor | float = 0.0  # the last that was checked
+
     def __init__(self, state: State, name: str, alpha: float, eps: float, minima: bool) -> None:
         self.alpha, self.eps = real_number("alpha", alpha), real_number("eps", eps)
         self.reads, self.unit, column = frozenset([name]), 1.0, state.column(name)
@@ -97,14 +99,17 @@ class Weighted:
         They are divided by the largest in the batch or the buffer, as `normalize` says. A `beta`
         that is a float64 tensor `[]` on the device can change under a captured graph.
         """
-        state = self._state
-        if isinstance(beta, Tensor) and beta.ndim == 0:
-            beta = beta.item() if state.on_host else state.as_reals("beta", beta).double()
-        if type(beta) is not float or not 0 <= beta <= 1:
-            beta = beta if isinstance(beta, Tensor) and not beta.ndim else real_number("beta", beta)
+        state, mass = self._state, self._mass()
+        if beta is not mass.beta:
+            if isinstance(beta, Tensor) and not beta.ndim:
+                beta = state.as_reals("beta", beta).double()
+            else:
+                beta = real_number("beta", beta)
+            if state.on_host:
+                mass.beta = beta
         if type(count) is not int or count < 1:
             count = whole_number("count", count)
-        return state.kernels.draw(state.ledger, self._mass(), count, stratified, beta)
+        return state.kernels.draw(state.ledger, mass, count, stratified, beta)
 
     def probabilities(self, slots: Any) -> Tensor:
         """float64, shaped like `slots`: the chance that one draw gives each; 0 if not drawable."""

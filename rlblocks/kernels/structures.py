@@ -116,6 +116,7 @@ class Ledger(Twinned):
         self.scratch = zeros((capacity + 1,), torch.int32, device)
         # The share of newcomers that a reservoir admits to room that was never written.
         self.fill_rate = filled((), 1, torch.float64, device)
+        self.fills_slowly = False  # whether that may be below 1, known without the device
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
         self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`

@@ -66,7 +66,8 @@ class Indexes:
             index = kind(state, *settings)
             self.fill(state, index)
             if not self.writes_are_captured:
-                self._make_way(key)
+                if state.steps.keys:  # before the first row, blocks are only being set up
+                    self._make_way(key)
                 self.built[key] = index
         elif self._idle and key in self._idle:
             del self._idle[key]

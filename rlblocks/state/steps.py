@@ -51,7 +51,8 @@ class Steps:
         self.names, self.row_bytes = names(fields), sum(field.nbytes for field in fields.values())
         self.paths: dict[Key, tuple[Key, ...]] = {}
         for key in fields:
-            for above in root(key), *(path(key)[:n] for n in range(2, len(path(key)) + 1)):
+            inner: list[Key] = [path(key)[:n] for n in range(2, len(path(key)) + 1)]
+            for above in [root(key), *inner]:
                 self.paths[above] = (*self.paths.get(above, ()), key)
         self._stacked: dict[Any, list[tuple[Any, ...]]] = {}
         self._summed: dict[Any, list[tuple[Any, ...]]] = {}

@@ -78,7 +78,7 @@ def flatten(
         )
     flat: dict[Key, Any] = {}
     for name, value in enumerate(tree) if isinstance(tree, tuple) else tree.items():
-        if not (isinstance(tree, tuple) or isinstance(name, str) or (positions and above)):
+        if not (isinstance(name, str) or isinstance(tree, tuple) or (positions and above)):
             raise TypeError(f"field names must be strings, got {label((*above, name))}")
         key: Any = (*above, name) if above else name
         if type(value) in _LEAVES or not isinstance(value, Mapping | tuple) or is_leaf(key, value):

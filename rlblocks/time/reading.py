@@ -155,7 +155,10 @@ class Reading:
         if window._changed:
             window._made = [*returned, *(key for key, _ in changed)]
             for key, row in changed:
-                values[key] = window._changed[key].select(1, row).contiguous()
+                each = window._changed[key]
+                values[key] = (
+                    each[:, row] if self._before or self._after else each.squeeze(1)
+                ).contiguous()
         return {**order, **values, **returned}, ids
 
     def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:

@@ -220,34 +220,31 @@ class Window:
         last = self._picked("final", None)
         return self._positions(last) - self._positions(self._places[self._centre])
 
-    def replaced(self, name: Key, values: Any, numbers: Tensor, share: float) -> dict[Key, Tensor]:
-        """For `relabel` to return: `window[name]`, with `values` in a `share` of the rows.
+    def replaced(self, values: dict[Key, Any], share: float) -> dict[Key, Tensor]:
+        """For `relabel` to return: `window[name]` of these fields, with their new `values` in a
+        random `share` of the rows.
 
-        Those are the rows whose `numbers`, as `random` gives them, are below it. `values` are
-        nested as the field is, and are `[count, ...]` for all of a row's steps, or
-        `[count * steps, ...]`. Raises `ValueError` if they have other parts or shapes.
+        Each is nested as its field is, and is `[count, ...]` for all of a row's steps, or else
+        `[count * steps, ...]`. Raises `ValueError` if one has other parts or another shape.
         """
-        start, stop = self._centre - self.before, self._centre + self.after + 1
-        found = self._read_keys(self._by_row(), name, slice(start, stop))
-        given = (
-            {name: values}
-            if isinstance(values, Tensor)
-            else flatten(values, lambda *_: False, path(name))
-        )
-        fields, count = self._steps.fields, self._count
-        for key, old in found.items():
-            shape = tuple(given[key].shape) if given.keys() == found.keys() else ()
-            if shape != (count, *fields[key].shape) and shape != (
-                count * (stop - start),
-                *fields[key].shape,
-            ):
-                got = {label(key): list(part.shape) for key, part in given.items()}
-                wanted = {label(key): [count, *fields[key].shape] for key in found}
-                raise ValueError(f"the new values must have the shapes {wanted}, got {got}")
-            parts = old, given[key], numbers, share
-            new = self._kernels.replace_rows(*parts)
-            found[key] = torch_kernels.replace_rows(*parts) if new is None else new
-        return found
+        fields, new = self._steps.fields, {}
+        for name, value in values.items():
+            if isinstance(value, Tensor) and name in fields:
+                dtype = fields[name].dtype
+                new[name] = value if value.dtype is dtype else value.to(dtype)
+                continue
+            parts = (
+                {name: value}
+                if isinstance(value, Tensor)
+                else flatten(value, lambda *_: False, path(name))
+            )
+            if parts.keys() != set(keys := self._steps.keys_of(name)):
+                wanted, got = (", ".join(map(label, each)) for each in (keys, parts))
+                raise ValueError(f"new values must have the parts {wanted}, and have {got}")
+            new |= parts
+        steps = slice(self._centre - self.before, self._centre + self.after + 1)
+        old = self._read_keys(self._by_row(), tuple(new), steps)
+        return self._kernels.replace_rows(old, new, self.random(), share)
 
     def rows(self, mask: Tensor | None = None) -> dict[str, Any]:
         """Every field `[count, before + 1 + after, ...]`, each step read by the other readers.
@@ -312,11 +309,10 @@ class Window:
             )
 
     def _read_keys(
-        self, places: Tensor, name: Key, steps: Any, rows: Any = _ALL, step: int | None = None
+        self, places: Tensor, keys: tuple[Key, ...], steps: Any, rows: Any = _ALL, step: Any = None
     ) -> dict[Key, Any]:
         """At `places`, or one `step` of them. `steps` are those of the window that they stand for,
         if any, in `rows`."""
-        keys = self._steps.keys_of(name)
         at = () if step is None else (step,) * (len(keys) + 1)
         values = self._steps.read(self._kernels, places, keys, at)[0]
         if (changed := self._changed) and steps is not None:
@@ -324,7 +320,7 @@ class Window:
         return values
 
     def _read(self, places: Tensor, name: Any, *where: Any) -> Any:
-        values = self._read_keys(places, name, *where)
+        values = self._read_keys(places, self._steps.keys_of(name), *where)
         if name in values:
             return values[name]
         return functools.reduce(operator.getitem, path(name), nest(values))

@@ -153,18 +153,43 @@ def test_a_dropped_index_comes_back_right_and_those_used_in_turn_stay(kit):
     assert built[2] == built[3]
 
 
-@pytest.mark.parametrize("segment", [1, 4])
-def test_a_reservoir_fills_new_room_at_its_fill_rate(kit, segment):
-    held = []
-    for sizes in [12_000], [1, 2, 997, 11_000]:
-        buffer = kit.buffer(1000, eviction=lambda r, table: table.reservoir_slots(r.count, segment))
-        start = 0
-        buffer.table._state.ledger.fill_rate.fill_(0.1)
-        for size in sizes:
-            buffer.extend({"k": np.arange(start, start := start + size)})
-        held.append(buffer.held())
-    assert held[0] == held[1] and len(held[0]) == 1000
-    assert_frequencies(np.array(held[0][::segment]) // 3000, np.ones(4))
+RESERVOIRS = {
+    "reservoir": ("reservoir", {}),
+    "dual_memory": ("dual_memory", {"short_term": 20}),
+    "task_balanced": ("task_balanced", {}),
+    "reservoir_slices": ("reservoir_slices", {"length": 1, "segment": 2, "ends": "avoid"}),
+}
+
+
+@pytest.mark.parametrize("capacity", [1000, 3000])
+@pytest.mark.parametrize("kind", RESERVOIRS)
+def test_a_reservoir_fills_new_room_at_the_old_rate(kit, kind, capacity):
+    def steps(start, stop):
+        return walk(stop, start) | {"task": np.arange(start, stop) % 2}
+
+    name, options = RESERVOIRS[kind]
+    small, held = kit.preset(name, 500, **options), []
+    small.extend(steps(0, 10_000))
+    for stops in [20_000], [10_001, 10_002, 10_010, 10_040, 10_050, 15_000, 20_000]:
+        buffer = kit.preset(name, capacity, **options)
+        buffer.load_state_dict(small.state_dict())
+        for start, stop in itertools.pairwise([10_000, *stops]):
+            buffer.extend(steps(start, stop))
+        held.append(sorted(buffer.held()))
+    assert held[0] == held[1] and 880 < len(held[0]) < 1120
+    older = np.array(held[0][: -20 : options.get("segment", 1)])
+    assert_frequencies(older // 5000, np.ones(4))
+    assert kind != "dual_memory" or held[0][-20:] == list(range(19_980, 20_000))
+
+
+@pytest.mark.parametrize(("keep", "task"), [("reservoir", 1), ("reward", 0)])
+def test_new_room_is_filled_at_once_by_a_new_task_or_by_other_priorities(kit, keep, task):
+    small, large = (kit.preset("task_balanced", size, keep=keep) for size in (50, 100))
+    small.extend({"k": np.arange(900), "task": np.zeros(900, int), "reward": np.full(900, 0.9)})
+    large.load_state_dict(small.state_dict())
+    for k in range(900, 950, 5):
+        large.extend({"k": np.arange(k, k + 5), "task": np.full(5, task), "reward": np.zeros(5)})
+    assert len(large) == 100
 
 
 @pytest.mark.parametrize("stack", [None, 2])
@@ -204,3 +229,10 @@ def test_an_index_stays_right_under_a_graph_that_was_captured_without_it(kit, mo
         monkeypatch.setattr("rlblocks.table.indexes.is_capturing", lambda: True)
         with pytest.raises(ValueError, match="cannot build an index"):
             newest.draw(1)
+
+
+def test_all_indexes_that_blocks_ask_for_in_setup_are_kept(kit):
+    samplers = [rl.PrioritizedSampler("p", alpha) for alpha in (0.1, 0.2, 0.3, 0.4)]
+    sampler = rl.MixedSampler(samplers, [1, 1, 1, 1])
+    buffer = kit.buffer(9, priorities={"p": rl.SurprisePriority()}, sampler=sampler)
+    assert len(buffer.table._state.indexes.built) == 4

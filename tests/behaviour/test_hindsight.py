@@ -216,7 +216,7 @@ def test_goals_with_other_parts_or_shapes_are_refused(kit):
     for change in lambda goal: goal.pop("door"), lambda goal: goal.update(door=goal["kettle"]):
         rows = with_dict_goals(with_goals(walk(5)))
         change(rows["obs"]["desired_goal"]), change(rows["next_obs"]["desired_goal"])
-        with pytest.raises(ValueError, match=r"one shape.*door"):
+        with pytest.raises(ValueError, match=r"door.*one shape"):
             kit.preset("hindsight", 20, Arm().reward_by_task).extend(rows)
 
 

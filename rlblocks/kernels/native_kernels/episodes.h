@@ -14,7 +14,8 @@ struct Episode {
   using Step = std::pair<i64, i64>;  // a position, and its slot
   std::vector<Step> list;
   i64 number = 0, gone = 0, head = -1;  // `gone` have left from the front of the list
-  bool touched = false, disordered = false;
+  i64 first = 0;                        // the first step's position
+  bool touched = false, disordered = false, has_gaps = false;
 
   Span<Step> steps() { return span_of(list).part(gone, i64(list.size()) - gone); }
 };
@@ -52,6 +53,8 @@ inline void tidy(EpisodeOrder& order, Episode& episode) {
   episode.touched = episode.disordered = false;
   episode.head = episode.steps().size ? episode.steps()[0].second : -1;
   if (episode.head < 0) return void(order.episodes.erase(i64(episode.number)));
+  episode.first = episode.steps()[0].first;
+  episode.has_gaps = u64(list.back().first) - u64(episode.first) + 1 != u64(episode.steps().size);
   if (order.heads) order.heads->set(episode.head, true);
 }
 
@@ -121,7 +124,6 @@ inline void catch_up(EpisodeOrder& order) {
 inline Span<Episode::Step> run_around(Span<Episode::Step> steps, i64 position) {
   // This rises at every gap.
   auto missing = [&](const Episode::Step& step) { return u64(step.first) - (&step - steps.data); };
-  if (missing(steps[0]) == missing(steps[steps.size - 1])) return steps;
   i64 own = std::lower_bound(steps.begin(), steps.end(), Episode::Step{position, 0}) - steps.data;
   u64 gaps = missing(steps[own]);
   auto* first = std::partition_point(steps.begin(), &steps[own],
@@ -140,18 +142,14 @@ inline New<i64> pick_steps(Ledger& ledger, PyObject*, EpisodeOrder& order, Tenso
   std::vector<const i64*> found(slots.size);
   for (i64 slot : slots) prefetch(&order.filed[slot]);
   for (i64 slot : slots) prefetch(order.filed[slot].episode);
-  for (i64 slot : slots) {
-    if (Episode* episode = order.filed[slot].episode) {
-      prefetch(episode->steps().data), prefetch(&episode->list.back());
-    }
-  }
   for (i64 i = 0; i < slots.size; i++) {
     double fraction = offsets || which == FINAL ? 0 : next_random(ledger);
     auto [episode, position] = order.filed[slots[i]];
     found[i] = &slots[i];
     if (!episode) continue;
-    Span<Episode::Step> run = run_around(episode->steps(), position);
-    i64 own = position - run[0].first, last = run.size - 1, at = last;
+    bool whole = !episode->has_gaps;
+    Span<Episode::Step> run = whole ? episode->steps() : run_around(episode->steps(), position);
+    i64 own = position - (whole ? episode->first : run[0].first), last = run.size - 1, at = last;
     check_bounds(own >= 0 && own <= last);
     if (offsets) {
       at = own + std::clamp(offsets[i], -own, last - own);
@@ -190,27 +188,38 @@ inline New<i64> episode_slots(Ledger& ledger, PyObject*, EpisodeOrder& order, i6
 }
 KERNEL(episode_slots);
 
-inline Ref replace_rows(PyObject* old, PyObject* given, PyObject* chances, double share) {
-  std::optional<View> to = View::of(old), from = View::of(given), numbers = View::of(chances);
-  if (!to || !from || !numbers || !numbers->holds<double>() || to->dtype != from->dtype ||
-      !to->is_contiguous() || !from->is_contiguous() || !to->count) {
-    return none();
-  }
-  i64 item = item_bytes(to->dtype), rows = to->shape[0], steps = to->shape[1];
-  i64 width = to->row_bytes / steps, each = from->count == to->count ? steps : 1;
-  Span<char> target{to->data, to->count * item}, source{from->data, from->count * item};
-  Tensor<double> chosen(*numbers);
-  std::vector<i64> picked(rows + 1);
-  i64 count = 0;
-  for (i64 row = 0; row < rows; row++) picked[count] = row, count += chosen[row] < share;
-  with_copier(width, [&](auto copy) {
-    for (i64 row : span_of(picked).part(0, count)) {
-      for (i64 step = 0; step < steps; step++) {
-        copy(target.part((row * steps + step) * width, width).data,
-             source.part((row * each + (each > 1 ? step : 0)) * width, width).data);
-      }
+inline Ref replace_rows(PyObject* old, PyObject* given, Tensor<double> numbers, double share) {
+  std::vector<std::pair<View, View>> parts;
+  PyObject *key, *values;
+  for (Py_ssize_t at = 0; PyDict_Next(old, &at, &key, &values);) {
+    std::optional<View> to = View::of(values), from = View::of(entry_of(given, key));
+    if (!to || !from || to->dtype != from->dtype || !to->count || !from->shape.size ||
+        !to->is_contiguous() || !from->is_contiguous()) {
+      throw Unusual{};
     }
-  });
+    Shape ours = to->shape, theirs = from->shape;
+    bool by_row = theirs[0] == ours[0], by_step = theirs[0] == ours[0] * ours[1];
+    bool fits = std::equal(ours.begin() + 2, ours.end(), theirs.begin() + 1, theirs.end()) ||
+                (theirs.size == 1 && to->count == ours[0] * ours[1]);
+    if (!(by_row || by_step) || !fits) throw Unusual{};
+    parts.emplace_back(*to, *from);
+  }
+  std::vector<i64> chosen(numbers.size + 1);
+  i64 count = 0;
+  for (i64 row = 0; row < numbers.size; row++) chosen[count] = row, count += numbers[row] < share;
+  for (auto& part : parts) {
+    View to = part.first, from = part.second;
+    i64 steps = to.shape[1], width = from.row_bytes;
+    bool by_row = from.shape[0] == to.shape[0];
+    check_bounds(to.shape[0] == numbers.size);
+    with_copier(width, [&](auto copy) {
+      for (i64 row : span_of(chosen).part(0, count)) {
+        for (i64 at = row * steps; at < (row + 1) * steps; at++) {
+          copy(to.data + at * width, from.data + (by_row ? row : at) * width);
+        }
+      }
+    });
+  }
   return borrow(old);
 }
 KERNEL(replace_rows);

@@ -22,8 +22,10 @@ struct Unusual {};  // nothing has changed yet, and the torch kernel of the same
   throw Raised{};
 }
 
+// The throw stands apart, so that the check is small enough to be inlined in every loop.
+[[noreturn]] inline void out_of_bounds() { throw OutOfBounds{}; }
 inline void check_bounds(bool within) {
-  if (!within) throw OutOfBounds{};
+  if (!within) out_of_bounds();
 }
 
 // An owned reference. The null that a failed call of Python's API gives throws `Raised`.

@@ -1,10 +1,12 @@
-// The twin of torch_kernels/rarity.py, for Euclidean distances.
+// The twin of torch_kernels/rarity.py.
 #pragma once
 #include "hashes.h"
+#include "storage.h"
 
 namespace rlblocks {
 
 constexpr i64 PROBES = 16;
+constexpr i64 LONGEST = 256;  // numbers in a vector: for more, torch's matrix product is faster
 constexpr double RADIUS[] = {0.1, 0.3};
 
 inline double stride_of(const Ledger& ledger, i64 count) {
@@ -21,11 +23,60 @@ inline New<i64> evenly_spaced(Ledger& ledger, Tensor<double> offsets, i64 count)
 }
 KERNEL(evenly_spaced);
 
+inline Ref join_vectors(PyObject* given) {
+  std::vector<Ref> tensors = items(given);
+  std::vector<Field> parts;
+  i64 length = 0, start = 0;
+  for (Ref& tensor : tensors) {
+    std::optional<View> view = View::of(tensor);
+    if (!view) throw Unusual{};
+    i64 numbers = view->row_bytes / item_bytes(view->dtype);
+    parts.push_back({nullptr, nullptr, *view, view->shape[0], numbers});
+    if (!parts.back().holds_reals()) throw Unusual{};
+    length += numbers;
+  }
+  const Field& first = span_of(parts)[0];
+  if (parts.size() == 1 && first.rows.holds<float>() && first.rows.shape.size == 2)
+    return tensors[0];
+  New<float> vectors(first.count, length);
+  for (const Field& part : parts) {
+    for (i64 i = 0; i < first.count; i++) {
+      float* to = vectors.part(i * length + start, part.numbers).data;
+      if (part.holds<float>()) {
+        std::memcpy(to, part.at(i), 4 * part.numbers);
+      } else {
+        for (i64 k = 0; k < part.numbers; k++) to[k] = float(part.real(part.at(i), k));
+      }
+    }
+    start += part.numbers;
+  }
+  return vectors.tensor;
+}
+KERNEL(join_vectors);
+
+// Runs `loops` on vectors of twice the width where the processor has them, with the same results.
+#if defined(__x86_64__) && defined(__linux__)
+template <class Loops>
+__attribute__((target("avx2"), flatten)) void with_avx2(Loops loops) {
+  loops();
+}
+template <class Loops>
+void widely(Loops loops) {
+  __builtin_cpu_supports("avx2") ? with_avx2(loops) : loops();
+}
+#else
+template <class Loops>
+void widely(Loops loops) {
+  loops();
+}
+#endif
+
 // The rows that others are compared with. They lie by axis, so that loops along them vectorise.
 struct Sample {
   std::vector<Span<float>> rows;
   std::vector<double> hashes, counts;  // the second: how many rows each stands for
   std::vector<float> axes, squares;
+  std::vector<double> terms;
 
   explicit Sample(i64 most) { rows.reserve(most), hashes.reserve(most), counts.reserve(most); }
   void add(Span<float> row, double hash, double count) {
@@ -33,9 +84,11 @@ struct Sample {
   }
   void lay_out(i64 length) {
     size_t size = rows.size();
-    axes.resize(size * length), squares.resize(size);
-    for (size_t j = 0; j < size; j++) {
-      for (i64 k = 0; k < length; k++) axes[k * size + j] = rows[j][k];
+    axes.resize(size * length), squares.resize(size), terms.resize(size);
+    for (size_t start = 0; start < size; start += 16) {  // a cache line of each axis at a time
+      for (i64 k = 0; k < length; k++) {
+        for (size_t j = start; j < std::min(start + 16, size); j++) axes[k * size + j] = rows[j][k];
+      }
     }
   }
   // Sets `squares` to those of the distances to `vector`.
@@ -43,20 +96,29 @@ struct Sample {
     size_t size = rows.size();
     std::fill(squares.begin(), squares.end(), 0.f);
     const float* axis = axes.data();
-    for (float own : vector) {
+    i64 k = 0;
+    for (; k + 4 <= vector.size; k += 4, axis += 4 * size) {
+      float own[] = {vector[k], vector[k + 1], vector[k + 2], vector[k + 3]};
+      auto square = [&](size_t j, size_t at) {
+        return (axis[at * size + j] - own[at]) * (axis[at * size + j] - own[at]);
+      };
+      for (size_t j = 0; j < size; j++) {
+        squares[j] += (square(j, 0) + square(j, 1)) + (square(j, 2) + square(j, 3));
+      }
+    }
+    for (float own : vector.part(k, vector.size - k)) {
       for (size_t j = 0; j < size; j++) squares[j] += (axis[j] - own) * (axis[j] - own);
       axis += size;
     }
   }
   template <class Term>
   double sum(Term term) {
-    double lanes[8] = {};
-    size_t j = 0;
-    for (; j + 8 <= rows.size(); j += 8) {
-      for (size_t k = 0; k < 8; k++) lanes[k] += term(j + k);
+    size_t size = rows.size();
+    for (size_t j = 0; j < size; j++) terms[j] = term(j);
+    for (; size > 1; size -= size / 2) {  // by halves, as one long sum would not vectorise
+      for (size_t j = 0; j < size / 2; j++) terms[j] += terms[size - size / 2 + j];
     }
-    for (; j < rows.size(); j++) lanes[0] += term(j);
-    return std::accumulate(lanes, lanes + 8, 0.0);
+    return size ? terms[0] : 0;
   }
 };
 
@@ -70,13 +132,13 @@ inline double radius_of(Sample& sample, double total) {
     }
     sample.measure(sample.rows[at]);
     mean += sample.sum([&](size_t j) { return sample.counts[j] * std::sqrt(sample.squares[j]); });
-    float least = INFINITY;
+    int32_t least = 0x7F800000;  // infinity: such floats are in the order of their bits
+    const char* bits = reinterpret_cast<const char*>(sample.squares.data());
     for (size_t j = 0; j < sample.rows.size(); j++) {
-      if (sample.squares[j] < least && sample.hashes[j] != sample.hashes[at]) {
-        least = sample.squares[j];
-      }
+      int32_t twin = sample.hashes[j] == sample.hashes[at] ? INT32_MAX : 0;
+      least = std::min(least, load<int32_t>(bits + 4 * j) | twin);
     }
-    nearest[probe] = least;
+    std::memcpy(&nearest[probe], &least, 4);
   }
   mean /= PROBES * std::max(total, 1.0);
   if (!std::isfinite(mean)) return NAN;
@@ -87,7 +149,8 @@ inline double radius_of(Sample& sample, double total) {
 
 inline New<double> rarity(Ledger& ledger, HashChains& chains, Tensor<float> vectors,
                           Tensor<double> hashes, Tensor<i64> twins, PyObject*, i64 step,
-                          Tensor<i64> slots, Tensor<float> others) {
+                          Tensor<i64> slots, Tensor<float> others, PyObject* distance) {
+  if (distance != Py_None || vectors.shape[1] > LONGEST) throw Unusual{};
   check_bounds(vectors.shape[1] == others.shape[1]);
   Sample sample(slots.size + 1);
   for (i64 slot : slots) prefetch(&ledger.arrivals[slot]), prefetch(&chains.keys[slot]);
@@ -100,18 +163,21 @@ inline New<double> rarity(Ledger& ledger, HashChains& chains, Tensor<float> vect
   }
   sample.lay_out(vectors.shape[1]);
   double total = std::accumulate(sample.counts.begin(), sample.counts.end(), 0.0);
-  double radius = sample.rows.empty() ? 1 : radius_of(sample, total);
   double scale = double(ledger.capacity) / std::max(total - 1, 1.0);
   New<double> scores(hashes.size);
-  for (i64 i = 0; i < hashes.size; i++) {
-    sample.measure(vectors.row(i));
-    double neighbours = sample.sum([&, own = hashes[i]](size_t j) {
-      double edge = std::sqrt(sample.squares[j]) / radius;
-      edge *= edge, edge *= edge, edge *= edge, edge *= edge;
-      return sample.counts[j] * (sample.hashes[j] != own ? 1.0 : 0.0) / (1 + edge);
-    });
-    scores[i] = float(1 / ((1 + scale * double(twins[i])) * (1 + scale * neighbours)));
-  }
+  widely([&] {
+    double radius = sample.rows.empty() ? 1 : radius_of(sample, total);
+    for (i64 i = 0; i < hashes.size; i++) {
+      sample.measure(vectors.row(i));
+      double neighbours = sample.sum([&, own = hashes[i]](size_t j) {
+        double edge = std::sqrt(sample.squares[j]) / radius;
+        edge *= edge, edge *= edge, edge *= edge, edge *= edge;
+        double count = sample.counts[j];
+        return (sample.hashes[j] != own ? count : 0) / (1 + edge);
+      });
+      scores[i] = float(1 / ((1 + scale * double(twins[i])) * (1 + scale * neighbours)));
+    }
+  });
   return scores;
 }
 KERNEL(rarity);

@@ -172,9 +172,9 @@ inline New<float> ones(PyObject*, i64 count) {
 }
 KERNEL(ones);
 
-inline New<double> repeat_highest(PyObject*, double highest, i64 count) {
+inline New<double> repeat_highest(PyObject*, Priorities& column, i64 count) {
   New<double> priorities(count);
-  std::fill(priorities.begin(), priorities.end(), highest);
+  std::fill(priorities.begin(), priorities.end(), column.highest);
   return priorities;
 }
 KERNEL(repeat_highest);

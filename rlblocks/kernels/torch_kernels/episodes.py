@@ -8,6 +8,7 @@ from torch import Tensor
 from rlblocks.kernels.structures import ANY, FINAL, EpisodeOrder, Ledger, Links
 from rlblocks.kernels.torch_kernels.randomness import random, random_pairs
 from rlblocks.storage.indexing import lexical_order, pick, take
+from rlblocks.storage.nesting import Key, label
 
 
 def rank_runs(following: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,11 +90,20 @@ def episode_slots(ledger: Ledger, links: Links, order: EpisodeOrder | None, coun
     return torch.where(heads[-1] > 0, slots, 0)
 
 
-def replace_rows(old: Tensor, new: Tensor, numbers: Tensor, share: float) -> Tensor | None:
-    """`old` `[n, steps, ...]`, with `new` in the rows whose number is below `share`.
+def replace_rows(
+    old: dict[Key, Tensor], new: dict[Key, Tensor], numbers: Tensor, share: float
+) -> dict[Key, Tensor]:
+    """`old`, each `[n, steps, ...]`, with `new` in the rows whose number is below `share`.
 
-    `new` has one value for each row, or for each of their steps. `old` may be overwritten. The
-    C++ gives `None` for what it cannot copy as it is.
+    `new` has one value for each row, or for each of their steps. `old` may be overwritten.
     """
-    new = new.detach().to(old).reshape(old.shape[0], -1 if old.numel() else 1, *old.shape[2:])
-    return pick(numbers < share, new.expand_as(old), old)
+    chosen, replaced = numbers < share, {}
+    for key, values in old.items():
+        (count, steps, *shape), got = values.shape, list(new[key].shape)
+        fits = got[1:] == shape or (len(got) == 1 and math.prod(shape) == 1)
+        if got[:1] not in ([count], [count * steps]) or not fits:
+            wanted = [count * steps, *shape]
+            raise ValueError(f"new values of {label(key)} must have shape {wanted}, got {got}")
+        given = new[key].detach().to(values).reshape(count, 1 if got[0] == count else steps, *shape)
+        replaced[key] = pick(chosen, given.expand_as(values), values)
+    return replaced

@@ -24,6 +24,11 @@ def _stride(ledger: Ledger, count: int) -> Tensor:
     return (ledger.size.double() / count).clamp_(min=1)
 
 
+def join_vectors(parts: list[Tensor]) -> Tensor:
+    """Contiguous float32 `[n, d]`, of all the numbers in each row of tensors `[n, ...]`."""
+    return torch.cat([part[..., None].flatten(1).float() for part in parts], 1)
+
+
 def rarity(
     ledger: Ledger,
     chains: HashChains,
@@ -34,7 +39,7 @@ def rarity(
     step: int,
     slots: Tensor,
     others: Tensor,
-    distance: Callable[[Tensor, Tensor], Tensor] | None = None,
+    distance: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
     """float64 `[n]`: `1 / ((1 + twins) * (1 + neighbours))`, both scaled to a full table.
 

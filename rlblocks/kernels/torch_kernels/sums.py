@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rlblocks.kernels.structures import FAINT_MASS, LEAST_MASS, MOST_MASS, Ledger, SumTree
+from rlblocks.kernels.structures import (
+    FAINT_MASS,
+    LEAST_MASS,
+    MOST_MASS,
+    Ledger,
+    Priorities,
+    SumTree,
+)
 from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.kernels.torch_kernels.randomness import random, random_order
 from rlblocks.storage.indexing import put, take
@@ -119,9 +126,9 @@ def ones(ledger: Ledger, count: int) -> Tensor:
     return ledger.shared.one.new_ones(count)
 
 
-def repeat_highest(ledger: Ledger, highest: Tensor, count: int) -> Tensor:
+def repeat_highest(ledger: Ledger, column: Priorities, count: int) -> Tensor:
     """`count` copies of a column's highest priority, which need no new check."""
-    return vouch(ledger, "priorities", highest.expand(count).clone())
+    return vouch(ledger, "priorities", column.highest.expand(count).clone())
 
 
 def fan_out(leaves: int, device: torch.device) -> int:
