@@ -27,13 +27,10 @@ def sample(
 ) -> Batch:
     """Without a `reading`, rows are read as they are stored."""
     if batches is None:
-        if count > 4096:
-            _require_room(state, reading, count)
-        return _read(state, reading, *_draw(state, view, sampler, count))
-    shape, slots, weights, voids = (whole_number("batches", batches), count), [], [], []
-    _require_room(state, reading, shape[0] * count, 512 * shape[0])
+        return _read(state, reading, *_checked(state, sampler(count, view), count))
+    shape, slots, weights, voids = (int(batches), count), [], [], []
     for _ in range(shape[0]):
-        drawn = _draw(state, view, sampler, count)
+        drawn = _checked(state, sampler(count, view), count)
         slots.append(drawn[0].clone())  # a sampler may fill one tensor again and again
         weights.append(drawn[1])
         if drawn[2] is not None:
@@ -42,11 +39,8 @@ def sample(
     return reshaped(_read(state, reading, torch.cat(slots), torch.cat(weights), void), shape)
 
 
-def _draw(
-    state: State, view: TableView, sampler: Any, count: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def _checked(state: State, result: Any, count: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """Slots `[count]` that are safe to read, their weights, and off the CPU which are void."""
-    result = sampler(count, view)
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"a sampler must return (slots, weights), got {type(result).__name__}")
     slots, given = result
@@ -96,7 +90,7 @@ def _read(
         fields: Any = nest(values) if steps.nested else values
     else:
         places = kernels.window(links, slots, reading.centre, reading.reach.after)
-        window = Window(state, kernels, steps, state.time, places, reading.centre)
+        window = Window(state, kernels, steps, state.time, places, reading.centre, len(slots))
         values, ids = reading.read(window, links is not None and links.reach.crosses)
         fields = values if window._is_flat else named(values)
     if void is not None:
@@ -122,9 +116,11 @@ def get(state: State, reading: Reading | None, ids: Any) -> Batch:
     return batch if ids.ndim == 1 else reshaped(batch, tuple(ids.shape))
 
 
-def _require_room(state: State, reading: Reading | None, count: int, more: int = 0) -> None:
+def require_room(state: State, reading: Reading | None, size: int, batches: int | None) -> None:
+    count = 1 if batches is None else whole_number("batches", batches)
     steps = 1 if reading is None or reading.slicer is None else reading.slicer.after + 1
-    require_room_to_sample(count, count * (steps * state.steps.row_bytes + 32) + more, state.device)
+    batch_bytes = size * (steps * state.steps.row_bytes + 32) + 512
+    require_room_to_sample(count * size, count * batch_bytes, state.device)
 
 
 def _not_drawable(state: State, slot: int) -> ValueError:

@@ -276,11 +276,27 @@ class Table:
 
     def _write(self, data: Any, single: bool, streams: Any, mask: Any, eviction: Any) -> Any:
         """Returns the steps' ids, unless there is a `single` one."""
-        state, earlier, self._committed = self._state, None, False
+        kernels, self._committed = self._state.kernels, False
         if self._process != forks.process:
             raise forks.refusal()
         if self._listeners.untold:
-            self._listeners.tell(state, self._view)
+            self._listeners.tell(self._state, self._view)
+        try:
+            ids = kernels.add_steps(self, data, single, streams, mask, eviction)
+            if ids is NotImplemented:
+                ids = self._add_steps(data, single, streams, mask, eviction)
+            if self._listeners.untold or self._composition.refresh:
+                self._after_write()
+        except BaseException as error:
+            if self._committed:
+                error.rows_were_added = True  # type: ignore[attr-defined]  # so that nobody retries
+            if isinstance(error, MissingFieldError) and self._on_read is not None:
+                error.add_note('Blocks see the fields that a reader adds only with join="write".')
+            raise
+        return ids
+
+    def _add_steps(self, data: Any, single: bool, streams: Any, mask: Any, eviction: Any) -> Any:
+        state, earlier = self._state, None
         schema = state.schema
         if schema is None:
             fields = Schema.infer(data, single, state.declared, state.columns, state.time.reward)
@@ -303,19 +319,13 @@ class Table:
                 state, self._reading, self._gaps, self._view, new, streams, eviction
             )
             self._commit(self._write_rows, plan)
-            ids = None if single else writes.step_ids(state, plan, order, count)
-            if state.stage is not None and new.count * state.stage.row_bytes > MOST_IDLE_BYTES:
-                self._widen(0, 0, False)
-            if self._composition.refresh or self._listeners.untold:
-                self._after_write()
-        except BaseException as error:
-            if self._committed:
-                error.rows_were_added = True  # type: ignore[attr-defined]  # so that nobody retries
-            elif earlier is not None:
+        except BaseException:
+            if earlier is not None and not self._committed:
                 self._adopt(earlier)
-            if isinstance(error, MissingFieldError) and self._on_read is not None:
-                error.add_note('Blocks see the fields that a reader adds only with join="write".')
             raise
+        ids = None if single else writes.step_ids(state, plan, order, count)
+        if state.stage is not None and new.count * state.stage.row_bytes > MOST_IDLE_BYTES:
+            self._widen(0, 0, False)
         return ids
 
     def _after_write(self) -> None:
@@ -345,14 +355,20 @@ class Table:
         if readers is not None:
             reading = reading_for_call(self._reading, self._composition.layout, readers)
             view = TableView(state, readers)
-        if not state.steps.keys or (state.on_host and not state.count_drawable()):
-            raise replay.nothing_drawable(state, self._reading)
         if self._listeners.untold:
             self._listeners.tell(state, self._view)
+        if count > 4096 or batches is not None:
+            replay.require_room(state, reading, count, batches)
+        batch = state.kernels.sample(state, view, reading, sampler, count, batches)
+        if batch is not NotImplemented:
+            return batch
+        if not state.steps.keys or (state.on_host and not state.count_drawable()):
+            raise replay.nothing_drawable(state, self._reading)
         return replay.sample(state, view, reading, sampler, count, batches)
 
     def _update(self, ids: Any, values: Mapping[str, Any], reduce: str | None) -> None:
-        self._change(self._update_rows, updates.plan_update(self._state, ids, values, reduce))
+        if self._state.kernels.update_items(self, ids, values, reduce) is NotImplemented:
+            self._change(self._update_rows, updates.plan_update(self._state, ids, values, reduce))
 
     def _refresh(self, name: str, ids: Any, limit: int | None) -> None:
         self._change(
@@ -448,7 +464,7 @@ class Table:
         waiting = (
             Steps(stage.storage, stage.fields, positions=stage.positions) if stage else room.steps
         )
-        vars(self._state).update(room._asdict(), waiting=waiting)
+        vars(self._state).update(room._asdict(), waiting=waiting, twin=None)
 
     def _write_rows(self, plan: writes.Write) -> Tensor | None:
         state, cut, marks, admission = self._state, plan.cut, plan.marks, plan.admission

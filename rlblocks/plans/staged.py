@@ -102,7 +102,9 @@ def _repeat_last_steps(state: State, stage: Stage, cut: Tensor) -> Tensor:
 
 def _rows(state: State, reading: Reading, places: Tensor) -> Incoming:
     fields = state.steps.fields
-    window = Window(state, state.kernels, state.waiting, state.time, places, reading.centre)
+    window = Window(
+        state, state.kernels, state.waiting, state.time, places, reading.centre, places.shape[1]
+    )
     values = reading.read(window, reading.reach.crosses)[0]
     for key in window._made if values.keys() == fields.keys() else values.keys() ^ fields.keys():
         value, field = values.get(key), fields.get(key)

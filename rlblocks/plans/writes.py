@@ -195,7 +195,7 @@ def _offer(state: State, view: TableView, plan: Write, offered: Incoming, evicti
     slots, mask = eviction(rows, view), offered.mask
     options = (
         state.in_ring_order,
-        getattr(eviction, "fills_room", 0) is True,
+        _fills_room(eviction),
         state.freed is not None,
     )
     admission = kernels.admit(ledger, slots, count, mask, False, *options)
@@ -208,20 +208,28 @@ def _offer(state: State, view: TableView, plan: Write, offered: Incoming, evicti
     return plan
 
 
+def _fills_room(eviction: Any) -> bool:
+    return getattr(eviction, "fills_room", False) is True
+
+
 def assign(state: State, view: TableView, column: Column, rows: Rows) -> tuple[Tensor, bool]:
     """float64 `[rows.count]` from the column's assigner, and whether they need no screening."""
     rows.column = column.name
     values = column.assigner(rows, view)
     right = state.kernels.right_priorities(state.ledger, values, rows.count, column.least)
-    if right is not None:
-        return right, True
+    return (
+        (_converted(state, column, values, rows.count), False) if right is None else (right, True)
+    )
+
+
+def _converted(state: State, column: Column, values: Any, count: int) -> Tensor:
     values = state.as_reals(column.name, values)
-    if values.shape not in ((rows.count,), (rows.count, 1)):
+    if values.shape not in ((count,), (count, 1)):
         raise ValueError(
             f"the assigner of {column.name!r} must return one priority a row, of shape "
-            f"[{rows.count}], got {list(values.shape)}"
+            f"[{count}], got {list(values.shape)}"
         )
-    return state.kernels.copy_reals(values.view(-1)), False
+    return state.kernels.copy_reals(values.view(-1))
 
 
 def _first_priorities(

@@ -25,11 +25,12 @@ from rlblocks.storage.devices import require_float64, usable_device
 from rlblocks.storage.fields import Field
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.inputs import as_integers, as_reals
+from rlblocks.storage.memory import Twinned
 from rlblocks.storage.nesting import Key
 from rlblocks.storage.schema import Schema, read_declarations
 
 
-class State:
+class State(Twinned):
     """Attributes:
     on_host: Whether values can be looked at, and raised on, without waiting for a device.
     joins_steps: Whether a row depends on the steps around it, or slots are linked.

@@ -87,6 +87,7 @@ class Reading:
             )
             self._masks_ids = bool(burn_in) or ends.startswith("pad")
         self.joins = self.reach.width > 1 or self.slicer is not None or self.reads_episode
+        self._has_own_windows = self.slicer is not None or bool(self._relabellers)
         self.centre, self._slice = self._before + burn_in, (burn_in, later)
         require_room(64 * self.reach.width, torch.device("cpu"))
         self._left: tuple[Any, ...] = None, None, None  # the last call's, which the next repeats
@@ -117,7 +118,15 @@ class Reading:
             )
             return rows
         places = window._places.unfold(0, shape[1], 1).flatten(1).contiguous()
-        inner = Window(window._state, window._kernels, steps, window.names, places, self._before)
+        inner = Window(
+            window._state,
+            window._kernels,
+            steps,
+            window.names,
+            places,
+            self._before,
+            places.shape[1],
+        )
         rows = self._rows(self._within_episode(inner) if crosses else inner, False)[0]
         window._end, window._covered = inner._end, inner._covered
         return {key: values.reshape(*shape, *values.shape[1:]) for key, values in rows.items()}
@@ -136,11 +145,20 @@ class Reading:
             self._relabel(reader, window)
         returned: dict[Key, Any] = {}
         for reader, window.before, window.after in self._spans:
-            values = self._returned(reader, reader(window), window)
-            if returned and (shared := returned.keys() & values.keys()):
-                key = next(key for key in values if key in shared)
-                raise ValueError(f"{reader} and another write the same field, {label(key)}")
-            returned.update(values)
+            self._add(returned, reader, reader(window), window)
+        return self._complete(returned, window, with_ids)
+
+    def _add(self, returned: dict[Key, Any], reader: Any, result: Any, window: Window) -> None:
+        values = self._returned(reader, result, window)
+        if returned and (shared := returned.keys() & values.keys()):
+            key = next(key for key in values if key in shared)
+            raise ValueError(f"{reader} and another write the same field, {label(key)}")
+        returned.update(values)
+
+    def _complete(
+        self, returned: dict[Key, Any], window: Window, with_ids: bool
+    ) -> tuple[dict[Key, Any], Any]:
+        """With the fields that no reader has returned, and the ids."""
         steps = window._steps
         wanted = (*returned, window._covered, window._prefix, window._end, *(window._changed or ()))
         if self._left[0] != wanted or self._left[1] != steps.keys:
@@ -269,7 +287,7 @@ class Reading:
         )  # so that a wrong axis shows
         places = torch.zeros(width, count, dtype=torch.int64, device=device)
         steps = Steps(step, fields, positions=places[0])
-        window = Window(None, torch_kernels, steps, time, places, self.centre)
+        window = Window(None, torch_kernels, steps, time, places, self.centre, count)
         try:
             values = self.read(window, False)[0]
         except MissingFieldError as error:

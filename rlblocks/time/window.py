@@ -38,15 +38,11 @@ class Window:
         names: What the steps call `obs`, `reward` and the other usual fields.
     """
 
-    # Defaults live on the class, as most windows keep them and each assignment costs time.
-    before = after = _end = _lead = 0
-    _covered: tuple[str, ...] = ()
-    _prefix: str | None = None
-    _stacked = _is_flat = False  # the second: whether the rows are known to have no nested field
-    _made: Iterable[Key] = ()  # the fields that readers returned or relabelled
-    _changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
-    _slice_ids: Tensor | None = None  # once they are read with the steps
-    _read_rows: "Callable[[Window], dict[Key, Any]] | None" = None
+    __slots__ = (
+        *("_centre", "_changed", "_count", "_covered", "_end", "_is_flat", "_kernels", "_lead"),
+        *("_made", "_places", "_prefix", "_read_rows", "_slice_ids", "_stacked", "_state"),
+        *("_steps", "after", "before", "names"),
+    )
 
     def __init__(
         self,
@@ -56,14 +52,27 @@ class Window:
         time: TimeFields,
         places: Tensor,
         centre: int,
+        count: int,
     ) -> None:
         """`places` `[steps, count]` are slots of `steps`, and row `centre` has the rows' own.
 
         Without a `state`, this is a trial on made-up steps.
         """
-        self._state, self._kernels, self._steps, self.names = state, kernels, steps, time
-        self._places, self._centre = places, centre
-        self._count, self._device = places.shape[1], places.device
+        self._state, self._kernels, self._steps = state, kernels, steps
+        self._places, self._centre, self._count = places, centre, count
+        self.names = time
+        self.before = self.after = self._end = self._lead = 0
+        self._covered: tuple[str, ...] = ()
+        self._prefix: str | None = None
+        self._stacked = self._is_flat = False  # the second: whether no field is nested
+        self._made: Iterable[Key] = ()  # the fields that readers returned or relabelled
+        self._changed: dict[Key, Tensor] | None = None  # relabelled fields `[count, steps, ...]`
+        self._slice_ids: Tensor | None = None  # once they are read with the steps
+        self._read_rows: Callable[[Window], dict[Key, Any]] | None = None
+
+    @property
+    def _device(self) -> torch.device:
+        return self._places.device
 
     @property
     def count(self) -> int:
@@ -137,9 +146,10 @@ class Window:
         """
         if type(steps) is not int or not 0 <= steps - 1 <= self.after or type(gamma) is not float:
             steps, gamma = self._steps_ahead(steps), real_number("gamma", gamma)
-        sums = {}
+        sums, kernels, storage, places = {}, self._kernels, self._steps.storage, self._places
         for key, stop in self._steps.summed(name, self.names.terminated):
-            kernels, storage, places = self._source(key, stop)
+            if self._changed:
+                kernels, storage, places = self._source(key, stop)
             sums[key] = kernels.discounted_sum(
                 storage, key, places, self._centre, steps, gamma, stop
             )
@@ -157,7 +167,9 @@ class Window:
         if flag not in source.fields or source.fields[flag].dtype is None:
             source.keys_of(flag)
             raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
-        kernels, storage, places = self._source(flag)
+        kernels, storage, places = self._kernels, source.storage, self._places
+        if self._changed:
+            kernels, storage, places = self._source(flag)
         discount = kernels.discount(storage, flag, places, self._centre, steps, gamma)
         reward = source.fields.get(self.names.reward)
         if reward and reward.shape and reward.shape[: discount.ndim - 1] == discount.shape[1:]:

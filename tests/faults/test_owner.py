@@ -15,6 +15,8 @@ from tests.faults.cases import KINDS
 PACKAGE = Path(rl.__file__).parent
 WRITERS = {"write_rows", "stamp", "link", "review", "set_priorities", "mark_held"}
 WRITERS |= {"keep_frames", "remember_steps", "keep_waiting"}
+TWINS = {"add_steps", "update_items"}  # of the table's own methods, in C++
+WRITERS |= TWINS
 
 
 def owned(table):
@@ -28,23 +30,24 @@ def owned(table):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] != "Table"], ids=" ".join)
 def test_the_state_changes_only_while_its_table_commits(kind, backend, tmp_path, monkeypatch):
     buffer = cases.started(kind, backend=backend)
-    calls, table, commit, commits = (
-        cases.calls(kind, buffer, tmp_path),
-        buffer._table,
-        rl.Table._commit,
-        [],
-    )
+    calls, table, commits = cases.calls(kind, buffer, tmp_path), buffer._table, []
 
-    def watched(self, *arguments):
-        nonlocal expected
-        if self is not table:
-            return commit(self, *arguments)
-        assert_same(owned(table), expected)
-        commit(self, *arguments)
-        commits.append(not same(expected, expected := owned(table)))
+    def watched(commit):
+        def run(owner, *arguments):
+            nonlocal expected
+            if owner is not table:
+                return commit(owner, *arguments)
+            assert_same(owned(table), expected)
+            result = commit(owner, *arguments)
+            commits.append(not same(expected, expected := owned(table)))
+            return result
 
-    expected = owned(table)
-    monkeypatch.setattr(rl.Table, "_commit", watched)
+        return run
+
+    expected, kernels = owned(table), table._state.kernels
+    monkeypatch.setattr(rl.Table, "_commit", watched(rl.Table._commit))
+    for twin in TWINS:
+        monkeypatch.setattr(kernels, twin, watched(getattr(kernels, twin)))
     for name in sorted(calls, key=lambda name: name == "clear"):
         call, *arguments = calls[name]
         call(buffer, *arguments)

@@ -2,7 +2,6 @@
 #pragma once
 #include <memory>
 #include <tuple>
-#include <typeinfo>
 
 #include "tensors.h"
 
@@ -11,21 +10,25 @@
 struct Twin {
   explicit Twin(PyObject* object) : object_(object) {}
   Twin(const Twin&) = delete;
+  virtual ~Twin() = default;
 
   template <class T>
   static T& of(PyObject* object) {
     static PyObject* name = PyUnicode_InternFromString("twin");
     Ref capsule(PyObject_GetAttr(object, name));
     if (capsule == Py_None) {
-      auto twin = std::make_unique<T>(object);
-      capsule = Ref(PyCapsule_New(twin.get(), typeid(T).name(), [](PyObject* dying) {
-        delete static_cast<T*>(PyCapsule_GetPointer(dying, typeid(T).name()));
+      std::unique_ptr<Twin> twin = std::make_unique<T>(object);
+      twin->kind_ = &kind<T>;
+      capsule = Ref(PyCapsule_New(twin.get(), nullptr, [](PyObject* dying) {
+        delete static_cast<Twin*>(PyCapsule_GetPointer(dying, nullptr));
       }));
       twin.release();
       if (PyObject_SetAttr(object, name, capsule)) throw Raised{};
     }
-    void* twin = PyCapsule_GetPointer(capsule, typeid(T).name());
+    auto* twin = static_cast<Twin*>(PyCapsule_GetPointer(capsule, nullptr));
     if (!twin) throw Raised{};
+    if (twin->kind_ != &kind<T>)
+      fail(PyExc_TypeError, "a kernel got another structure than it takes");
     return *static_cast<T*>(twin);
   }
 
@@ -48,6 +51,9 @@ struct Twin {
   }
 
  private:
+  template <class T>
+  static inline char kind;
+  const char* kind_ = nullptr;
   PyObject* object_;
   std::vector<Ref> kept_;
 };
@@ -63,12 +69,15 @@ T from_python(PyObject* object) {
     return object == Py_None ? nullptr : &Twin::of<std::remove_pointer_t<T>>(object);
   } else if constexpr (std::is_arithmetic_v<T>) {
     auto value = [object] {
-      if constexpr (std::is_same_v<T, bool>) return PyObject_IsTrue(object);
+      if constexpr (std::is_same_v<T, bool>)
+        return object == Py_False ? 0 : PyObject_IsTrue(object);
       if constexpr (std::is_same_v<T, i64>) return PyLong_AsLongLong(object);
       if constexpr (std::is_same_v<T, double>) return PyFloat_AsDouble(object);
     }();
     if (value == -1 && PyErr_Occurred()) throw Raised{};
     return T(value);
+  } else if constexpr (std::is_constructible_v<T, PyObject*>) {
+    return T(object);
   } else {
     return object == Py_None ? T() : T(view_of(object));
   }
@@ -93,6 +102,11 @@ template <class... Values>
 Ref tuple_of(Values... values) {
   return Ref(
       PyTuple_Pack(sizeof...(values), static_cast<PyObject*>(to_python(std::move(values)))...));
+}
+
+template <class... Objects>
+Ref call_python(PyObject* function, const Objects&... arguments) {
+  return Ref(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(arguments)..., nullptr));
 }
 
 template <class Result, class... Parameters, size_t... at>

@@ -33,7 +33,9 @@ KERNEL(are_reals);
 inline i64 count_rows(Storage& storage, PyObject* values, bool single) {
   i64 count = -1;
   for (const Field& field : storage.fields) {
-    Source source(field, entry_of(values, field.key), single);
+    PyObject* value = PyDict_GetItem(values, field.key);
+    if (!value) return -1;
+    Source source(field, value, single);
     if (source.count < 0 || (count >= 0 && source.count != count) || !source.fits()) return -1;
     count = source.count;
   }
@@ -41,18 +43,25 @@ inline i64 count_rows(Storage& storage, PyObject* values, bool single) {
 }
 KERNEL(count_rows);
 
-inline Ref right_streams(Streams& streams, PyObject* given, i64 count) {
-  static PyObject* int64 =
-      Ref(PyObject_CallMethod(Ref(PyImport_ImportModule("numpy")), "dtype", "s", "i8")).release();
-  New<i64> numbers(count);
-  Field field{nullptr, int64, view_of(numbers.tensor), count, 1};
+inline bool read_streams(Streams& streams, PyObject* given, Span<i64> numbers) {
+  View rows{reinterpret_cast<char*>(numbers.data),
+            dtype_of<i64>(),
+            {&numbers.size, 1},
+            numbers.size,
+            8,
+            8};
+  Field field{nullptr, ONCE(call_python(IMPORTED("numpy", "dtype"), NAME("i8"))), rows,
+              numbers.size, 1};
   Source source(field, given, false);
-  if (source.count != count) return none();
+  if (source.count != numbers.size) return false;
   source.copy_all([](i64 i) { return i; });
-  for (i64 stream : numbers) {
-    if (u64(stream) >= u64(streams.count)) return none();
-  }
-  return numbers.tensor;
+  return std::all_of(numbers.begin(), numbers.end(),
+                     [&](i64 n) { return u64(n) < u64(streams.count); });
+}
+
+inline Ref right_streams(Streams& streams, PyObject* given, i64 count) {
+  New<i64> numbers(count);
+  return read_streams(streams, given, numbers) ? numbers.tensor : none();
 }
 KERNEL(right_streams);
 
@@ -68,15 +77,19 @@ inline bool is_finite(Streams& streams, PyObject* steps, PyObject* key) {
 }
 KERNEL(is_finite);
 
-inline Ref right_priorities(PyObject*, PyObject* given, i64 count, double least) {
-  std::optional<Reals> values = reals(given, count);
-  if (!values) return none();
-  New<double> copy(count);
-  for (i64 i = 0; i < count; i++) {
+inline bool read_priorities(PyObject* given, double least, Span<double> copy) {
+  std::optional<Reals> values = reals(given, copy.size);
+  bool right = values.has_value();
+  for (i64 i = 0; right && i < copy.size; i++) {
     copy[i] = (*values)[i];
-    if (!(copy[i] >= least && copy[i] <= DBL_MAX)) return none();
+    right = copy[i] >= least && copy[i] <= DBL_MAX;
   }
-  return copy.tensor;
+  return right;
+}
+
+inline Ref right_priorities(PyObject*, PyObject* given, i64 count, double least) {
+  New<double> copy(count);
+  return read_priorities(given, least, copy) ? copy.tensor : none();
 }
 KERNEL(right_priorities);
 
@@ -87,8 +100,11 @@ inline Ref right_weights(Ledger& ledger, SlotSet* drawable, PyObject* drawn, PyO
   std::optional<Reals> values = given == Py_None ? Reals() : reals(given, count);
   if (!slots || !values) return none();
   bool right = true;
-  for (i64 slot : *slots)
-    right &= u64(slot) < u64(ledger.size) && (!drawable || drawable->flags[slot]);
+  for (i64 slot : *slots) right &= u64(slot) < u64(ledger.size);
+  if (!right) return none();
+  if (drawable) {
+    for (i64 slot : *slots) right &= drawable->flags[slot] != 0;
+  }
   for (i64 i = 0; right && i < count; i++) {
     double weight = *values ? (*values)[i] : 1;
     right = weight >= 0 && weight <= FLT_MAX;
@@ -106,8 +122,12 @@ inline i64 first_outside(PyObject* given, PyObject* least, PyObject* most) {
     }
     return -1;
   };
-  if (view.holds<i64>())
-    return find(Tensor<i64>(view), from_python<i64>(least), from_python<i64>(most));
+  if (view.holds<i64>()) {
+    int overflow;
+    i64 high = PyLong_AsLongLongAndOverflow(most, &overflow);
+    if (PyErr_Occurred()) throw Raised{};
+    return find(Tensor<i64>(view), from_python<i64>(least), overflow ? INT64_MAX : high);
+  }
   return find(Reals(view), from_python<double>(least), from_python<double>(most));
 }
 KERNEL(first_outside);

@@ -11,7 +11,9 @@ class Review {
       : links_(links),
         spare_(ledger.capacity),
         span_(links.before + links.reach.after),
-        report_(report) {}
+        report_(report) {
+    if (report) changed_.reserve(16);
+  }
 
   void around(i64 slot) {
     if (report_) changed_.push_back(slot);
@@ -41,12 +43,7 @@ class Review {
       row = links_.next[row];
     }
   }
-  Ref slots() {
-    if (!report_) return none();
-    New<i64> slots(i64(changed_.size()));
-    std::copy(changed_.begin(), changed_.end(), slots.begin());
-    return slots.tensor;
-  }
+  Ref slots() { return report_ ? tensor_of(span_of(changed_)) : none(); }
 
  private:
   Links& links_;
@@ -73,10 +70,11 @@ inline Ref review(Ledger& ledger, Links& links, Tensor<i64> slots) {
 }
 KERNEL(review);
 
-inline Ref link(Ledger& ledger, Links& links, Tensor<i64> slots, Tensor<i64> marks, Tensor<i64> cut,
+inline Ref link(Ledger& ledger, Links& links, Tensor<i64> slots, Marks marks, Tensor<i64> cut,
                 bool report) {
   i64 spare = ledger.capacity;
   std::vector<i64> neighbours;
+  neighbours.reserve(size_t(2 * slots.size));
   for (i64 slot : slots) {
     i64 earlier = links.previous[slot], later = links.next[slot];
     if (earlier != slot) links.next[earlier] = earlier, neighbours.push_back(earlier);
@@ -90,8 +88,8 @@ inline Ref link(Ledger& ledger, Links& links, Tensor<i64> slots, Tensor<i64> mar
     i64 slot = slots[i], previous = follows[i] < -1 ? slots[-2 - follows[i]] : spare;
     if (slot == spare) continue;
     if (follows[i] >= 0) {
-      i64 id = ledger.ids[follows[i] % spare];
-      if ((links.shares_frames ? id & ~REMOVED : id) == follows[i]) previous = follows[i] % spare;
+      i64 place = follows[i] % spare, id = ledger.ids[place];
+      if ((links.shares_frames ? id & ~REMOVED : id) == follows[i]) previous = place;
     }
     if (previous != spare) links.previous[slot] = previous, links.next[previous] = slot;
     links.positions[slot] = positions[i];

@@ -12,6 +12,7 @@
 #include "sums.h"
 
 // Writing and reading
+#include "calls.h"
 #include "checks.h"
 #include "links.h"
 #include "placing.h"

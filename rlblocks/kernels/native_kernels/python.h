@@ -55,6 +55,20 @@ inline Ref attribute(PyObject* object, const char* name) {
   return Ref(PyObject_GetAttrString(object, name));
 }
 
+// What is looked up for each call is named by a string that is made once.
+#define ONCE(object)                               \
+  [] {                                             \
+    static PyObject* kept = Ref(object).release(); \
+    return kept;                                   \
+  }()
+#define NAME(text) ONCE(PyUnicode_InternFromString(text))
+#define ATTRIBUTE(object, name) Ref(PyObject_GetAttr(object, NAME(name)))
+#define IMPORTED(module, name) ONCE(attribute(Ref(PyImport_ImportModule(module)), name))
+
+inline void assign(PyObject* object, PyObject* name, PyObject* value) {
+  if (PyObject_GenericSetAttr(object, name, value)) throw Raised{};
+}
+
 inline std::vector<Ref> items(PyObject* iterable) {
   Ref tuple(PySequence_Tuple(iterable));
   std::vector<Ref> found;

@@ -6,57 +6,68 @@ namespace rlblocks {
 
 constexpr i64 ROWS_AT_ONCE = 64;  // whose fields, which lie side by side, stay in the cache
 
-inline Ref gather_rows(Storage& storage, PyObject* keys, Ledger* ledger, Tensor<i64> slots,
-                       PyObject* rows) {
-  struct Part {
-    const Field& field;
-    Span<i64> slots;
-    char* target;
-  };
-  Py_ssize_t key_count = PyTuple_Size(keys);
-  bool by_row = from_python<bool>(rows);
-  Shape shape = by_row ? slots.shape.part(1, 1) : slots.shape;
-  auto slots_of = [&](Py_ssize_t at) -> Span<i64> {
-    return by_row ? slots.row(from_python<i64>(borrow(PyTuple_GetItem(rows, at)))) : slots;
-  };
-  std::vector<Part> parts;
-  parts.reserve(size_t(std::max<Py_ssize_t>(key_count, 0)));
-  Span<i64> own = slots_of(key_count);
-  Ref values(PyDict_New()), ids = none();
-  i64 bytes = 0;
-  for (i64 i = 0; ledger && i < std::min(own.size, ROWS_AT_ONCE); i++)
-    prefetch(&ledger->ids[own[i]]);
-  for (Py_ssize_t at = 0; at < key_count; at++) {
-    const Field& field = storage[PyTuple_GetItem(keys, at)];
-    Span<i64> places = slots_of(at);
-    for (i64 i = 0; i < std::min(places.size, ROWS_AT_ONCE); i++) prefetch(field.at(places[i]));
-    NewTensor made(field.rows.dtype, shape, field.shape());
-    if (PyDict_SetItem(values, field.key, made.tensor)) throw Raised{};
-    parts.push_back({field, places, made.bytes.data});
-    bytes += made.bytes.size;
+// Copies of fields, each at its own slots, which are made together.
+class Gathering {
+ public:
+  Gathering(Shape shape, size_t fields) : shape_(shape) { parts_.reserve(fields); }
+
+  // The tensor has its values after `copy`. Meanwhile the first rows are on their way.
+  Ref add(const Field& field, Span<i64> slots) {
+    for (i64 i = 0; i < std::min(slots.size, ROWS_AT_ONCE); i++) field.prefetch_row(slots[i]);
+    NewTensor made(field.rows.dtype, shape_, field.shape());
+    check_bounds(made.bytes.size == slots.size * field.rows.row_bytes);
+    parts_.push_back({&field, slots, made.bytes.data});
+    bytes_ += made.bytes.size;
+    return std::move(made.tensor);
   }
-  if (ledger) {
-    New<i64> found(shape);
-    for (i64 i = 0; i < own.size; i++) found[i] = ledger->ids[own[i]];
-    ids = found.tensor;
+  Ref ids(const Ledger& ledger, Span<i64> slots) {
+    New<i64> ids(shape_);
+    for (i64 i = 0; i < slots.size; i++) ids[i] = ledger.ids[slots[i]];
+    return std::move(ids.tensor);
   }
-  {
-    WithoutGil released(bytes);
-    for (i64 start = 0; start < own.size; start += ROWS_AT_ONCE) {
-      for (Part& part : parts) {
-        i64 row_bytes = part.field.rows.row_bytes;
-        with_copier(row_bytes, [&](auto copy_row) {
-          for (i64 i = start; i < std::min(own.size, start + ROWS_AT_ONCE); i++) {
-            if (i64 soon = i + ROWS_AT_ONCE; soon < own.size) {
-              const char* row = part.field.at(part.slots[soon]);
-              for (i64 at = 0; at < std::min<i64>(row_bytes, 512); at += 64) prefetch(row + at);
-            }
-            copy_row(part.target + i * row_bytes, part.field.at(part.slots[i]));
+  void copy() {
+    WithoutGil released(bytes_);
+    i64 count = parts_.empty() ? 0 : parts_[0].slots.size;
+    for (i64 start = 0; start < count; start += ROWS_AT_ONCE) {
+      for (const Part& part : parts_) {
+        const Field field = *part.field;
+        i64 row_bytes = field.rows.row_bytes, stop = std::min(count, start + ROWS_AT_ONCE);
+        with_copier(row_bytes, [&, slots = part.slots, target = part.target](auto copy_row) {
+          for (i64 i = start; i < stop; i++) {
+            if (i + ROWS_AT_ONCE < count) field.prefetch_row(slots[i + ROWS_AT_ONCE]);
+            copy_row(target + i * row_bytes, field.at(slots[i]));
           }
         });
       }
     }
   }
+
+ private:
+  struct Part {
+    const Field* field;
+    Span<i64> slots;
+    char* target;
+  };
+  Shape shape_;
+  std::vector<Part> parts_;
+  i64 bytes_ = 0;
+};
+
+inline Ref gather_rows(Storage& storage, PyObject* keys, Ledger* ledger, Tensor<i64> slots,
+                       PyObject* rows) {
+  Py_ssize_t key_count = std::max<Py_ssize_t>(PyTuple_Size(keys), 0);
+  bool by_row = from_python<bool>(rows);
+  auto slots_of = [&](Py_ssize_t at) -> Span<i64> {
+    return by_row ? slots.row(from_python<i64>(borrow(PyTuple_GetItem(rows, at)))) : slots;
+  };
+  Gathering gathering(by_row ? slots.shape.part(1, 1) : slots.shape, size_t(key_count));
+  Ref values(PyDict_New());
+  for (Py_ssize_t at = 0; at < key_count; at++) {
+    const Field& field = storage[PyTuple_GetItem(keys, at)];
+    if (PyDict_SetItem(values, field.key, gathering.add(field, slots_of(at)))) throw Raised{};
+  }
+  Ref ids = ledger ? gathering.ids(*ledger, slots_of(key_count)) : none();
+  gathering.copy();
   return tuple_of(values, ids);
 }
 KERNEL(gather_rows);
@@ -71,8 +82,8 @@ void copy_rows(Storage& storage, const Incoming& rows, SlotOf slot_of) {
   }
 }
 
-inline void write_rows(Storage& storage, Tensor<i64> slots, PyObject* rows) {
-  copy_rows(storage, Incoming(rows), [&](i64 i) { return slots[i]; });
+inline void write_rows(Storage& storage, Tensor<i64> slots, Incoming rows) {
+  copy_rows(storage, rows, [&](i64 i) { return slots[i]; });
 }
 KERNEL(write_rows);
 

@@ -34,26 +34,23 @@ inline void compare_frames(Streams& streams, const Incoming& steps, Span<i64> st
   }
 }
 
-inline Ref mark_steps(PyObject*, Streams& streams, PyObject* incoming, PyObject* given) {
-  Incoming steps(incoming);
+struct Found {
+  bool gap = false, start = false, end = false;
+};
+
+// `marks` are zeros, but for the streams.
+inline Found mark(Streams& streams, const Incoming& steps, Marks marks) {
   i64 count = steps.count;
-  New<i64> marks(streams.reach ? MARKS : 2, count);
-  std::fill(marks.begin(), marks.end(), 0);
-  auto row = [&](Mark mark) { return marks.part(mark * count, count); };
+  auto row = [&](Mark mark) { return marks.row(mark); };
   Span<i64> stream = row(STREAM), last = row(LAST);
-  if (PyLong_Check(given)) {
-    std::fill(stream.begin(), stream.end(), from_python<i64>(given));
-  } else {
-    std::copy_n(from_python<Tensor<i64>>(given).part(0, count).begin(), count, stream.begin());
-  }
   std::vector<i64> predecessors = streams.last_in_call.earlier(stream);
   Span<i64> earlier = span_of(predecessors);
   for (i64 i = 0; i < count; i++) {
     last[i] = stream[i];
     if (earlier[i] >= 0) last[earlier[i]] = streams.count;
   }
-  bool any_gap = false, any_start = false, any_end = false;
-  if (!streams.reach) return tuple_of(marks, any_gap, any_start, any_end);
+  Found found;
+  if (!streams.reach) return found;
   const Reach& reach = *streams.reach;
   Span<i64> follows = row(FOLLOWS), positions = row(POSITION), numbers = row(NUMBER);
   Span<i64> ends = row(ENDS), roles = row(ROLE), gaps = row(GAP);
@@ -69,14 +66,27 @@ inline Ref mark_steps(PyObject*, Streams& streams, PyObject* incoming, PyObject*
     numbers[i] = in_call ? numbers[before] + 1 : streams.steps[own];
     follows[i] = begins && !reach.crosses ? -1 : in_call ? -2 - before : streams.newest[own];
     if (reach.crosses && numbers[i] % reach.stride) roles[i] = CONTEXT;
-    any_gap |= gaps[i] > 0, any_start |= begins, any_end |= ends[i] || gaps[i] == IN_CALL;
+    found.gap |= gaps[i] > 0, found.start |= begins, found.end |= ends[i] || gaps[i] == IN_CALL;
   }
-  return tuple_of(marks, any_gap, any_start, any_end);
+  return found;
+}
+
+inline Ref mark_steps(PyObject*, Streams& streams, PyObject* incoming, PyObject* given) {
+  Incoming steps(incoming);
+  i64 count = steps.count;
+  New<i64> marks(streams.reach ? MARKS : 2, count);
+  std::fill(marks.begin(), marks.end(), 0);
+  if (PyLong_Check(given)) {
+    std::fill_n(marks.begin(), count, from_python<i64>(given));
+  } else {
+    std::copy_n(from_python<Tensor<i64>>(given).part(0, count).begin(), count, marks.begin());
+  }
+  Found found = mark(streams, steps, {marks, count});
+  return tuple_of(marks, found.gap, found.start, found.end);
 }
 KERNEL(mark_steps);
 
-inline void keep_frames(Streams& streams, Tensor<i64> marks, PyObject* incoming) {
-  Incoming steps(incoming);
+inline void keep_frames(Streams& streams, Marks marks, Incoming steps) {
   Span<i64> last = marks.row(LAST);
   for (auto& keys : streams.frames) {
     const Field& field = streams.last_frames[keys.first];
@@ -88,7 +98,7 @@ inline void keep_frames(Streams& streams, Tensor<i64> marks, PyObject* incoming)
 }
 KERNEL(keep_frames);
 
-inline void remember_steps(Streams& streams, Tensor<i64> marks, Tensor<i64> ids) {
+inline void remember_steps(Streams& streams, Marks marks, Tensor<i64> ids) {
   Span<i64> last = marks.row(LAST);
   for (i64 i = 0; ids && i < last.size; i++) streams.newest[last[i]] = ids[i];
   if (!streams.reach) return;

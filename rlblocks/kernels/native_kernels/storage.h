@@ -6,13 +6,6 @@ namespace rlblocks {
 
 inline PyTypeObject *array_type, *scalar_type;  // numpy's
 
-// The attribute `name` of an object that changes from call to call.
-#define ATTRIBUTE(object, name)                              \
-  Ref(PyObject_GetAttr(object, [] {                          \
-    static PyObject* key = PyUnicode_InternFromString(name); \
-    return key;                                              \
-  }()))
-
 template <class T>
 T load(const char* bytes) {
   T value;
@@ -38,11 +31,17 @@ struct Field {
   PyObject *key, *numpy_dtype;
   View rows;
   i64 count, numbers;  // of rows, and in a row
+  bool is_flag = holds<Flag>(), is_float = holds<float>();
 
   Shape shape() const { return rows.shape.part(1, rows.shape.size - 1); }
   char* at(i64 slot) const {
     check_bounds(u64(slot) < u64(count));
     return rows.data + slot * rows.stride;
+  }
+  void prefetch_row(i64 slot) const {
+    const char *row = at(slot), *last = row + std::min<i64>(rows.row_bytes, 1024) - 1;
+    for (; row < last; row += 64) prefetch(row);
+    prefetch(last);
   }
   template <class T>
   bool holds() const {
@@ -53,8 +52,8 @@ struct Field {
   }
   // Number `i` of a row, if the field `holds_reals`.
   double real(const char* row, i64 i) const {
-    if (holds<float>()) return load<float>(row + 4 * i);
-    if (holds<Flag>()) return row[i] != 0;
+    if (is_flag) return row[i] != 0;
+    if (is_float) return load<float>(row + 4 * i);
     if (holds<double>()) return load<double>(row + 8 * i);
     return holds<i64>() ? double(load<i64>(row + 8 * i)) : load<int32_t>(row + 4 * i);
   }
@@ -97,6 +96,7 @@ class Source {
   i64 count = -1;
 
   Source(const Field& field, PyObject* value, bool single) : field_(field) {
+    buffer_.obj = nullptr;
     if (Py_TYPE(value) == array_type) {
       from_buffer(value, single);
     } else if (Py_TYPE(value) == tensor_type) {
@@ -158,7 +158,7 @@ class Source {
   i64 stride_ = 0;
   bool rounds_ = false;
   char number_[8];
-  Py_buffer buffer_{};
+  Py_buffer buffer_;
   std::vector<char> rounded_;
 
   const char* at(i64 i) const {
@@ -179,8 +179,7 @@ class Source {
     data_ = view->data, stride_ = view->stride, count = single ? 1 : view->shape[0];
   }
   void from_buffer(PyObject* value, bool single) {
-    static PyObject* float64 =
-        Ref(PyObject_CallMethod(Ref(PyImport_ImportModule("numpy")), "dtype", "s", "f8")).release();
+    PyObject* float64 = ONCE(call_python(IMPORTED("numpy", "dtype"), NAME("f8")));
     Ref dtype = ATTRIBUTE(value, "dtype");
     if (dtype != field_.numpy_dtype) {
       rounds_ = dtype == float64 && field_.holds<float>();
@@ -230,6 +229,8 @@ struct Incoming {
       : values(ATTRIBUTE(rows, "values")),
         count(from_python<i64>(ATTRIBUTE(rows, "count"))),
         single(ATTRIBUTE(rows, "single") == Py_True) {}
+  Incoming(Ref values, i64 count, bool single)
+      : values(std::move(values)), count(count), single(single) {}
 };
 
 // One field of rows that have been checked.

@@ -59,6 +59,16 @@ enum Role : int8_t { STEP, CONTEXT, FILLER, REPEATED };
 enum Mark { STREAM, LAST, FOLLOWS, POSITION, NUMBER, ENDS, ROLE, GAP, MARKS };
 constexpr i64 FLAGGED = 1, CUT = 2, IN_CALL = 1, EARLIER = 2, MOST_STREAMS = 1 << 24;
 
+struct Marks {
+  Span<i64> all;
+  i64 count;
+
+  Marks(Span<i64> all, i64 count) : all(all), count(count) {}
+  explicit Marks(const View& view) : all(Tensor<i64>(view)), count(view.shape[1]) {}
+  Marks() : count(0) {}
+  Span<i64> row(Mark mark) const { return all.part(mark * count, count); }
+};
+
 struct Reach {
   i64 before, centre, after, width, shortest, stride;
   bool short_episodes, last_start, crosses;

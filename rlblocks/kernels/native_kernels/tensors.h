@@ -155,6 +155,12 @@ struct New : Span<T> {
   New(i64 rows, i64 columns) : New(Shape{&rows, 1}, Shape{&columns, 1}) {}
 };
 
+inline Ref tensor_of(Span<i64> numbers) {
+  New<i64> copy(numbers.size);
+  std::copy(numbers.begin(), numbers.end(), copy.begin());
+  return std::move(copy.tensor);
+}
+
 // A plain tensor: of torch's own class, on the CPU, with its values in memory, and contiguous but
 // for its first axis. It is valid until Python code runs.
 struct View {
@@ -223,6 +229,7 @@ struct Tensor : Span<T> {
   Shape shape;
 
   Tensor() = default;
+  Tensor(Span<T> flat) : Span<T>(flat) {}
   explicit Tensor(const View& view)
       : Span<T>{reinterpret_cast<T*>(view.data), view.count}, shape(view.shape) {
     if (!view.holds<T>())

@@ -97,4 +97,12 @@ from rlblocks.kernels.torch_kernels.windows import (
 
 NAME = "torch"
 PACKS_ROWS = False
+
+
+def _in_python(*arguments: object) -> object:
+    return NotImplemented
+
+
+add_steps = sample = update_items = _in_python
+"""Whole calls. C++ has twins of these too, which leave to Python what they do not expect."""
 KEEPS_LISTS = False  # for `HashChains` and `EpisodeOrder`
