@@ -56,6 +56,11 @@ def differ(first: Any, second: Any) -> Any:
     return functools.reduce(operator.or_, leaves(map_leaves(compare, first, second)))
 
 
+def is_continuous(buffer: Any) -> bool:
+    """Whether a step's `obs` is meant to be the `next_obs` of the one before."""
+    return getattr(getattr(buffer, "time_fields", None), "continuous", True)
+
+
 def to_numpy(leaf: Any) -> np.ndarray:
     return leaf.detach().cpu().numpy() if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
 
@@ -114,7 +119,10 @@ class EpisodeWriter:
 
     SB3 and Tianshou reset their environments at the start of each training run and tell the
     buffer nothing. What gives it away is an `obs` that is not the stream's previous `next_obs`.
+    Two such steps in a row are no reset, and are left to the buffer, which warns of them.
     """
+
+    _restarted: Any = ()  # the streams that did so at the latest write
 
     def __init__(self, buffer: Buffer, stream_count: int) -> None:
         self.warm_up = WarmUp(buffer)
@@ -129,7 +137,7 @@ class EpisodeWriter:
     def restart(self, stream_count: int) -> None:
         """Cuts every open episode, for a new set of environments."""
         self.warm_up.buffer.end_episode()
-        self.stream_count, self._expected = stream_count, None
+        self.stream_count, self._expected, self._restarted = stream_count, None, ()
 
     def write(self, rows: Mapping[str, Any], streams: np.ndarray) -> np.ndarray:
         """Takes arrays `[len(streams), ...]`, and returns the streams that start afresh."""
@@ -140,9 +148,12 @@ class EpisodeWriter:
                 lambda leaf: np.zeros((self.stream_count, *leaf.shape[1:]), leaf.dtype),
                 rows["next_obs"],
             )
-        else:
+        elif is_continuous(self.warm_up.buffer):
             restarted = streams[differ(rows["obs"], take(expected, streams))]
-        self.warm_up.write(rows, streams, restarted)
+        else:
+            restarted = streams[:0]
+        cut = np.setdiff1d(restarted, self._restarted) if len(restarted) else restarted
+        self.warm_up.write(rows, streams, cut)
         map_leaves(lambda kept, leaf: kept.__setitem__(streams, leaf), expected, rows["next_obs"])
-        self._expected = expected
+        self._expected, self._restarted = expected, restarted
         return restarted

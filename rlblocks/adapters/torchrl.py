@@ -202,13 +202,12 @@ class ReplayBuffer(CheckedSettings):
 
         The padding that `("collector", "mask")` marks is left out. A buffer that joins steps
         follows each trajectory from batch to batch by `"env_index"` or `("collector", "traj_ids")`,
-        else by its row. It cuts an episode where an observation is not the one that the step before
-        led to, and warns once if that happens within a batch.
+        else by its row, and in a flat batch by its observations. It cuts an episode where an
+        observation is not the one that the step before led to.
 
         Raises:
             ValueError: If `steps` has no batch axis, or lacks a reward or `done` under
-                "next", if most do not follow one another, or if `frame_stack` would give other
-                stacks than the steps show.
+                "next", or if `frame_stack` would give other stacks than the steps show.
         """
         if steps.ndim == 0:
             raise ValueError("steps need a time axis: pass step.unsqueeze(-1)")
@@ -242,6 +241,9 @@ class ReplayBuffer(CheckedSettings):
         _, first, same_key = np.unique(keys, return_index=True, return_inverse=True)
         if (batch_rows != batch_rows[first[same_key]]).any():
             keys = batch_rows  # Each environment numbers its own trajectories.
+        found_all = True
+        if labels is None and not batch_rows.any():
+            keys, found_all = self._writer.follow(rows)
         goes_on = after_an_agents_end(rows) if OUTCOME in rows else None
         if ids is not None and goes_on is not None:
             # Once an agent is done, a collector gives each step of the episode a new id.
@@ -249,9 +251,9 @@ class ReplayBuffer(CheckedSettings):
                 keys = batch_rows
             elif labels is ids:
                 keys, found_all = self._writer.rejoin(rows, keys, to_numpy(goes_on))
-                if not found_all:
-                    self._on_gap(mostly=False, labelled=False)
             ids = None
+        if not found_all:
+            self._on_gap(labelled=False)
         if ids is None:
             ids = torch.zeros_like(episode_ends(rows), dtype=torch.int64)
         on_gap = functools.partial(self._on_gap, labelled=labels is not None)
@@ -267,14 +269,15 @@ class ReplayBuffer(CheckedSettings):
             )
         rows["truncated"] = rows["truncated"] | (alone[:, None] & ~rows["terminated"])
 
-    def _on_gap(self, mostly: bool, labelled: bool) -> None:
+    def _on_gap(self, labelled: bool) -> None:
         gap = "some steps do not start at the observation that the step before led to"
         advice = (
             "If the batch holds several environments, keep its axis of environments or its "
-            f"{TRAJECTORY}, or number them in {ENVIRONMENT!r}"
+            f"{TRAJECTORY}, or number them in {ENVIRONMENT!r}. If they differ on purpose, give the "
+            "buffer time_fields=TimeFields(continuous=False)"
         )
-        if mostly or (frames_of(self.buffer) and not labelled):
-            raise ValueError(f"{gap}, so they cannot be joined. {advice}")
+        if frames_of(self.buffer) and not labelled:
+            raise ValueError(f"{gap}, so their frames cannot be stacked. {advice}")
         if not self._told_of_gaps:
             warnings.warn(f"{gap}, so their episodes were cut there. {advice}", stacklevel=5)
             self._told_of_gaps = True

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlblocks import Buffer
-from rlblocks.adapters.common import differ, leaves, map_leaves, take, to_numpy
+from rlblocks.adapters.common import differ, is_continuous, leaves, map_leaves, take, to_numpy
 from rlblocks.adapters.discounting import spread
 from rlblocks.adapters.warm_up import WarmUp
 
@@ -30,19 +31,14 @@ class TrajectoryWriter:
         self._batches = 0
 
     def write(
-        self,
-        rows: dict[str, Any],
-        keys: np.ndarray,
-        ids: torch.Tensor,
-        on_gap: Callable[[bool], None],
+        self, rows: dict[str, Any], keys: np.ndarray, ids: torch.Tensor, on_gap: Callable[[], None]
     ) -> torch.Tensor:
         """Adds `rows` `[n, ...]`, of which those with equal `keys` `[n]` are in time order.
 
         A step continues the one before if its trajectory id, in `ids`, is the same and its `obs` is
-        that step's `next_obs`. `on_gap` is called if observations break within these rows, and
-        told whether most do.
+        that step's `next_obs`. `on_gap` is called if observations break within these rows.
         """
-        obs, next_obs = in_both(rows["obs"], rows["next_obs"])
+        obs, next_obs = self._compared(rows)
         starts, ends = {"obs": obs, "trajectory": ids}, {"obs": next_obs, "trajectory": ids}
         order = np.argsort(keys, kind="stable")
         goes_on = keys[order[1:]] == keys[order[:-1]]
@@ -56,9 +52,8 @@ class TrajectoryWriter:
         else:
             breaks = differ(take(starts, later), take(ends, earlier))
         gap[earlier] = breaks & ~done[earlier]
-        should_go_on = ~done[earlier] & (ids[earlier] == ids[later])
-        if gaps := int((breaks & should_go_on).sum()):
-            on_gap(2 * gaps > int(should_go_on.sum()))
+        if (gap[earlier] & (ids[earlier] == ids[later])).any():
+            on_gap()
         rows = rows | {"truncated": rows["truncated"] | spread(gap, rows["truncated"])}
 
         known = np.array([key in self._open for key in keys[first].tolist()])
@@ -80,6 +75,48 @@ class TrajectoryWriter:
         self._open, self._batches = still_open, self._batches + 1
         return written
 
+    def follow(self, rows: dict[str, Any]) -> tuple[np.ndarray, bool]:
+        """Keys for a flat batch of all environments, and whether each open trajectory goes on.
+
+        A run of steps follows the trajectory whose last `next_obs` is its first `obs`, if no other
+        run or trajectory has that observation.
+        """
+        (obs, next_obs), done = self._compared(rows), to_numpy(episode_ends(rows))
+        breaks = np.zeros(len(done) - 1, bool)
+        if leaves(obs):
+            breaks = to_numpy(differ(take(obs, slice(1, None)), take(next_obs, slice(-1))))
+        if len(self._open) <= 1 and not (breaks & ~done[:-1]).any():  # One environment.
+            return np.full(len(done), next(iter(self._open), 0)), True
+        starts = np.flatnonzero(np.r_[True, breaks | done[:-1]]).tolist()
+        marks = [_fingerprint(obs, start) for start in starts]
+        claims, waiting = Counter(marks), self._waiting(self._open)
+        keys, fresh = np.empty(len(done), np.int64), itertools.count(max([-1, *self._open]) + 1)
+        for start, stop, mark in zip(starts, [*starts[1:], len(done)], marks, strict=True):
+            is_clear = len(waiting[mark]) == claims[mark] == 1
+            keys[start:stop] = key = waiting[mark].pop() if is_clear else next(fresh)
+            if not done[stop - 1]:
+                waiting[_fingerprint(next_obs, stop - 1)].append(key)
+        self._give_up(lost := self._open.keys() - keys.tolist())
+        return keys, not lost
+
+    def _compared(self, rows: dict[str, Any]) -> tuple[Any, Any]:
+        """What of `obs` must be the step before's `next_obs`."""
+        if not is_continuous(self.warm_up.buffer):
+            return {}, {}
+        return in_both(rows["obs"], rows["next_obs"])
+
+    def _waiting(self, keys: Iterable[int]) -> dict[int, list[int]]:
+        """Open trajectories, by the observation that would follow."""
+        waiting = defaultdict(list)
+        for key in keys:
+            waiting[_fingerprint(self._expected["obs"], self._open[key][0])].append(key)
+        return waiting
+
+    def _give_up(self, keys: Iterable[int]) -> None:
+        """Has the next `write` cut these open trajectories."""
+        for key in keys:
+            self._open[key] = self._open[key][0], self._batches - _PATIENCE - 1
+
     def rejoin(
         self, rows: dict[str, Any], keys: np.ndarray, goes_on: np.ndarray
     ) -> tuple[np.ndarray, bool]:
@@ -88,13 +125,11 @@ class TrajectoryWriter:
         A step in `goes_on` `[n]` that has a new key follows the one unfinished trajectory whose
         last `next_obs` is its `obs`. If there are several, none of them goes on.
         """
-        obs, next_obs = in_both(rows["obs"], rows["next_obs"])
+        obs, next_obs = self._compared(rows)
         listed, done = keys.tolist(), episode_ends(rows).tolist()
         last = {key: place for place, key in enumerate(listed)}
-        seen, waiting = set(self._open), defaultdict(list)  # the keys by what would follow
-        for key, (stream, _) in self._open.items():
-            if goes_on.any() and key not in last:
-                waiting[_fingerprint(self._expected["obs"], stream)].append(key)
+        seen = set(self._open)
+        waiting = self._waiting(seen - last.keys() if goes_on.any() else ())
         successor, found_all = {}, True
         for place, key in enumerate(listed):
             if goes_on[place] and key not in seen:
@@ -103,8 +138,7 @@ class TrajectoryWriter:
                     successor[candidates[0]] = key
                 elif candidates:
                     found_all = False
-                    for other in self._open.keys() & candidates:  # So that `write` cuts it.
-                        self._open[other] = self._open[other][0], self._batches - _PATIENCE - 1
+                    self._give_up(self._open.keys() & candidates)
             seen.add(key)
             if last[key] == place and not done[place]:
                 waiting[_fingerprint(next_obs, place)].append(key)

@@ -11,7 +11,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, presets
+from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, TimeFields, presets
 from rlblocks.adapters import common
 from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
 from tests.adapters.every_trainer.run_sb3 import train_and_resume
@@ -194,6 +194,19 @@ def test_a_setting_that_would_do_nothing_is_refused():
 def test_a_model_that_the_release_saved(algorithm, name):
     model = algorithm.load(Path(__file__).parent / f"released/f0eb60f/sb3_{name}.zip", walks())
     assert_samples_are_true(model.learn(48).replay_buffer.sample(300), 3, 0.5)
+
+
+def test_observations_that_always_differ_are_no_resets():
+    def returns(continuous):
+        options = {"time_fields": TimeFields(continuous=continuous)}
+        replay = make(env=walks(count=1), options=options, n_steps=3, gamma=1).replay_buffer
+        for obs, next_obs in np.random.default_rng(0).random((20, 2, 1, 3)):
+            replay.add(obs, next_obs, np.zeros(1), np.ones(1), np.zeros(1), [{}])
+        return replay.sample(50).rewards.unique().tolist()
+
+    assert returns(continuous=False) == [3]
+    with pytest.warns(UserWarning, match="continuous=False"):
+        assert returns(continuous=True) == [1]
 
 
 def test_reset_empties_the_buffer():

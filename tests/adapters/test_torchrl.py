@@ -15,7 +15,7 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 
-from rlblocks import Buffer, SamplerWithoutReplacement, presets
+from rlblocks import Buffer, SamplerWithoutReplacement, TimeFields, presets
 from rlblocks.adapters import trajectories
 from rlblocks.adapters.torchrl import ReplayBuffer, to_tensordict
 from tests.adapters.every_trainer import run_torchrl
@@ -308,6 +308,11 @@ LAYOUTS = {
     "interleaved": lambda: interleaved(0),
     "by environment": lambda: map(by_environment, interleaved(1)),
     "ids that repeat": lambda: map(numbered_alike, collected()),
+    "flat, no ids": lambda: [steps.exclude("collector").reshape(-1) for steps in collected()],
+    "one step each, no ids": lambda: all_steps().exclude("collector").unbind(1),
+    "time first, no ids": lambda: [
+        steps.exclude("collector").transpose(0, 1).reshape(-1) for steps in collected()
+    ],
     "no ids": lambda: [steps.exclude("collector") for steps in collected()],
 }
 
@@ -322,20 +327,29 @@ def test_every_layout_gives_whole_n_step_rows(preset, layout):
     assert len(sample["observation"].unique(dim=0)) >= 60 - 2 * 2  # Two of each may wait.
 
 
-def test_a_flat_batch_that_does_not_tell_its_environments_apart_is_cut_with_a_warning():
-    batches = [steps.exclude("collector").reshape(-1) for steps in collected()]
+def alike_to_the_eye():
+    """Flat batches of two environments that see the same, of which the second pays nothing."""
+    steps = all_steps().exclude("collector")[[0, 0]]
+    steps["next", "reward"][1] = 0
+    return [part.reshape(-1) for part in steps.split(2, dim=1)]
+
+
+def test_environments_that_cannot_be_told_apart_are_cut_with_a_warning():
     with pytest.warns(UserWarning, match="keep its axis of environments") as caught:
-        filled(presets.fifo(100, n_step=3, gamma=0.9), batches)
+        sample = filled(presets.fifo(100, n_step=3, gamma=0.9), alike_to_the_eye()).sample(500)
     assert len(caught) == 1
+    sample = sample[((sample["next", "reward"] != 0) & ~sample["next", "terminated"])[:, 0]]
+    truth = [outcomes(sample["observation"], n, 0.9)["reward"] for n in (1, 2, 3)]
+    paid = np.choose(sample["steps_to_next_obs"][:, 0].numpy() - 1, truth)
+    np.testing.assert_allclose(sample["next", "reward"][:, 0], paid, 1e-5)
 
 
-@pytest.mark.parametrize("time", [1, 10])
-def test_environments_that_alternate_unlabelled_are_refused(time):
-    steps = all_steps()[:, :time].exclude("collector").transpose(0, 1).reshape(-1)
-    buffer = presets.fifo(100, n_step=3, gamma=0.9)
-    with pytest.raises(ValueError, match="keep its axis of environments"):
-        filled(buffer, [steps])
-    assert len(buffer) == 0
+def test_observations_that_differ_on_purpose_are_joined():
+    steps = all_steps()
+    steps["noise"], steps["next", "noise"] = torch.rand(2, 2, 30)
+    time_fields = TimeFields(continuous=False)
+    buffer = presets.fifo(100, n_step=3, gamma=0.9, time_fields=time_fields)
+    assert_steps_are_true(filled(buffer, steps.split(7, dim=1)).sample(200), 3, 0.9)
 
 
 def test_a_setting_that_would_do_nothing_is_refused():
@@ -433,10 +447,8 @@ def test_stacks_are_not_stacked_again(padding):
 
 
 def test_frames_of_environments_that_cannot_be_told_apart_are_not_stacked():
-    steps, buffer = all_steps().exclude("collector").reshape(-1), presets.fifo(100, frame_stack=2)
     with pytest.raises(ValueError, match="keep its axis of environments"):
-        filled(buffer, [steps[[0, 30, 1, 31]]])
-    assert len(buffer) == 0
+        filled(presets.fifo(100, frame_stack=2), alike_to_the_eye())
 
 
 def test_batch_sizes_that_count_steps():

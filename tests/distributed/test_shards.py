@@ -594,7 +594,7 @@ def test_a_samplers_own_fault_is_raised(with_own_sampler):
 
 def test_episodes_without_streams_are_spread(cluster, tmp_path):
     """Step `x` leads to `x + 1`, and episode e has the steps from `100 * e` on."""
-    time_fields = TimeFields(truncated=None)
+    time_fields = TimeFields(terminated="done", truncated=None)
 
     def factory(shard):
         return presets.fifo(400, n_step=3, gamma=1, time_fields=time_fields, seed=shard)
@@ -602,7 +602,7 @@ def test_episodes_without_streams_are_spread(cluster, tmp_path):
     def episodes(lengths, first=0):
         x = np.concatenate([100 * e + np.arange(n) for e, n in enumerate(lengths, first)])
         done = np.r_[np.diff(x) != 1, True]
-        return {"obs": x, "next_obs": x + 1, "reward": np.ones(len(x)), "terminated": done}
+        return {"obs": x, "next_obs": x + 1, "reward": np.ones(len(x)), "done": done}
 
     def part(rows, index):
         return {name: values[index] for name, values in rows.items()}
@@ -634,9 +634,7 @@ def test_episodes_without_streams_are_spread(cluster, tmp_path):
             piece = part(rows, slice(start, start + 7))
             if number == 2:
                 with pytest.raises(ValueError, match="'obs'"):
-                    shards.extend(
-                        piece | {"obs": piece["obs"] + 0.5, "terminated": piece["obs"] == 19}
-                    )
+                    shards.extend(piece | {"obs": piece["obs"] + 0.5, "done": piece["obs"] == 19})
             shards.send(piece)
             shards.extend(part(other, slice(number, number + 1)), 1)
         assert shards.sizes() == [44, 57]
@@ -645,10 +643,10 @@ def test_episodes_without_streams_are_spread(cluster, tmp_path):
         # Episodes that only a call ends.
         shards.load(tmp_path)
         for e in range(2):
-            shards.extend(episodes([5], e) | {"terminated": np.zeros(5, bool)})
+            shards.extend(episodes([5], e) | {"done": np.zeros(5, bool)})
             shards.end_episode()
         source = factory(0)
-        source.extend(episodes([5], 2) | {"terminated": np.zeros(5, bool)})
+        source.extend(episodes([5], 2) | {"done": np.zeros(5, bool)})
         source.end_episode()
         shards.extend(next(source.episodes()))
         assert shards.sizes() == [10, 5]
