@@ -202,13 +202,18 @@ class Shards:
             raise _unsupported("readers=", "choose them in the factory")
         if batches is not None:
             raise _unsupported("batches=", "call sample once for each batch, under prefetch")
-        size, deadline = whole_number("batch_size", batch_size), self._deadline()
+        size = whole_number("batch_size", batch_size)
+        return self._sample_counting(size, size)
+
+    def _sample_counting(self, size: int, counted: int) -> Batch:
+        """For `Mix`, which keeps only `counted` of the rows: no more count against the limit."""
+        deadline = self._deadline()
         if not self._filled:
             self._await_rows(self._min_size, deadline)
             self._filled = True
         if self._limiter is not None:
             admit = self._limiter.admit_sample.remote
-            if not deadline.ask_coordinator(lambda: admit(size, deadline.left())):
+            if not deadline.ask_coordinator(lambda: admit(counted, deadline.left())):
                 raise deadline.missed("collectors to catch up with samples_per_insert")
         return self._drawer(size, partial(self._await_rows, 1, deadline), deadline)
 

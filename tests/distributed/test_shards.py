@@ -721,6 +721,16 @@ def test_a_users_own_buffer_under_a_rate_limit(cluster):
     assert not shards._folder.exists()
 
 
+def test_only_the_rows_that_a_mix_keeps_count_against_the_rate_limit(shards):
+    shards.extend({"x": torch.arange(6)})
+    local, admitted = presets.fifo(1), []
+    local.add({"x": 50})
+    admit = types.SimpleNamespace(remote=lambda rows, _: admitted.append(rows) or ray.put(True))
+    shards._limiter = types.SimpleNamespace(admit_sample=admit)
+    assert len(Mix([shards, local]).sample(8)) == 8
+    assert admitted == [4]
+
+
 def test_a_factory_s_error_is_raised_as_it_is(cluster):
     with pytest.raises(ValueError, match="capacity must be a positive integer"):
         Shards(presets.fifo, 1, address=cluster.address)
