@@ -86,7 +86,7 @@ def update(algorithm, replay, size=32):
 def test_dqn_applies_weights_and_writes_errors_back(n_step):
     buffer = presets.prioritized(100, n_step=n_step, gamma=0.9, seed=0)
     replay = filled(buffer, algorithm=(algorithm := dqn(n_step)))
-    algorithm.policy.model.model.model[-1].bias.data += 15  # So that errors have both signs.
+    algorithm.policy.model.model.model[-1].bias.data += 3  # So that errors have both signs.
     update(algorithm, replay)
     batch, network = copy.deepcopy(buffer).sample(32), copy.deepcopy(algorithm.policy.model)
     network.zero_grad()
