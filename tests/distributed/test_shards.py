@@ -468,7 +468,7 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
         torch.testing.assert_close(batch.weights, first.min() / first)
         shards.update_items(batch.ids[-1:], {"surprise": [0.5]})
         held = shards.contents()
-        assert torch.equal(held.x[held.surprise == 0.5], batch.x[-1, 1:])
+        assert torch.equal(held.x[held.surprise == 0.5], batch.x[-1, 1:2])
 
         with pytest.raises(ValueError, match="must pass streams="):
             copy.copy(shards).extend(steps(0, 0, 1))
@@ -478,7 +478,7 @@ def test_slices_from_collectors_in_two_processes(cluster, original, tmp_path):
         shards.sample(1)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def with_own_sampler(cluster, tmp_path_factory):
     class Switch:
         rule = None
@@ -507,89 +507,96 @@ def shares_of(batch, weighted=False):
     return (counts / counts.sum()).tolist()
 
 
-@pytest.mark.parametrize(
-    "priorities, homes",
-    [
-        ((1.0, 1, 1, 9), (0, 0, 1, 1)),
-        ((1.0, 1, 9, 9), (0, 0, 1, 1)),
-        ((50.0, 1, 2, 3), (0, 1, 1, 1)),
-        ((1.0, 2, 3, 4), (1, 1, 1, 1)),
-    ],
-)
-def test_the_readmes_sampler_draws_and_weighs_as_on_one_buffer(with_own_sampler, priorities, homes):
-    def by_surprise(batch_size, table):
-        mass = table.weighted("surprise", alpha=0.6, eps=1e-6)
-        slots = mass.draw(batch_size)
-        weights = mass.probabilities(slots) ** -0.4
-        return slots, weights / weights.max()
+class TestOwnSamplers:
+    """A class, so that their shards are gone before a node is taken away."""
 
-    shards, mass = with_own_sampler(by_surprise, priorities, homes), torch.tensor(priorities) ** 0.6
-    for size in (3, 1, 20_000):
-        batch = shards.sample(size)
-        weights = mass[batch.x] ** -0.4
-        torch.testing.assert_close(batch.weights, weights / weights.max())
-    assert shares_of(batch) == pytest.approx((mass / mass.sum()).tolist(), abs=0.015)
-    shards.update_items(batch.ids[:9], {"surprise": batch.x[:9] + 100})
-    assert by_x(shards.contents(), "surprise")[int(batch.x[0])] == batch.x[0] + 100
+    @pytest.mark.parametrize(
+        "priorities, homes",
+        [
+            ((1.0, 1, 1, 9), (0, 0, 1, 1)),
+            ((1.0, 1, 9, 9), (0, 0, 1, 1)),
+            ((50.0, 1, 2, 3), (0, 1, 1, 1)),
+            ((1.0, 2, 3, 4), (1, 1, 1, 1)),
+        ],
+    )
+    def test_the_readmes_sampler_draws_and_weighs_as_on_one_buffer(
+        self, with_own_sampler, priorities, homes
+    ):
+        def by_surprise(batch_size, table):
+            mass = table.weighted("surprise", alpha=0.6, eps=1e-6)
+            slots = mass.draw(batch_size)
+            weights = mass.probabilities(slots) ** -0.4
+            return slots, weights / weights.max()
 
+        shards, mass = (
+            with_own_sampler(by_surprise, priorities, homes),
+            torch.tensor(priorities) ** 0.6,
+        )
+        for size in (3, 1, 20_000):
+            batch = shards.sample(size)
+            weights = mass[batch.x] ** -0.4
+            torch.testing.assert_close(batch.weights, weights / weights.max())
+        assert shares_of(batch) == pytest.approx((mass / mass.sum()).tolist(), abs=0.015)
+        shards.update_items(batch.ids[:9], {"surprise": batch.x[:9] + 100})
+        assert by_x(shards.contents(), "surprise")[int(batch.x[0])] == batch.x[0] + 100
 
-@pytest.mark.parametrize("priorities", [(0.0, 0, 1, 3), (0.0, 0, 0, 0)])
-def test_a_sampler_may_look_up_what_it_drew(with_own_sampler, priorities):
-    def unscaled(batch_size, table):
-        mass, slots = table.weighted("surprise"), table.random_slots(batch_size)
-        known = table["surprise"][slots] + 10 * table.rows(slots, "x")["x"] + 100 * mass.total
-        return slots, known + 1000 * len(table) * mass.probabilities(slots)
+    @pytest.mark.parametrize("priorities", [(0.0, 0, 1, 3), (0.0, 0, 0, 0)])
+    def test_a_sampler_may_look_up_what_it_drew(self, with_own_sampler, priorities):
+        def unscaled(batch_size, table):
+            mass, slots = table.weighted("surprise"), table.random_slots(batch_size)
+            known = table["surprise"][slots] + 10 * table.rows(slots, "x")["x"] + 100 * mass.total
+            return slots, known + 1000 * len(table) * mass.probabilities(slots)
 
-    batch = with_own_sampler(unscaled, priorities, (0, 1, 1, 1)).sample(4000)
-    own, total = torch.tensor(priorities)[batch.x], sum(priorities)
-    chances = own / total if total else 0.25
-    torch.testing.assert_close(batch.weights, own + 10 * batch.x + 100 * total + 4000 * chances)
-    assert shares_of(batch) == pytest.approx([0.25] * 4, abs=0.03)
+        batch = with_own_sampler(unscaled, priorities, (0, 1, 1, 1)).sample(4000)
+        own, total = torch.tensor(priorities)[batch.x], sum(priorities)
+        chances = own / total if total else 0.25
+        torch.testing.assert_close(batch.weights, own + 10 * batch.x + 100 * total + 4000 * chances)
+        assert shares_of(batch) == pytest.approx([0.25] * 4, abs=0.03)
 
+    def test_each_part_of_a_mixed_sampler_spans_the_shards(self, with_own_sampler):
+        prioritized = PrioritizedSampler("surprise", alpha=1, beta=1, eps=0)
+        shards = with_own_sampler(MixedSampler([UniformSampler(), prioritized]))
+        batch = shards.sample(20_001)
+        assert shares_of(batch[:10_000]) == pytest.approx([0.25] * 4, abs=0.02)
+        assert shares_of(batch[10_001:]) == pytest.approx([1 / 12] * 3 + [0.75], abs=0.01)
+        assert shares_of(batch, weighted=True) == pytest.approx([0.25] * 4, abs=0.02)
+        assert repr(shards) == "Shards(2)"
 
-def test_each_part_of_a_mixed_sampler_spans_the_shards(with_own_sampler):
-    prioritized = PrioritizedSampler("surprise", alpha=1, beta=1, eps=0)
-    shards = with_own_sampler(MixedSampler([UniformSampler(), prioritized]))
-    batch = shards.sample(20_001)
-    assert shares_of(batch[:10_000]) == pytest.approx([0.25] * 4, abs=0.02)
-    assert shares_of(batch[10_001:]) == pytest.approx([1 / 12] * 3 + [0.75], abs=0.01)
-    assert shares_of(batch, weighted=True) == pytest.approx([0.25] * 4, abs=0.02)
-    assert repr(shards) == "Shards(2)"
+    def test_a_sampler_with_state_runs_once_a_batch(self, with_own_sampler):
+        calls = []
 
+        def counting(batch_size, table):
+            calls.append(None)
+            return table.random_slots(batch_size), torch.full([batch_size], len(calls))
 
-def test_a_sampler_with_state_runs_once_a_batch(with_own_sampler):
-    calls = []
+        shards = with_own_sampler(counting)
+        assert torch.cat([shards.sample(1).weights for _ in range(4)]).diff().tolist() == [1, 1, 1]
 
-    def counting(batch_size, table):
-        calls.append(None)
-        return table.random_slots(batch_size), torch.full([batch_size], len(calls))
+    @pytest.mark.parametrize("size, batches", [(8000, 1), (2, 100)])
+    def test_weights_that_were_scaled_within_a_shard_get_one_scale(
+        self, with_own_sampler, size, batches
+    ):
+        def by_whole_column(batch_size, table):
+            mass = table["surprise"] * table.drawable
+            slots = torch.searchsorted(mass.cumsum(0), table.random(batch_size) * mass.sum())
+            return slots, mass[slots].min() / mass[slots]
 
-    shards = with_own_sampler(counting)
-    assert torch.cat([shards.sample(1).weights for _ in range(4)]).diff().tolist() == [1, 1, 1]
+        shards = with_own_sampler(by_whole_column)
+        drawn = [shards.sample(size) for _ in range(batches)]
+        x, weights = (
+            torch.cat([getattr(each, name) for each in drawn]) for name in ("x", "weights")
+        )
+        # Each shard draws half: row 0 with a chance of 0.25, and row 3 with one of 0.45.
+        ratio = weights[x == 3].mean() / weights[x == 0].mean()
+        assert ratio == pytest.approx(0.25 / 0.45, abs=0.05)
+        assert weights.max() <= 1 + 1e-6
+        assert "sampling within each shard: AttributeError" in repr(shards)
 
-
-@pytest.mark.parametrize("size, batches", [(8000, 1), (2, 100)])
-def test_weights_that_were_scaled_within_a_shard_get_one_scale(with_own_sampler, size, batches):
-    def by_whole_column(batch_size, table):
-        mass = table["surprise"] * table.drawable
-        slots = torch.searchsorted(mass.cumsum(0), table.random(batch_size) * mass.sum())
-        return slots, mass[slots].min() / mass[slots]
-
-    shards = with_own_sampler(by_whole_column)
-    drawn = [shards.sample(size) for _ in range(batches)]
-    x, weights = (torch.cat([getattr(each, name) for each in drawn]) for name in ("x", "weights"))
-    # Each shard draws half: row 0 with a chance of 0.25, and row 3 with one of 0.45.
-    ratio = weights[x == 3].mean() / weights[x == 0].mean()
-    assert ratio == pytest.approx(0.25 / 0.45, abs=0.05)
-    assert weights.max() <= 1 + 1e-6
-    assert "sampling within each shard: AttributeError" in repr(shards)
-
-
-def test_a_samplers_own_fault_is_raised(with_own_sampler):
-    shards = with_own_sampler(lambda size, table: (table.weighted("suprise").draw(size), None))
-    with pytest.raises(ValueError, match="suprise"):
-        shards.sample(2)
-    assert repr(shards) == "Shards(2)"
+    def test_a_samplers_own_fault_is_raised(self, with_own_sampler):
+        shards = with_own_sampler(lambda size, table: (table.weighted("suprise").draw(size), None))
+        with pytest.raises(ValueError, match="suprise"):
+            shards.sample(2)
+        assert repr(shards) == "Shards(2)"
 
 
 def test_episodes_without_streams_are_spread(cluster, tmp_path):
