@@ -48,7 +48,8 @@ INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('
 RUNTIME = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
 
 test-sanitizers: .venv/test.installed
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -R rlblocks tests pyproject.toml $(SANITIZED)
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
+	cp -R rlblocks tests benchmarks pyproject.toml $(SANITIZED)
 	$(CXX) -std=c++17 -O1 -g -ffp-contract=off -shared -fPIC -DPy_LIMITED_API=0x030B0000 \
 		-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 		-fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS -I$(INCLUDE) \
