@@ -22,6 +22,7 @@ class _Rule:
     buffer: Callable[..., Any] = presets.fifo
     agent: dict[str, Any] = attrs.field(factory=dict)  # options
     agent_if_hidden: dict[str, Any] | None = None  # in their place, where boundaries are hidden
+    if_offered: dict[str, Any] = attrs.field(factory=dict)  # join `agent` where it takes them
     batches: int = 1  # 2: a batch of new transitions, and as many from the long-term memory
     resets: tuple[str, ...] = ()  # what is built anew for each stage
 
@@ -31,10 +32,11 @@ _RULES = {
         rehearsal,
         {"frozen_anchor": 3.0, "average_rate": 0.01},
         {"anchor": 0.25, "average_rate": 0.01},
+        {"specialist": True},
         batches=2,
     ),
     "clear": _Rule(
-        rehearsal, {"anchor": 0.1, "anchor_rate": 0.0, "policy_cloning": 0.1}, batches=2
+        rehearsal, {"anchor": 0.1, "anchor_rate": 0.0, "policy_cloning": 1.0}, batches=2
     ),
     "ewc": _Rule(agent={"consolidate": "ewc"}),
     "agem": _Rule(agent={"consolidate": "agem"}),
@@ -100,6 +102,7 @@ class Method:
     def agent(self, default: Recipe, boundaries: str) -> Recipe:
         """Its agent, given the experiment's. Raises ValueError if that cannot do its part."""
         agent, needed = self.own_agent or default, self.rule.agent
+        needed = needed | {k: v for k, v in self.rule.if_offered.items() if agent.takes(k)}
         if boundaries == "hidden":
             needed = self.rule.agent_if_hidden or needed
             if self.rule.resets:

@@ -3,6 +3,7 @@
 from rlblocks.learning.distillation import policy_distillation, value_distillation
 from rlblocks.learning.exploration import LinearSchedule, epsilon_greedy
 from rlblocks.learning.losses import DoubleQLoss, LossResult, QLoss
+from rlblocks.learning.novelty import novelty
 from rlblocks.learning.regularizers import EWC, agem_project
 from rlblocks.learning.returns import (
     blend_errors,
@@ -24,6 +25,7 @@ __all__ = [
     "generalized_advantages",
     "hard_update",
     "lambda_returns",
+    "novelty",
     "policy_distillation",
     "soft_update",
     "td_targets",

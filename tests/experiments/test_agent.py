@@ -48,7 +48,9 @@ def test_learns_as_the_public_losses_and_torchs_adam_do(extras):
             batch.anchor_from = torch.arange(16) % 2  # The agent is at step 0, so half still wait.
             holds = 1 - batch.anchor_from
             distance = value_distillation(values, batch.anchor, batch.weights * holds)
-            cloning = policy_distillation(10 * values, 10 * batch.anchor, batch.weights * holds)
+            cloning = (
+                policy_distillation(50 * values, 50 * batch.anchor, batch.weights * holds) / 50
+            )
             (0.7 * (distance + 0.2 * cloning) + extra(model, batch)).backward()
         optimizer.step()
         if update % 10 == 0:
@@ -255,14 +257,17 @@ def test_a_stages_end_freezes_its_anchors_once(make):
     assert not np.allclose(*expected)
 
 
-def test_a_frozen_task_is_held_by_its_anchors_until_it_returns():
-    agent = DoubleDQN(CUE, SPACES[1], hidden=[16], learning_rate=0.02, frozen_anchor=3.0, envs=200)
+@pytest.mark.parametrize("specialist", [False, True])
+def test_a_frozen_task_is_held_by_its_anchors_until_it_returns(specialist):
+    options = {"frozen_anchor": 3.0, "specialist": specialist, "envs": 200}
+    agent = DoubleDQN(CUE, SPACES[1], hidden=[16], learning_rate=0.02, **options)
     buffer, cues = presets.fifo(600, seed=0), np.array([[1.0, 0.5], [0.5, 1.0]], "f")
 
     def stage(task, best):
         rows = lesson(cues[task].tolist(), best, SPACES[1]).contents().fields
         agent.start_stage(task, buffer)
         buffer.extend(rows | agent.annotate(rows))
+        agent.explore(cues, 1000)
         study(agent, buffer, 150)
         agent.end_stage(task, buffer)
         return agent.act(cues).tolist()
@@ -272,3 +277,21 @@ def test_a_frozen_task_is_held_by_its_anchors_until_it_returns():
     buffer.update_items(held.ids, {"reward": (held.action == 1).float()})
     assert stage(1, best=2) == [0, 2]
     assert stage(0, best=1) == [1, 2]
+
+
+@pytest.mark.parametrize(("cue", "starts_anew"), [([1.0, 0.5], False), ([0.0, 9.0], True)])
+def test_only_an_unlike_task_gets_a_specialist_and_only_a_new_one_starts_untrained(
+    cue, starts_anew
+):
+    options = {"hidden": [8], "learning_rate": 0.02, "frozen_anchor": 3.0, "envs": 200}
+    agent, untrained = (DoubleDQN(CUE, SPACES[1], specialist=True, **options) for _ in range(2))
+    buffer, errors = presets.fifo(600, seed=0), []
+    for task, shown in (0, [1.0, 0.5]), (1, cue), (0, [1.0, 0.5]):
+        rows = lesson(shown, 0, SPACES[1]).contents().fields
+        agent.start_stage(task, buffer)
+        buffer.extend(rows | agent.annotate(rows))
+        agent.explore(np.zeros((1, 2)), 1000)
+        errors.append(torch.equal(agent.td_error(rows), untrained.td_error(rows)))
+        study(agent, buffer, 20)
+        agent.end_stage(task, buffer)
+    assert errors == [True, starts_anew, False]

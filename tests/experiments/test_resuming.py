@@ -47,6 +47,13 @@ SAC = {"use": "sac", "hidden": [4], "random_steps": 9}
 SB3 = {"use": "sb3", "policy_kwargs": {"net_arch": [4]}, "learning_starts": 5}
 
 
+def unlike():
+    """Its second task has a specialist from step 500."""
+    tasks = [Task(Guess, steps, options={"kind": k}) for k, steps in enumerate([120, 1200])]
+    settings = {"envs": 20, "update_every": 20, "curve_points": 3, "capacity": 600}
+    return returns(tasks, methods=["lifelong"], **settings)
+
+
 def returns(tasks=POLES, **changes):
     return tiny(tasks=tasks, score="return", evaluation_episodes=2, curve_episodes=2, **changes)
 
@@ -64,6 +71,7 @@ def returns(tasks=POLES, **changes):
         (lambda: returns(PENDULUMS, methods=["agem"], agent=SAC, envs=3), 3, 20),
         (lambda: returns([Task(Unpicklable, 40)]), 1, 20),
         (minatar, 5, 450),
+        (unlike, 5, 400),
         # These start again.
         (lambda: returns([Task(Unseeded, 40)]), 1, 40),
         (lambda: returns(methods=[locked]), 1, 80),

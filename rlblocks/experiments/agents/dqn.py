@@ -25,7 +25,9 @@ from rlblocks.learning import (
 )
 
 _LONGEST_RETURN = 1000
-_CLONING_TEMPERATURE = 0.1  # Q-values over this are the logits of the policy that is cloned.
+_CLONING_TEMPERATURE = 0.02  # Q-values over this are the logits of the policy that is cloned.
+_IMITATION_CLONING = 5.0  # The gaps between actions are too small for the squared error alone.
+_STEPS_TO_JUDGE, _UNLIKE = 500, 0.7  # when a task's novelty is measured, and what is a high one
 
 
 class DoubleDQN:
@@ -46,7 +48,10 @@ class DoubleDQN:
         anchor_rate: How far a replay moves the stored values toward the present ones.
         frozen_anchor: If above 0, a stage's end sets the anchors of its task. While other tasks
             are on, they hold with this weight, in place of the TD error.
-        policy_cloning: Adds this much `policy_distillation` to each unit of `value_distillation`.
+        specialist: With `frozen_anchor`: a task whose `novelty` is high gets a second network,
+            which explores and learns from TD errors, while `model` only imitates it and the
+            anchors. It starts untrained, or as a copy of `model` if the task has been on before.
+        policy_cloning: Adds `policy_distillation` to the anchors' loss, with this relative weight.
         floor: Raises each target to the transition's stored "return", if that is not negative.
         consolidate: "ewc", with `ewc_strength`, or "agem".
         extra_loss: `extra_loss(agent, batch)` is added to the loss. `agent.model` is a torch
@@ -74,6 +79,7 @@ class DoubleDQN:
         anchor: float = 0.0,
         anchor_rate: float = 0.02,
         frozen_anchor: float = 0.0,
+        specialist: bool = False,
         policy_cloning: float = 0.0,
         floor: bool = False,
         consolidate: str | None = None,
@@ -116,6 +122,14 @@ class DoubleDQN:
         self._policy_cloning = real_number("policy_cloning", policy_cloning)
         if policy_cloning and not self._anchors:
             raise ValueError("policy_cloning needs anchor or frozen_anchor above 0")
+        if flag("specialist", specialist) and not frozen_anchor:
+            raise ValueError("specialist needs frozen_anchor above 0, or specialist = false")
+        self._untrained = copy.deepcopy(self.model) if specialist else None
+        # The network that learns from TD errors, and the optimizers of all that learn
+        self._learner, self._optimizers = self.model, [self._optimizer]
+        self._tasks: list[int] = []
+        self._start = self.model  # what a specialist for this stage would start as
+        self._unjudged: Any = None  # the buffer, until the stage's novelty is known
         self._extra_loss = function_option("extra_loss", extra_loss)
         self._consolidation = Consolidation(
             consolidate, ewc_strength, self.model, self._taken_values, self._plain_loss, seed
@@ -129,6 +143,8 @@ class DoubleDQN:
 
     def explore(self, obs: np.ndarray, step: int) -> Any:
         """An epsilon-greedy action; with several `envs`, actions `[n]` for `obs` `[n, ...]`."""
+        if self._unjudged is not None and step >= _STEPS_TO_JUDGE:
+            self._judge_task()
         obs = obs[None] if self._envs == 1 else obs
         actions, left = self._random_actions[: len(obs)], self._repeats_left[: len(obs)]
         starts = (left == 0) & (self._random.random(len(obs)) < self._epsilon(step))
@@ -137,7 +153,7 @@ class DoubleDQN:
             left[starts] = np.minimum(self._random.zipf(2, new), self._longest_repeat)
         explores = left > 0
         left -= explores
-        best = 0 if explores.all() else self._values(self.model, obs).argmax(1).cpu().numpy()
+        best = 0 if explores.all() else self._values(self._learner, obs).argmax(1).cpu().numpy()
         chosen = np.where(explores, actions, best)
         return int(chosen[0]) if self._envs == 1 else chosen
 
@@ -152,8 +168,27 @@ class DoubleDQN:
         )
 
     def start_stage(self, task: int, buffer: Any) -> None:
-        """Releases the task's own frozen anchors."""
+        """Releases the task's own frozen anchors, and drops the specialist of another task."""
         self._anchors.release(task)
+        if self._untrained is not None and self._tasks and task != self._tasks[-1]:
+            self._learn_with(self.model)
+            self._unjudged, self._start = buffer, self._untrained
+            if task in self._tasks:
+                self._start = copy.deepcopy(self._average.model)
+        self._tasks.append(task)
+
+    def _judge_task(self) -> None:
+        if self._anchors.novelty(self._unjudged) > _UNLIKE:
+            self._learn_with(copy.deepcopy(self._start).requires_grad_())
+        self._unjudged = None
+
+    def _learn_with(self, learner: torch.nn.Module) -> None:
+        if learner is not self._learner:
+            hard_update(learner, target_model=self.target_model)
+        self._learner, self._optimizers = learner, [self._optimizer]
+        if learner is not self.model:
+            rate = self._optimizer.defaults["lr"]
+            self._optimizers.append(networks.adam(learner.parameters(), rate, self._device))
 
     def end_stage(self, task: int, buffer: Any) -> None:
         """Freezes anchors and consolidates, as far as the options ask for it."""
@@ -163,27 +198,36 @@ class DoubleDQN:
     def td_error(self, batch: Any) -> Tensor:
         """Target minus prediction `[batch]`, without learning."""
         rows = self._read(batch)
-        return self._errors(rows, self._values(self.model, rows.obs))
+        return self._errors(rows, self._values(self._learner, rows.obs))
 
     @torch.enable_grad()
     def learn(self, batch: Any) -> Tensor | dict[str, Tensor]:
         """One update. Returns the TD errors `[batch]`; with `anchor`, a dict that has both."""
         rows = self._read(batch)
-        values = self.model(rows.obs)
-        errors = self._errors(rows, values, self._anchors.unfrozen(rows))
-        loss = (errors.square() * rows.weights()).mean() / 2
-        if self._anchors:
-            loss = loss + self._distance(values, rows["anchor"], self._anchors.strengths(rows))
+        values, live = self.model(rows.obs), self._anchors.unfrozen(rows)
+        if self._learner is self.model:
+            errors, loss = self._errors(rows, values, live), values.new_zeros(())
+            if self._anchors:
+                strengths = self._anchors.strengths(rows)
+                loss = _distance(values, rows["anchor"], strengths, self._policy_cloning)
+        else:
+            own = torch.zeros_like(values)
+            own[live] = self._learner(rows.obs[live])
+            errors, lessons = self._errors(rows, own, live), self._anchors.lessons(rows, own)
+            loss = _distance(values, lessons, rows.weights(), _IMITATION_CLONING)
+        loss = loss + (errors.square() * rows.weights()).mean() / 2
         if self._extra_loss is not None:
             loss = loss + self._extra_loss(self, batch)
-        self._optimizer.zero_grad()
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
         loss.backward()
         self._consolidation.adjust_gradient()
-        self._optimizer.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
         self._average.update()
         self._updates += 1
         if self._updates % self._target_every == 0:
-            hard_update(self.model, target_model=self.target_model)
+            hard_update(self._learner, target_model=self.target_model)
         return self._anchors.feedback(rows, values.detach(), errors.detach())
 
     def _read(self, batch: Any) -> Transitions:
@@ -197,7 +241,7 @@ class DoubleDQN:
     def _errors(self, rows: Transitions, values: Tensor, among: Any = slice(None)) -> Tensor:
         """`[rows]`, with zeros outside `among`."""
         next_obs, floor = rows["next_obs"][among], None
-        best = self._values(self.model, next_obs).argmax(1, keepdim=True)
+        best = self._values(self._learner, next_obs).argmax(1, keepdim=True)
         future = self.target_model(next_obs).gather(1, best)
         if self._floor:
             # A negative return that a time limit cut short would be too high.
@@ -209,13 +253,6 @@ class DoubleDQN:
         errors[among] = td_targets(reward, discount, future, floor) - taken
         return errors
 
-    def _distance(self, values: Tensor, anchors: Tensor, strengths: Tensor) -> Tensor:
-        distance = value_distillation(values, anchors, strengths)
-        if not self._policy_cloning:
-            return distance
-        now, then = values / _CLONING_TEMPERATURE, anchors / _CLONING_TEMPERATURE
-        return distance + self._policy_cloning * policy_distillation(now, then, strengths)
-
     def _taken_values(self, batch: Any) -> Iterator[Tensor]:
         """For a Gaussian around Q, the Fisher information is Q's own squared gradient."""
         rows = self._read(batch)
@@ -225,3 +262,11 @@ class DoubleDQN:
     def _plain_loss(self, batch: Any) -> Tensor:
         rows = self._read(batch)
         return self._errors(rows, self.model(rows.obs)).square().mean() / 2
+
+
+def _distance(values: Tensor, anchors: Tensor, weights: Tensor, cloning: float) -> Tensor:
+    distance = value_distillation(values, anchors, weights)
+    if not cloning:
+        return distance
+    now, then = values / _CLONING_TEMPERATURE, anchors / _CLONING_TEMPERATURE
+    return distance + cloning * _CLONING_TEMPERATURE * policy_distillation(now, then, weights)

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from rlblocks.checks import real_number
 from rlblocks.experiments.agents.batches import Transitions, find_field
 from rlblocks.experiments.names import unknown
-from rlblocks.learning import EWC, agem_project
+from rlblocks.learning import EWC, agem_project, novelty
 
 Outputs = Callable[[Any], Tensor]  # from observations `[n, ...]` to `[n, size]`, without gradient
 
 _DELAY = 200
 _FROZEN_AT_ONCE = 1024
+_COMPARED = 256, 4096  # new and old observations, at most
 _FISHER_SAMPLES = 256
 _REFERENCE_ROWS = 256  # what A-GEM keeps of each stage
 _REFERENCE_BATCH = 64
@@ -66,6 +67,21 @@ class Anchors:
         """`[rows]`: the weight of each distance from an anchor."""
         moving = self._strength * (rows.vector("anchor_from") <= self._steps)
         return moving.masked_fill(self.frozen(rows), self._frozen_strength) * rows.weights()
+
+    def lessons(self, rows: Transitions, outputs: Tensor) -> Tensor:
+        """`[rows, size]`: the frozen anchors, and `outputs` for the other rows."""
+        return torch.where(self.frozen(rows)[:, None], rows["anchor"], outputs.detach())
+
+    def novelty(self, buffer: Any) -> float:
+        """Of this stage's observations, against those of other tasks; 0 if it holds too few."""
+        held = buffer.contents()
+        obs, start = (torch.as_tensor(find_field(held, name)) for name in ("obs", "anchor_from"))
+        parts = (start >= 0).nonzero(), ((start < 0) & (start != self._released)).nonzero()
+        new, old = (
+            obs[part[:: len(part) // most + 1, 0]]
+            for part, most in zip(parts, _COMPARED, strict=True)
+        )
+        return float(novelty(new, old)) if len(new) > 1 and len(old) else 0.0
 
     def feedback(self, rows: Transitions, outputs: Tensor, errors: Tensor) -> Any:
         """What `learn` returns: the TD errors, with the anchors if they move."""
