@@ -15,6 +15,8 @@ class Declarations:
 
     required_fields: tuple[str, ...] = attrs.field(default=(), converter=tuple)
     inner_blocks: tuple[Any, ...] = attrs.field(default=(), converter=tuple)
+    # Of an assigner
+    derived: bool = False
     # Of an eviction policy
     keeps_order: bool = False
     keep_newest: int = setting(whole_number, 0, default=0)
@@ -41,6 +43,7 @@ class Declarations:
 
 _BY_ROLE = {
     "any": (),
+    "assigner": ("derived",),
     "eviction": ("keeps_order", "keep_newest", "segment", "fills_room"),
     "sampler": ("needs_newest", "slice_reader"),
     "reader": (

@@ -5,28 +5,28 @@ import functools
 import inspect
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks import routing
 from rlblocks.batch import Batch, reshaped
 from rlblocks.blocks.mixed import FEWEST_TO_SCALE, SCALING_DRAWS, TINY, draw_part, innermost
 from rlblocks.blocks.protocols import Reader, Sampler
+from rlblocks.blocks.samplers import UniformSampler
 from rlblocks.checks import (
     fractions,
     is_capturing,
     not_among,
-    on_host,
     one_of,
     optional,
     require_setting,
     whole_number,
 )
+from rlblocks.kernels import choose_kernels, torch_kernels
 from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.inputs import as_integers, as_reals
 from rlblocks.view import TableView
@@ -67,7 +67,7 @@ class Mix:
             if not (hasattr(buffer, "sample") and hasattr(buffer, "update_items")):
                 kind = type(buffer).__name__
                 raise TypeError(f"buffers[{part}] must have sample and update_items, got {kind}")
-        self.__setstate__({"buffers": tuple(buffers), "_shares": None, "_loss_shares": None})
+        self.__setstate__({"buffers": tuple(buffers), "_shares": (), "_loss_shares": None})
         self.shares = [1.0] * len(buffers) if shares is None else shares
         self.loss_shares = loss_shares
         self._allot = routing.Allotter(seed)
@@ -81,6 +81,7 @@ class Mix:
     def shares(self, shares: Iterable[float]) -> None:
         given = fractions("shares", shares, len(self.buffers), "buffer")
         self._shares = self._new_shares("shares", given, self._shares)
+        self._follow_shares()
 
     @property
     def loss_shares(self) -> tuple[float, ...] | None:
@@ -90,6 +91,12 @@ class Mix:
     @loss_shares.setter
     def loss_shares(self, shares: Iterable[float] | None) -> None:
         self._loss_shares = self._new_shares("loss_shares", shares, self._loss_shares)
+        self._follow_shares()
+
+    def _follow_shares(self) -> None:
+        pairs = zip(self._loss_shares or self._shares, self._shares, strict=True)
+        self._factors = [loss_share / share if share else 0.0 for loss_share, share in pairs]
+        self._exact_counts: dict[int, list[int]] = {}  # by the batch's size
 
     def __setattr__(self, name: str, value: Any) -> None:
         inner = f"set it on a part, as in mix.buffers[i].sampler.{name}, or build a new Mix"
@@ -150,55 +157,71 @@ class Mix:
     def _sample(self, size: int, blocks: dict[str, Any], alone: bool = False) -> tuple[Batch, Any]:
         """The batch, and what its weights average over many batches. A buffer `alone` has no
         other to be weighed against."""
-        shares, loss_shares = self._shares, self._loss_shares or self._shares
+        counts = self._exact_counts.get(size) or self._split(size)
         if is_capturing():
-            if any(round(share * size, 9) % 1 for share in shares):
+            if size not in self._exact_counts:
                 raise ValueError("a captured graph repeats one split: use shares of whole rows")
             self._is_captured = True
-        counts, drawn, means, factors = tuple(self._allot(size, shares)), {}, [], []
+        batches: list[Any] = [None] * len(counts)
+        means: list[Any] = [1.0 if alone else None] * len(counts)
         for part, count in enumerate(counts):
-            if count:
-                drawn[f"buffers[{part}]"], mean = self._draw(part, count, blocks, alone)
-                means.append(mean)
-                factors.append(loss_shares[part] / shares[part])
-        batch = routing.join(drawn)
-        if on_host(batch.ids):
-            ids, weights = batch.ids.numpy(), batch.weights.numpy()
-            return batch, _relabel_on_host(ids, weights, counts, means, factors)
-        return _relabelled(batch, counts, means, factors)
-
-    def _draw(
-        self, part: int, count: int, blocks: dict[str, Any], alone: bool
-    ) -> tuple[Batch, Any]:
-        """The part's rows. If they are few, also the mean of many weights, whose largest is 1."""
-        buffer, stride = self.buffers[part], 1
-        mean: Any = None
+            try:
+                if count >= FEWEST_TO_SCALE or alone:
+                    batches[part] = self.buffers[part].sample(count, **blocks)
+                elif count:
+                    batches[part], means[part] = self._draw_few(part, count, blocks)
+            except ValueError as error:
+                raise ValueError(f"buffers[{part}] of the mix: {error}") from error
+        kernels = torch_kernels if is_dynamo_compiling() else _kernels()
         try:
-            if count >= FEWEST_TO_SCALE or alone:
-                batch, mean = buffer.sample(count, **blocks), 1.0 if alone else None
-            elif type(buffer) is Mix:
-                batch, mean = buffer._sample(count, blocks)
-            elif self._lends_sampler[part]:
-                scaling = _Scaling(blocks.get("sampler", buffer.sampler))
-                batch, mean = buffer.sample(count, **blocks | {"sampler": scaling}), scaling.mean
-            else:
-                stride = SCALING_DRAWS // count if getattr(buffer, "columns", None) else 1
-                if hasattr(buffer, "_sample_counting") and not blocks:  # it has a rate limit
-                    batch = buffer._sample_counting(count * stride, count)
-                else:
-                    batch = buffer.sample(count * stride, **blocks)
-        except ValueError as error:
-            raise ValueError(f"buffers[{part}] of the mix: {error}") from error
-        batch, asked = _checked(part, batch), count * stride
-        ids, weights = batch.ids, batch.weights
-        if weights.shape != (asked,) or not ids.ndim or ids.shape[0] != asked:
-            got = f"ids {list(ids.shape)} and weights {list(weights.shape)}"
-            raise ValueError(f"buffers[{part}] was asked for {asked} rows, but returned {got}")
-        if stride > 1:
-            weights = weights / weights.max().clamp(min=TINY)
-            start = int(self._allot.random("stride") * stride)
-            return Batch(batch.fields, ids, weights)[start::stride], weights.mean()
-        return batch, mean
+            joined = kernels.join_parts(batches, counts, means, self._factors)
+        except routing.UNLIKE:
+            joined = None
+        return joined or self._join_unusual(batches, counts, means)
+
+    def _split(self, size: int) -> list[int]:
+        wanted = [round(share * size, 9) for share in self._shares]
+        if any(count % 1 for count in wanted):
+            return self._allot(size, self._shares)
+        counts = self._exact_counts[size] = [int(count) for count in wanted]
+        return counts
+
+    def _join_unusual(
+        self, batches: list[Any], counts: list[int], means: list[Any]
+    ) -> tuple[Batch, Any]:
+        """Converts what a user's buffer gave in another form, or says what is wrong with it."""
+        batches = [_checked(part, batches[part], n) if n else None for part, n in enumerate(counts)]
+        drawn = {f"buffers[{part}]": batches[part] for part, n in enumerate(counts) if n}
+        routing.require_alike(drawn)
+        for batch in drawn.values():
+            if batch.ids.is_cpu and batch.ids.numel():
+                routing.require_fit(int(batch.ids.max()), len(counts))
+        joined = torch_kernels.join_parts(batches, counts, means, self._factors)
+        assert joined is not None
+        return joined
+
+    def _draw_few(self, part: int, count: int, blocks: dict[str, Any]) -> tuple[Batch, Any]:
+        """The part's rows, and any mean of more weights than theirs, whose largest is 1."""
+        buffer = self.buffers[part]
+        if type(buffer) is Mix:
+            return buffer._sample(count, blocks)
+        if self._lends_sampler[part]:
+            sampler = blocks.get("sampler", buffer.sampler)
+            if type(sampler) is UniformSampler:
+                return buffer.sample(count, **blocks), None
+            scaling = _Scaling(sampler)
+            return buffer.sample(count, **blocks | {"sampler": scaling}), scaling.mean
+        if not getattr(buffer, "columns", None):
+            return buffer.sample(count, **blocks), None
+        stride = SCALING_DRAWS // count
+        if hasattr(buffer, "_sample_counting") and not blocks:  # it has a rate limit
+            batch = buffer._sample_counting(count * stride, count)
+        else:
+            batch = buffer.sample(count * stride, **blocks)
+        batch = _checked(part, batch, count * stride)
+        weights = batch.weights / batch.weights.max().clamp(min=TINY)
+        start = int(self._allot.random() * stride)
+        return Batch(batch.fields, batch.ids, weights)[start::stride], weights.mean()
 
     def get(self, ids: Any) -> Batch:
         """The rows `ids`, each from its own buffer; see `Buffer.get`.
@@ -311,6 +334,7 @@ class Mix:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._is_captured = False
+        self._follow_shares()
         self._lends_sampler = [
             hasattr(buffer, "sampler") and _accepts(buffer.sample, "sampler")
             for buffer in self.buffers
@@ -324,18 +348,23 @@ class Mix:
         return f"Mix({list(self.buffers)}, shares={[round(share, 4) for share in self._shares]})"
 
 
-def _checked(part: int, batch: Any) -> Batch:
+@functools.cache
+def _kernels() -> Any:
+    """The native ones hand a device's batches on to torch's."""
+    return choose_kernels("auto", torch.device("cpu"))
+
+
+def _checked(part: int, batch: Any, count: int | None = None) -> Batch:
     """With int64 ids and float32 weights, which a user's buffer may have given in other forms."""
     if not isinstance(batch, Batch):
         raise TypeError(f"buffers[{part}] must return a Batch, got {type(batch).__name__}")
-    ids, weights = batch.ids, batch.weights
-    tensors = type(ids) is type(weights) is Tensor and not weights.requires_grad
-    usual = tensors and ids.dtype is torch.int64 and weights.dtype is torch.float32
-    if usual and ((ids.is_cpu and weights.is_cpu) or ids.device == weights.device):
-        return batch
-    device = weights.device if isinstance(weights, Tensor) else torch.device("cpu")
-    weights = as_reals("weights", weights, device).float()
-    return Batch(batch.fields, as_integers("ids", ids, device), weights)
+    device = batch.weights.device if isinstance(batch.weights, Tensor) else torch.device("cpu")
+    weights = as_reals("weights", batch.weights, device).float()
+    ids = as_integers("ids", batch.ids, device)
+    if count is not None and not weights.shape == ids.shape[:1] == (count,):
+        got = f"ids {list(ids.shape)} and weights {list(weights.shape)}"
+        raise ValueError(f"buffers[{part}] was asked for {count} rows, but returned {got}")
+    return Batch(batch.fields, ids, weights)
 
 
 class _Scaling:
@@ -351,59 +380,6 @@ class _Scaling:
             return slots, None
         self.mean = 1 / largest.clamp(min=1)
         return slots, weights / largest.clamp(min=1)
-
-
-def _relabelled(
-    batch: Batch, counts: tuple[int, ...], means: list[Any], factors: list[float]
-) -> tuple[Batch, Tensor]:
-    """With the mix's ids, each part's mean weight scaled to its factor, and then the largest to 1.
-
-    Weights of 0, which a device gives when nothing is drawable, stay 0.
-    """
-    ids = [routing.outer_ids(x, i, len(counts)) for i, x in enumerate(batch.ids.split(counts))]
-    parts, scaled, peaks = batch.weights.split([count for count in counts if count]), [], []
-    for own, mean, factor in zip(parts, means, factors, strict=True):
-        if mean is None:
-            scaled.append(own / own.mean().clamp(min=TINY) * factor)
-            peaks.append(scaled[-1].max())
-        else:
-            mean = mean if torch.is_tensor(mean) else own.new_full((), mean)
-            peaks.append(factor / mean.to(own, non_blocking=own.is_cuda).clamp(min=TINY))
-            scaled.append(own * peaks[-1])
-    largest = torch.stack(peaks).max().clamp(min=TINY)
-    return Batch(batch.fields, torch.cat(ids), torch.cat(scaled) / largest), 1 / largest
-
-
-def _relabel_on_host(
-    ids: np.ndarray,
-    weights: np.ndarray,
-    counts: tuple[int, ...],
-    means: list[Any],
-    factors: list[float],
-) -> float:
-    """The same in place, with a few calls of numpy, which cost a third of torch's."""
-    parts, starts, drawn = _rows_of_parts(counts, ids.ndim)
-    routing.require_fit(ids.item(ids.argmax()), len(counts))
-    ids *= len(counts)
-    ids += parts
-    np.maximum(ids, -1, out=ids)
-    own_means = (np.add.reduceat(weights, starts) / drawn).tolist()
-    peaks, scales = np.maximum.reduceat(weights, starts).tolist(), []
-    for at, mean in enumerate(means):
-        mean, peaks[at] = (own_means[at], peaks[at]) if mean is None else (float(mean), 1)
-        scales.append(factors[at] / mean if mean else 0.0)
-    largest = max(map(operator.mul, scales, peaks)) or 1.0
-    if any(scale != largest for scale in scales) or max(peaks) != 1:
-        weights[:] = weights * np.array([scale / largest for scale in scales]).repeat(drawn)
-    return 1 / largest
-
-
-@functools.lru_cache(64)
-def _rows_of_parts(counts: tuple[int, ...], ndim: int) -> tuple[np.ndarray, ...]:
-    """Each row's part, to add to ids; and the first row and the count of each part that has any."""
-    drawn = np.array([count for count in counts if count])
-    parts = np.arange(len(counts)).repeat(counts).reshape(-1, *[1] * (ndim - 1))
-    return parts, drawn.cumsum() - drawn, drawn
 
 
 def _accepts(method: Any, name: str) -> bool:

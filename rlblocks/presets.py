@@ -11,8 +11,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from rlblocks.blocks.counting import CountSampler, MergingReservoir
 from rlblocks.blocks.coverage import ActionCoveragePriority, CoveragePriority
 from rlblocks.blocks.evictions import FIFO, DropLowest, Reservoir, TaskBalanced
@@ -79,18 +77,19 @@ def prioritized(
 
 def hindsight(
     capacity: int,
-    compute_reward: Callable[[Tensor, Tensor], Tensor],
+    compute_reward: Callable[..., Any],
     strategy: str = "future",
     share: float = 0.8,
     *,
-    compute_terminated: Callable[[Tensor, Tensor], Tensor] | None = None,
+    compute_terminated: Callable[..., Any] | None = None,
     achieved_goal: str = "achieved_goal",
     desired_goal: str = "desired_goal",
+    discount: float | None = None,
     **options: Any,
 ) -> Buffer:
     """Keeps the newest steps, and replays `share` of them with achieved goals. See `Hindsight`."""
     reader = Hindsight(
-        compute_reward, strategy, share, compute_terminated, achieved_goal, desired_goal
+        compute_reward, strategy, share, compute_terminated, achieved_goal, desired_goal, discount
     )
     options["readers"] = [reader, *options.get("readers", ())]
     return _buffer(capacity, options, eviction=FIFO())
@@ -186,7 +185,6 @@ def lifelong(
         short_term = max(1, whole_number("capacity", capacity) * 3 // 10)
     short_term = whole_number("short_term", short_term)
     share = real_number("short_term_share", short_term_share, 0, 1)
-    key = _names(options) if key is None and not ignore else key
     memory = MergingReservoir(short_term)
     return _buffer(
         capacity,

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from rlblocks.batch import Batch
+from rlblocks.kernels.torch_kernels import join_rows
 from rlblocks.state.seeds import digest, usable_seed
-from rlblocks.storage.indexing import concatenate, pick, take
+from rlblocks.storage.indexing import pick, take
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
 
-_PLAIN_DTYPES = {torch.float32, torch.int64, torch.bool, torch.uint8}  # which autocast leaves alone
+UNLIKE = AttributeError, LookupError, TypeError, ValueError, RuntimeError
+"""What joining batches that differ may raise."""
 
 
 class Allotter:
@@ -29,18 +31,15 @@ class Allotter:
 
     def __call__(self, batch_size: int, shares: Sequence[float]) -> list[int]:
         """Each part's rows: its share rounded at random, and so exact on average."""
-        self.draws += 1
-        counts = [int(share * batch_size) for share in shares]
-        if counts == [share * batch_size for share in shares] and sum(counts) == batch_size:
-            return counts
         offset = self.random()
         sums = list(itertools.accumulate(shares))
-        edges = [min(math.floor(s / sums[-1] * batch_size + offset), batch_size) for s in sums]
+        edges = [math.floor(round(total / sums[-1] * batch_size, 9) + offset) for total in sums]
         return [end - start for start, end in itertools.pairwise([0, *edges])]
 
-    def random(self, *purpose: str) -> float:
-        """A number in [0, 1) for this draw."""
-        return digest((self.seed, self.draws, *purpose)) % 2**32 / 2**32
+    def random(self) -> float:
+        """The next number in [0, 1)."""
+        self.draws += 1
+        return digest((self.seed, self.draws)) % 2**32 / 2**32
 
 
 def most_id(parts: int) -> int:
@@ -148,35 +147,17 @@ def join(batches: Mapping[str, Batch]) -> Batch:
     """Concatenates batches, given by their part's name. Raises `ValueError` if they differ."""
     parts = list(batches.values())
     try:
-        fields = _joined([part.fields for part in parts])
+        fields = join_rows([part.fields for part in parts])
         ids, weights = [part.ids for part in parts], [part.weights for part in parts]
-        return Batch(fields, _joined(ids), _joined(weights))
-    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-        _require_alike(batches)
+        return Batch(fields, join_rows(ids), join_rows(weights))
+    except UNLIKE:
+        require_alike(batches)
         raise
-
-
-def _joined(parts: Any) -> Any:
-    """Leaves the checks of shapes and devices to the concatenation, which makes them anyway."""
-    first = parts[0]
-    if type(first) is Tensor or hasattr(first, "dtype"):
-        dtype = first.dtype
-        for part in parts:
-            if part.dtype != dtype:
-                raise TypeError("the batches differ in a dtype")
-        return torch.cat(parts) if dtype in _PLAIN_DTYPES else concatenate(parts)
-    if len(set(map(len, parts))) > 1:
-        raise ValueError("the batches differ in their fields")
-    if type(first) is dict or isinstance(first, Mapping):
-        return {name: _joined([part[name] for part in parts]) for name in first.keys()}  # noqa: SIM118
-    if isinstance(first, tuple):
-        return tuple(map(_joined, zip(*parts, strict=True)))
-    return np.concatenate(parts)
 
 
 def overlay(batches: Mapping[str, Batch]) -> Batch:
     """Of batches of one shape, each row from the last where its weight is above 0."""
-    _require_alike(batches)
+    require_alike(batches)
     result, *others = batches.values()
     for other in others:
         held, ours, theirs = other.weights > 0, _flat(result), _flat(other)
@@ -192,7 +173,7 @@ def _flat(batch: Batch) -> dict[Key, Any]:
     return flatten(batch.fields, lambda *_: False)
 
 
-def _require_alike(batches: Mapping[str, Batch]) -> None:
+def require_alike(batches: Mapping[str, Batch]) -> None:
     (first, model), *others = ((name, _flat(batch)) for name, batch in batches.items())
     for name, other in others:
         pairs = {f"field {label(key)}": (model.get(key), other.get(key)) for key in model | other}

@@ -13,6 +13,7 @@ from rlblocks.indexes.keyed import Keyed
 from rlblocks.indexes.ranked import Ranked
 from rlblocks.indexes.rarity import rarity
 from rlblocks.indexes.recent import SplitByAge, Subset, newest
+from rlblocks.indexes.tally import Tally
 from rlblocks.indexes.weighted import Weighted
 from rlblocks.state.rows import Rows
 from rlblocks.state.state import State
@@ -257,6 +258,10 @@ class TableView:
     def keyed(self, name: str) -> Keyed:
         """The held rows by their exact value in the column `name`."""
         return Keyed(self._state, name)
+
+    def tally(self, name: str, keep_newest: int) -> Tally:
+        """The held rows as a sample of all steps: each stands for its number in column `name`."""
+        return Tally(self._state, name, keep_newest)
 
     def hashes(self, *values: Tensor) -> Tensor:
         """float64 `[n]`: for tensors `[n, ...]`, a whole number below 2**53 for each row's bytes.

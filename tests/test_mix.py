@@ -344,7 +344,7 @@ def test_the_way_of_devices_gives_what_the_hosts_does(loss_shares, monkeypatch):
         return mix.sample(31)
 
     on_host = drawn()
-    monkeypatch.setattr("rlblocks.mix.on_host", lambda _: False)
+    monkeypatch.setattr("rlblocks.mix.is_dynamo_compiling", lambda: True)
     assert torch.equal(drawn().ids, on_host.ids)
     torch.testing.assert_close(drawn().weights, on_host.weights)
 
@@ -384,3 +384,23 @@ def test_a_captured_split_cannot_go_stale(monkeypatch):
     for name in "shares", "loss_shares":
         with pytest.raises(ValueError, match=f"repeats the {name}"):
             setattr(mix, name, [1, 3])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        torch.arange(128.0).view(2, 64).T,
+        torch.ones(64, 2, requires_grad=True),
+        torch.ones(1, 2).expand(64, 2),
+        torch.ones(64, 2, dtype=torch.complex64).conj().imag,
+        torch.ones(64, 0),
+        torch.ones(64, 2).to(torch.float8_e4m3fn),
+        torch.ones(64, 2, dtype=torch.uint16),
+    ],
+    ids=["transposed", "gradient", "expanded", "negated", "empty", "float8", "uint16"],
+)
+def test_fields_in_any_layout_are_joined_whole(odd):
+    part = Fixed(Batch({"x": odd}, torch.arange(64), torch.ones(64)))
+    joined = Mix([part, part]).sample(128).x
+    assert joined.dtype == odd.dtype and joined.requires_grad == odd.requires_grad
+    assert torch.equal(joined.float(), torch.cat([odd.float()] * 2))

@@ -14,6 +14,7 @@ from rlblocks.indexes.groups import Groups
 from rlblocks.indexes.keyed import Keyed
 from rlblocks.indexes.ranked import Ranked
 from rlblocks.indexes.recent import Subset
+from rlblocks.indexes.tally import Tally
 from rlblocks.indexes.weighted import Weighted
 
 PACKAGE = Path(rlblocks.__file__).parent
@@ -145,7 +146,7 @@ def public_names():
             is_error = inspect.isclass(value) and issubclass(value, Exception)
             yield full + (arguments(value) if callable(value) and not is_error else "")
             yield from members(full, value) if inspect.isclass(value) else ()
-    for index in (Groups, Keyed, Ranked, Subset, Weighted):  # what a table's indexes return
+    for index in (Groups, Keyed, Ranked, Subset, Tally, Weighted):  # what a table's indexes return
         yield from members(index.__name__, index)
 
 

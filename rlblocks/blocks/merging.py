@@ -4,10 +4,7 @@
 over from a row's twin, and `MergeAlike` puts the row in its twin's place.
 """
 
-import collections
 import hashlib
-import heapq
-import math
 import pickle
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map
 
 from rlblocks.blocks.protocols import PriorityAssigner
-from rlblocks.checks import explains_settings, field_names, on_host, one_of, setting, whole_number
+from rlblocks.checks import explains_settings, field_names, one_of, setting, whole_number
 from rlblocks.state.rows import Rows
 from rlblocks.state.time_fields import TimeFields
 from rlblocks.view import TableView
@@ -186,116 +183,4 @@ class MergeAlike:
         table.ranked(self.name, keep_newest=self.keep_newest)
 
     def __call__(self, rows: Rows, table: TableView) -> Tensor:
-        return self.place(rows, table)[0]
-
-    def place(self, rows: Rows, table: TableView) -> tuple[Tensor, Tensor | float]:
-        """The newcomers' slots, and the highest priority that leaves; -inf if none does."""
-        hashes = rows[self.by]
-        twins = table.keyed(self.by).find(hashes)
-        if not on_host(hashes):
-            return self._place_at_once(rows, table, hashes, twins)
-        # A kind of row is its twin's slot or, where none is held, a negative number of its own.
-        kinds: list[int] = twins.tolist()
-        distinct = len(kinds) == 1 or len(set(hashes.tolist())) == len(kinds)
-        if distinct and min(kinds) >= 0:
-            return twins, -math.inf
-        if distinct and max(kinds) < 0:
-            return self._place_new(rows, table)
-        new: dict[float, int] = {}
-        kinds = [
-            twin if twin >= 0 else new.setdefault(key, -1 - len(new))
-            for key, twin in zip(hashes.tolist(), kinds, strict=True)
-        ]
-        gone = self._drop_in_turn(rows, table, kinds) if new else {}
-        last = {kind: position for position, kind in enumerate(kinds) if kind not in gone}
-        size = int(table.size)
-        freed = iter(sorted((kind for kind in gone if kind >= 0), key=lambda s: (s < size, s)))
-        slots = np.full(len(kinds), -1)
-        for position in sorted(last.values()):
-            slots[position] = kinds[position] if kinds[position] >= 0 else next(freed)
-        return torch.from_numpy(slots), max(gone.values(), default=-math.inf)
-
-    def _place_new(self, rows: Rows, table: TableView) -> tuple[Tensor, float]:
-        slots = table.ranked(self.name, keep_newest=self.keep_newest).place(rows)
-        taken, priorities, arrivals = (
-            slots.tolist(),
-            table[self.name].numpy(),
-            table.arrivals.numpy(),
-        )
-        dropped = [priorities[slot] for slot in taken if slot >= 0 and arrivals[slot] >= 0]
-        if -1 in taken:
-            dropped += rows[self.name][slots < 0].tolist()
-        return slots, max(dropped, default=-math.inf)
-
-    def _drop_in_turn(self, rows: Rows, table: TableView, kinds: list[int]) -> dict[int, float]:
-        """The kinds and empty slots that single adds would use up, each with its priority."""
-        slots = self._contenders(rows.count, table).numpy()
-        slots = slots[slots >= 0]
-        arrivals = table.arrivals.numpy()[slots]
-        priorities = np.where(arrivals < 0, -np.inf, table[self.name].numpy()[slots])
-        arrivals = np.where(arrivals < 0, np.arange(len(slots)) - 2**62, arrivals)
-        held = sorted(zip(arrivals.tolist(), priorities.tolist(), slots.tolist(), strict=True))
-        exempt, last_seen = collections.deque(held), {slot: arrival for arrival, _, slot in held}
-        competing: list[tuple[float, int, int]] = []
-        gone: dict[int, float] = {}
-        for row in zip(rows.arrivals.tolist(), rows[self.name].tolist(), kinds, strict=True):
-            now, _, kind = row
-            needs_slot = gone.pop(kind, None) is not None or (kind < 0 and kind not in last_seen)
-            last_seen[kind] = now
-            exempt.append(row)
-            while exempt and exempt[0][0] <= now - self.keep_newest:
-                arrival, priority, older = exempt.popleft()
-                heapq.heappush(competing, (priority, arrival, older))
-            while needs_slot:
-                priority, arrival, lowest = heapq.heappop(competing)
-                if last_seen[lowest] == arrival:  # else it has been seen again since
-                    gone[lowest], needs_slot = priority, False
-        return gone
-
-    def _place_at_once(
-        self, rows: Rows, table: TableView, hashes: Tensor, twins: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """One row or empty slot is used up for each new kind, with no look at a value."""
-        real = torch.ones_like(twins, dtype=torch.bool) if rows.mask is None else rows.mask
-        ordered, order = hashes.double().masked_fill(~real, torch.inf).sort(stable=True)
-        last = order[torch.searchsorted(ordered, hashes.double(), right=True) - 1]
-        is_last = real & (last == torch.arange(rows.count, device=table.device))
-        is_new, twins = is_last & (twins < 0), twins.masked_fill(~is_last, -1)
-
-        held = self._contenders(rows.count, table)
-        claimed = twins.sort().values
-        is_twin = claimed[torch.searchsorted(claimed, held).clamp(max=rows.count - 1)] == held
-        arrivals = torch.cat([table.arrivals[held], rows.arrivals])
-        priorities = torch.cat([table[self.name][held], rows[self.name]])
-        priorities = priorities.masked_fill(arrivals < 0, -torch.inf)
-        competes_at = (arrivals + self.keep_newest).masked_fill(arrivals < 0, -1)
-        competes = torch.cat([(held >= 0) & ~is_twin, is_last])
-        competes &= competes_at < table.arrived + real.sum()
-        # What stops being one of the newest after the last new kind is the last to make room.
-        is_late = competes_at > rows.arrivals.masked_fill(~is_new, -1).max()
-        turn = 2 * (~competes).long() + (is_late if self.keep_newest else 0)
-        order = arrivals.argsort(stable=True)
-        for key in priorities, turn:
-            order = order[key[order].argsort(stable=True)]
-        leaves = order.argsort() < is_new.sum()
-
-        homes = torch.cat([held, twins])
-        unwritten_first = homes + table.capacity * (homes < table.size)
-        freed = homes[unwritten_first.masked_fill(~leaves | (homes < 0), 2**62).argsort()]
-        stays = is_last & ~leaves[len(held) :]
-        slots = torch.where(is_new, freed[(is_new & stays).cumsum(0) - 1], twins)
-        return slots.masked_fill(~stays, -1), priorities.masked_fill(~leaves, -torch.inf).max()
-
-    def _contenders(self, count: int, table: TableView) -> Tensor:
-        """The slots that `count` newcomers may take, with -1 in between: the empty, the lowest,
-        and those that the newcomers push out of the newest."""
-        lowest = table.ranked(self.name, keep_newest=self.keep_newest).lowest(count)
-        pushed, arrivals = min(count, self.keep_newest), table.arrivals
-        if not pushed:
-            return lowest
-        places = arrivals - (table.arrived - self.keep_newest)
-        places = places.masked_fill((arrivals < 0) | (places < 0), pushed).clamp(max=pushed)
-        slots = torch.arange(table.capacity, device=table.device)
-        return torch.cat(
-            [lowest, lowest.new_full((pushed + 1,), -1).scatter(0, places, slots)[:-1]]
-        )
+        return table.ranked(self.name, keep_newest=self.keep_newest).place_merged(rows, self.by)[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlblocks.checks import (
     explains_settings,
     flag,
+    is_capturing,
     on_host,
     one_of,
     real_number,
@@ -148,6 +149,18 @@ def _chances(probabilities: Tensor, time: Tensor) -> Tensor:
     return (-(-probabilities * time).expm1()).masked_fill(probabilities == 0, 1)
 
 
+def _unless_captured(sampler: "PrioritizedSampler", field: Any, value: Any) -> Any:
+    if sampler._is_captured and value != getattr(sampler, field.name):
+        raise ValueError(
+            f"a captured graph repeats the {field.name} that it was captured with: only beta can "
+            "change under it. Capture a step with another sampler, as in sample(n, sampler)"
+        )
+    return value
+
+
+_FIXED_IN_A_GRAPH = [attrs.setters.convert, _unless_captured]
+
+
 def _share_beta(sampler: "PrioritizedSampler", field: Any, beta: float) -> float:
     sampler._beta.fill_(beta)
     return beta
@@ -174,14 +187,15 @@ class PrioritizedSampler:
     skips_undrawable: ClassVar[bool] = True
 
     name: str
-    alpha: float = setting(real_number, default=0.6)
+    alpha: float = setting(real_number, default=0.6, on_setattr=_FIXED_IN_A_GRAPH)
     beta: float = setting(real_number, default=0.4, on_setattr=[attrs.setters.convert, _share_beta])
-    eps: float = setting(real_number, default=1e-6)
+    eps: float = setting(real_number, default=1e-6, on_setattr=_FIXED_IN_A_GRAPH)
     normalize: str = setting(
         one_of, "batch", "buffer", default="batch", on_setattr=attrs.setters.frozen
     )
-    stratified: bool = setting(flag, default=True)
-    replace: bool = setting(flag, default=True, kw_only=True)
+    stratified: bool = setting(flag, default=True, on_setattr=_FIXED_IN_A_GRAPH)
+    replace: bool = setting(flag, default=True, kw_only=True, on_setattr=_FIXED_IN_A_GRAPH)
+    _is_captured: bool = attrs.field(default=False, init=False, repr=False)
     # A tensor, so that a new beta reaches a compiled or captured step.
     _beta: Tensor = attrs.field(init=False, repr=False)
 
@@ -192,10 +206,11 @@ class PrioritizedSampler:
     def setup(self, table: TableView) -> None:
         """Builds the sum tree."""
         self._beta = state_tensor(self.beta, torch.float64, table.device)
+        self._is_captured = False
         self._weighted(table)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
-        weighted = table.weighted(self.name, self.alpha, self.eps, self.normalize)
+        weighted = self._weighted(table)
         if self.replace:
             return weighted.draw_with_weights(batch_size, self._beta, self.stratified)
         slots, time = self._distinct(batch_size, table)
@@ -254,6 +269,8 @@ class PrioritizedSampler:
         return self._weighted(table).masses(table.locate(ids))
 
     def _weighted(self, table: TableView) -> Any:
+        if not self._beta.is_cpu and is_capturing():
+            self._is_captured = True
         return table.weighted(self.name, self.alpha, self.eps, self.normalize)
 
     def state_dict(self) -> dict[str, Any]:
@@ -288,8 +305,7 @@ class DualSampler:
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
         newer, older = table.split_by_age(self.short_term)
-        slots = newer.mixed_into(older.draw(batch_size), self.share)
-        return slots[table.random(batch_size).argsort()], None
+        return newer.mixed_into(older.draw(batch_size), self.share), None
 
 
 @explains_settings
@@ -305,8 +321,4 @@ class TaskSampler:
         table.groups(self.field, self.max_tasks)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, None]:
-        tasks = table.groups(self.field, self.max_tasks)
-        parts = (torch.arange(batch_size, device=table.device) + table.random(1)) / batch_size
-        numbers = (parts.clamp(max=1 - 2**-50) * (tasks.counts > 0).sum()).long()
-        shuffled = numbers[table.random(batch_size).argsort()]  # so that any part of it is fair
-        return tasks.draw(tasks.values[shuffled]), None
+        return table.groups(self.field, self.max_tasks).draw_evenly(batch_size), None

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from rlblocks.checks import whole_number
 from rlblocks.indexes.groups import Membership, flat_integers
+from rlblocks.indexes.keyed import KeyIndex
 from rlblocks.kernels.structures import RankTree, Recent
 from rlblocks.state.rows import Rows
 from rlblocks.state.state import State
@@ -97,6 +98,27 @@ class Ranked:
         freed = state.freed_slots(rows.count)
         slots = state.kernels.place_by_rank(ledger, ranking, keys, entering, freed, groups, drops)
         return slots if homes is None else slots.maximum(homes)
+
+    def place_merged(
+        self, rows: Rows, by: str, threshold: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | float]:
+        """As `place`, but a newcomer replaces the held row that is equal in the column `by`.
+
+        Also gives the highest priority that leaves, -inf if none does; off the CPU as a tensor.
+        Rows below a `threshold`, float64 `[]`, leave before a slot that was never written is used.
+        """
+        state = self._state
+        ranking = state.indexes.get(state, Ranking, self._settings)
+        hashes, keys = rows._priorities.get(by), rows._priorities.get(ranking.name)
+        if hashes is None or keys is None or rows.refreshing:
+            raise ValueError(f"place needs newcomers that have their {by!r} and {ranking.name!r}")
+        if ranking.drawable or ranking.members is not None:
+            raise ValueError("merging needs all held rows in one order: leave by and drawable out")
+        threshold = None if threshold is None else state.as_reals("threshold", threshold)
+        chains, freed = state.index(KeyIndex, by), state.freed_slots(rows.count)
+        return state.kernels.place_merged(
+            state.ledger, ranking, chains, hashes, keys, rows.mask, freed, threshold
+        )
 
     def _share(
         self, held: Membership, rows: Rows, entering: Tensor | None

@@ -24,10 +24,20 @@ def parse(state: State, schema: Schema, data: Any, single: bool) -> Incoming:
     if state.rows_exposed:
         steps.copy_views()
     if steps.carried:
+        _refuse_derived(state, steps)
         steps.carried = {
             n: _carried(state, n, v, steps.count, single) for n, v in steps.carried.items()
         }
     return steps
+
+
+def _refuse_derived(state: State, steps: Incoming) -> None:
+    """Rows that bring every derived column are a buffer's `contents`. Others mean a field."""
+    derived = [name for name, column in state.columns.items() if column.derived]
+    if 0 < len(carried := [name for name in derived if name in steps.carried]) < len(derived):
+        raise ValueError(
+            f"the field {carried[0]!r} is named like a column that this buffer works out: rename it"
+        )
 
 
 def _carried(state: State, name: str, given: Any, count: int, single: bool) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rlblocks.declarations import Declarations
 from rlblocks.kernels.structures import Priorities
 from rlblocks.state.seeds import digest
 from rlblocks.storage.memory import zeros
@@ -22,6 +23,7 @@ class Column(Priorities):
         super().__init__(capacity, device)
         self.name = name
         self.assigner = assigner
+        self.derived = Declarations.of(assigner, "assigner").derived
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -FINITE  # 0 once a sampler draws by it
         self.ranked = False  # whether an index finds its lowest rows

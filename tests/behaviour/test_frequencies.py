@@ -6,6 +6,8 @@ import torch
 
 from rlblocks import CountSampler, presets
 
+SHRINKING = pytest.mark.xfail(reason="a load does not call add_state yet")
+
 
 def weighted_mean(buffer, field="reward", size=20_000):
     batch = buffer.sample(size)
@@ -130,3 +132,42 @@ def test_coverage_takes_rows_without_an_action(kit):
     buffer = kit.preset("coverage", 5)
     fill(buffer, {"obs": np.array([0.0] * 20 + [1, 2, 3, 4] + [0] * 20)}, 4)
     assert sorted(buffer.held("obs")) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_back_ends_hold_and_weigh_the_same_rows(seed):
+    random = np.random.default_rng(seed)
+    buffers = [presets.lifelong(20, seed=seed, backend=name) for name in ("native", "torch")]
+    for call in range(30):
+        rows, seen = {"obs": random.geometric(0.05, random.choice([1, 4, 30]))}, []
+        for buffer in buffers:
+            ids = buffer.extend(rows)
+            if call % 7 == 6:
+                buffer.remove(ids[:1])
+            others = buffer.sample(9, CountSampler("count", 0.3, 4, 0.2))
+            seen.append(
+                [
+                    (b.fields, b.ids, b.weights)
+                    for b in (buffer.contents(), buffer.sample(9), others)
+                ]
+            )
+        torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "more"), [(800, 2500), pytest.param(60, 500, marks=SHRINKING)]
+)
+def test_frequencies_hold_in_another_capacity(kit, capacity, more):
+    def noisy(count):
+        reward = (random.random(count) < 0.2) * random.uniform(0.9, 1.1, count)
+        return {"obs": random.integers(3, size=count), "reward": reward}
+
+    means = []
+    for seed in range(6):
+        random, first = np.random.default_rng(seed), kit.preset("lifelong", 200, seed=seed)
+        first.extend(noisy(4000))
+        loaded = kit.preset("lifelong", capacity)
+        loaded.load_state_dict(first.state_dict())
+        fill(loaded, noisy(more), 250)
+        means.append(weighted_mean(loaded))
+    assert np.mean(means) == pytest.approx(0.2, abs=0.02)

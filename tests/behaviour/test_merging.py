@@ -106,7 +106,7 @@ STEP = {"obs": np.ones(3), "action": 1, "reward": 0.0, "next_obs": 2, "terminate
 
 @pytest.mark.parametrize("name", ["goal", "cost", "task", "truncated", "next_state"])
 def test_rows_that_differ_in_any_field_stay_apart(kit, name):
-    buffer = kit.preset("lifelong", 20, ignore=["anchor"])
+    buffer = kit.preset("lifelong", 20)
     for value in [0, 1, 2, 3, 4, 0]:
         buffer.add(STEP | {name: value})
     assert (buffer.held(name), buffer.held("count")) == ([1, 2, 3, 4, 0], [1, 1, 1, 1, 2])
@@ -131,10 +131,10 @@ def test_ignoring_everything_or_beside_a_key_is_refused():
         presets.lifelong(4, ignore="task")
 
 
-@pytest.mark.xfail(reason="rows may still carry a derived column", raises=pytest.fail.Exception)
 @pytest.mark.parametrize("name", ["count", "hash", "random_key", "recent_steps"])
-def test_a_field_named_like_a_column_is_refused(kit, name):
-    buffer = kit.preset("lifelong", 9)
+@pytest.mark.parametrize("options", [{}, {"gamma": 0.5, "n_step": 2}])
+def test_a_field_named_like_a_column_is_refused(kit, name, options):
+    buffer = kit.preset("lifelong", 9, **options)
     with pytest.raises(ValueError, match=f"{name!r}.*rename"):
         buffer.add(STEP | {name: 7})
     assert not len(buffer)
@@ -201,7 +201,7 @@ def test_a_bad_key_is_named(key, error, message):
 
 
 def test_objects_tell_rows_apart_too():
-    buffer = presets.lifelong(9, fields={"note": object}, copy_objects=False, ignore=["anchor"])
+    buffer = presets.lifelong(9, fields={"note": object}, copy_objects=False)
     buffer.extend({"obs": [1, 1, 1, 1], "note": ["left", {"a": [1]}, "right", "left"]})
     buffer.add({"obs": 1, "note": {"a": [1]}})
     held = buffer.contents()

@@ -158,3 +158,15 @@ def test_a_mix_takes_ids_on_the_host_with_values_on_the_device(kit, reduce):
     with no_host_reads(kit.device):
         rl.Mix(parts).update_items([3, 0, 1], {"surprise": values}, reduce)
     assert [part.contents().surprise.tolist() for part in parts] == [[3, 1], [4, 2]]
+
+
+@pytest.mark.parametrize(("name", "value"), [("alpha", 0.5), ("eps", 1.0), ("replace", False)])
+def test_only_beta_can_change_under_a_captured_graph(kit, monkeypatch, name, value):
+    if kit.on_cpu:
+        pytest.skip("needs a device")
+    buffer = holding(kit, SKEWED["built in"]())
+    monkeypatch.setattr("rlblocks.blocks.samplers.is_capturing", lambda: True)
+    buffer.sample(4)
+    buffer.sampler.load_state_dict(buffer.sampler.state_dict() | {"beta": 0.5})
+    with pytest.raises(ValueError, match="only beta can change"):
+        setattr(buffer.sampler, name, value)

@@ -27,6 +27,8 @@ class Unordered(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, packet = kwargs or {}, op.overloadpacket
         assert op not in _HIDDEN_READS, f"{op} reads its value from the device"
+        if packet in (aten.scatter_reduce, aten.scatter_reduce_):
+            assert args[0].dtype is not torch.bool, f"CUDA has no {op} for flags"
         if packet in (aten.index_put, aten.index_put_):
             target, (index,), values = args
             return op(target, [index.flip(0)], values.flip(0))

@@ -39,6 +39,8 @@ from rlblocks.kernels.torch_kernels.hashes import (
     rehash,
 )
 from rlblocks.kernels.torch_kernels.links import held_ids, link, review
+from rlblocks.kernels.torch_kernels.merging import place_merged
+from rlblocks.kernels.torch_kernels.mixing import join_parts, join_rows
 from rlblocks.kernels.torch_kernels.placing import (
     admit,
     last_writers,
@@ -80,6 +82,7 @@ from rlblocks.kernels.torch_kernels.sums import (
     total,
     weigh,
 )
+from rlblocks.kernels.torch_kernels.tallies import count_recent, count_steps, weigh_by_steps
 from rlblocks.kernels.torch_kernels.waiting import (
     closing_windows,
     keep_waiting,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -57,5 +58,8 @@ def combine(ledger: Ledger, target: Any, slots: Tensor, values: Tensor, add: boo
     """
     last, held = last_writers(ledger, slots).long(), take(target, slots)
     index = last.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    dtype = held.dtype
+    if dtype is torch.bool:  # CUDA reduces no flags, and their sum is their maximum
+        held, add = held.to(torch.uint8), False
     held.scatter_reduce_(0, index, values.to(held.dtype), "sum" if add else "amax")
-    return pick(slots < ledger.capacity, take(held, last))
+    return pick(slots < ledger.capacity, take(held, last).to(dtype))
