@@ -316,6 +316,10 @@ inline Ref sample(PyObject* state_object, PyObject* view, PyObject* reading, PyO
   }
 
   auto places = from_python<Tensor<i64>>(slots);
+  for (i64 slot : places.part(0, std::min(count, ROWS_AT_ONCE))) {  // these arrive meanwhile
+    prefetch(&state->ledger.ids[slot]);
+    for (const Field& field : state->storage.fields) prefetch(field.at(slot));
+  }
   if (reading == Py_None) {
     Gathering gathering(Shape{&count, 1}, state->keys.size());
     fields = Ref(PyDict_New());

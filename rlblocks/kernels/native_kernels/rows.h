@@ -22,7 +22,8 @@ class Gathering {
   }
   Ref ids(const Ledger& ledger, Span<i64> slots) {
     New<i64> ids(shape_);
-    for (i64 i = 0; i < slots.size; i++) ids[i] = ledger.ids[slots[i]];
+    Span<i64> held = ledger.ids, found = ids;
+    for (i64 i = 0; i < slots.size; i++) found[i] = held[slots[i]];
     return std::move(ids.tensor);
   }
   void copy() {

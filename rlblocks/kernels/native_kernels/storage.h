@@ -23,6 +23,12 @@ void with_copier(i64 bytes, Use use) {
   if (bytes == 4) return fixed(std::integral_constant<size_t, 4>());
   if (bytes == 8) return fixed(std::integral_constant<size_t, 8>());
   if (bytes == 16) return fixed(std::integral_constant<size_t, 16>());
+  if (bytes > 16 && bytes <= 256) {  // where a call of memcpy would take longer than the copy
+    return use([bytes](char* to, const char* from) {
+      for (i64 at = 0; at < bytes - 16; at += 16) std::memcpy(to + at, from + at, 16);
+      std::memcpy(to + bytes - 16, from + bytes - 16, 16);
+    });
+  }
   use([bytes](char* to, const char* from) { std::memcpy(to, from, size_t(bytes)); });
 }
 
@@ -56,6 +62,16 @@ struct Field {
     if (is_float) return load<float>(row + 4 * i);
     if (holds<double>()) return load<double>(row + 8 * i);
     return holds<i64>() ? double(load<i64>(row + 8 * i)) : load<int32_t>(row + 4 * i);
+  }
+  // Calls `use(k, number i of the row at slots[k])`, in a loop short enough for misses to overlap.
+  template <class Use>
+  void each_real(Span<i64> slots, i64 i, Use use) const {
+    auto loop = [&, field = *this](auto read) {
+      for (i64 k = 0; k < slots.size; k++) use(k, read(field.at(slots[k])));
+    };
+    if (is_flag) return loop([i](const char* row) { return row[i] != 0; });
+    if (is_float) return loop([i](const char* row) { return load<float>(row + 4 * i); });
+    loop([&](const char* row) { return real(row, i); });
   }
 };
 

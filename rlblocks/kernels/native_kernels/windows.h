@@ -10,9 +10,12 @@ inline New<i64> window(Links* links, Tensor<i64> slots, i64 before, i64 after) {
   if (!links) before = after = 0;
   New<i64> places(before + 1 + after, count);
   std::copy(slots.begin(), slots.end(), places.part(before * count, count).begin());
-  for (i64 at = before * count; at--;) places[at] = links->previous[places[at + count]];
-  for (i64 at = (before + 1) * count; at < places.size; at++)
-    places[at] = links->next[places[at - count]];
+  auto hop = [&](Span<i64> neighbours, i64 from, i64 to) {
+    Span<i64> source = places.part(from * count, count), target = places.part(to * count, count);
+    for (i64 i = 0; i < count; i++) target[i] = neighbours[source[i]];
+  };
+  for (i64 step = before; step > 0; step--) hop(links->previous, step, step - 1);
+  for (i64 step = before; step < before + after; step++) hop(links->next, step, step + 1);
   if (before && links->shares_frames) {
     for (i64& place : places) place = links->steps[place] ? place : links->next[place];
   }
@@ -38,6 +41,7 @@ struct Steps {
 
   Steps(const Tensor<i64>& all, i64 start, i64 steps)
       : count(all.shape[1]), steps(steps), places(all.part(start * count, steps * count)) {}
+  Span<i64> row(i64 step) const { return places.part(step * count, count); }
   i64 at(i64 step, i64 row) const { return places[step * count + row]; }
   bool is_beyond(i64 step, i64 row) const { return step && at(step, row) == at(step - 1, row); }
   // How many do not lie past an edge.
@@ -48,28 +52,29 @@ struct Steps {
   }
 };
 
-inline std::vector<double> powers(double gamma, i64 count) {
-  std::vector<double> found(size_t(count), 1);
-  for (i64 i = 1; i < count; i++) found[size_t(i)] = i == 1 ? gamma : std::pow(gamma, double(i));
-  return found;
+inline double power(double gamma, i64 steps) {
+  return steps > 2 ? std::pow(gamma, double(steps)) : steps > 1 ? gamma * gamma : steps ? gamma : 1;
 }
 
 template <class T>
 Ref discounted_sum_as(const Field& field, const Field* stop, const Steps& steps, double gamma) {
-  for (i64 place : steps.places) prefetch(field.at(place));
+  i64 count = steps.count, numbers = field.numbers;
   New<T> sums(Shape{&steps.count, 1}, field.shape());
-  std::vector<double> factors = powers(gamma, steps.steps);
-  for (i64 row = 0; row < steps.count; row++) {
-    for (i64 j = 0; j < field.numbers; j++) {
-      double sum = 0;
-      for (i64 step = 0; step < steps.steps; step++) {
-        if (steps.is_beyond(step, row)) continue;
-        i64 place = steps.at(step, row);
-        sum += field.real(field.at(place), j) * factors[size_t(step)];
-        if (stop && stop->real(stop->at(place), j * stop->numbers / field.numbers) != 0) break;
-      }
-      sums[row * field.numbers + j] = T(sum);
+  std::vector<double> totals(size_t(2 * count));
+  double *total = totals.data(), *stopped = total + count;
+  for (i64 j = 0; j < numbers; j++) {
+    if (j) std::fill(totals.begin(), totals.end(), 0);
+    for (i64 step = 0; step < steps.steps; step++) {
+      Span<i64> now = steps.row(step), before = steps.row(std::max<i64>(step - 1, 0));
+      double factor = power(gamma, step);
+      field.each_real(now, j, [=](i64 i, double value) {
+        total[i] += (step && now.data[i] == before.data[i]) || stopped[i] ? 0 : value * factor;
+      });
+      if (!stop) continue;
+      stop->each_real(now, j * stop->numbers / numbers,
+                      [=](i64 i, double flag) { stopped[i] += flag != 0; });
     }
+    for (i64 i = 0; i < count; i++) sums[i * numbers + j] = T(total[i]);
   }
   return sums.tensor;
 }
@@ -88,15 +93,19 @@ inline New<float> discount(Storage& storage, PyObject* key, Tensor<i64> places, 
                            i64 count, double gamma) {
   const Field& flag = storage.reals(key);
   Steps steps(places, start, count);
-  for (i64 place : steps.places) prefetch(flag.at(place));
   New<float> discounts(Shape{&steps.count, 1}, flag.numbers == 1 ? Shape{} : flag.shape());
-  std::vector<double> factors = powers(gamma, count + 1);
+  i64 agents = flag.numbers;
+  float whole = float(power(gamma, count));
   for (i64 row = 0; row < steps.count; row++) {
-    for (i64 real = steps.real(row), agent = 0; agent < flag.numbers; agent++) {
-      bool going_on = true;
-      for (i64 step = 0; step < count; step++)
-        going_on &= flag.real(flag.at(steps.at(step, row)), agent) == 0;
-      discounts[row * flag.numbers + agent] = going_on ? float(factors[size_t(real)]) : 0;
+    i64 real = steps.real(row);
+    std::fill_n(&discounts.data[row * agents], agents,
+                real == count ? whole : float(power(gamma, real)));
+  }
+  for (i64 agent = 0; agent < agents; agent++) {
+    for (i64 step = 0; step < count; step++) {
+      flag.each_real(steps.row(step), agent, [=, found = discounts.data](i64 i, double ended) {
+        found[i * agents + agent] *= float(ended == 0);
+      });
     }
   }
   return discounts;
