@@ -4,8 +4,6 @@
 
 namespace rlblocks {
 
-constexpr i64 ROWS_AT_ONCE = 64;  // whose fields, which lie side by side, stay in the cache
-
 // Copies of fields, each at its own slots, which are made together.
 class Gathering {
  public:
@@ -22,8 +20,7 @@ class Gathering {
   }
   Ref ids(const Ledger& ledger, Span<i64> slots) {
     New<i64> ids(shape_);
-    Span<i64> held = ledger.ids, found = ids;
-    for (i64 i = 0; i < slots.size; i++) found[i] = held[slots[i]];
+    look_up_all(ledger.ids, slots, ids);
     return std::move(ids.tensor);
   }
   void copy() {

@@ -6,6 +6,15 @@ namespace rlblocks {
 
 inline PyTypeObject *array_type, *scalar_type;  // numpy's
 
+constexpr i64 ROWS_AT_ONCE = 64;  // that are on their way from memory
+
+inline void look_up_all(Span<i64> numbers, Span<i64> slots, Span<i64> found) {
+  for (i64 i = 0; i < slots.size; i++) {
+    if (i + ROWS_AT_ONCE < slots.size) prefetch(&numbers[slots[i + ROWS_AT_ONCE]]);
+    found[i] = numbers[slots[i]];
+  }
+}
+
 template <class T>
 T load(const char* bytes) {
   T value;
@@ -67,7 +76,10 @@ struct Field {
   template <class Use>
   void each_real(Span<i64> slots, i64 i, Use use) const {
     auto loop = [&, field = *this](auto read) {
-      for (i64 k = 0; k < slots.size; k++) use(k, read(field.at(slots[k])));
+      for (i64 k = 0; k < slots.size; k++) {
+        if (k + ROWS_AT_ONCE < slots.size) prefetch(field.at(slots[k + ROWS_AT_ONCE]));
+        use(k, read(field.at(slots[k])));
+      }
     };
     if (is_flag) return loop([i](const char* row) { return row[i] != 0; });
     if (is_float) return loop([i](const char* row) { return load<float>(row + 4 * i); });

@@ -12,7 +12,7 @@ inline New<i64> window(Links* links, Tensor<i64> slots, i64 before, i64 after) {
   std::copy(slots.begin(), slots.end(), places.part(before * count, count).begin());
   auto hop = [&](Span<i64> neighbours, i64 from, i64 to) {
     Span<i64> source = places.part(from * count, count), target = places.part(to * count, count);
-    for (i64 i = 0; i < count; i++) target[i] = neighbours[source[i]];
+    look_up_all(neighbours, source, target);
   };
   for (i64 step = before; step > 0; step--) hop(links->previous, step, step - 1);
   for (i64 step = before; step < before + after; step++) hop(links->next, step, step + 1);
@@ -142,7 +142,8 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
       for (i64 row = 0; row < count; row++) {
         for (NewTensor* stack : {&own, later ? &*later : nullptr}) {
           for (i64 i = 0; stack && i < depth; i++, at++) {
-            if (at + 8 < sources.size()) prefetch(sources[at + 8]);
+            for (i64 j = 0; j < std::min<i64>(bytes, 512) && at + 4 < sources.size(); j += 64)
+              prefetch(sources[at + 4] + j);
             copy_row(stack->bytes.data + (row * depth + i) * bytes, sources[at]);
           }
         }
