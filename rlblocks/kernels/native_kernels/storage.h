@@ -22,6 +22,20 @@ T load(const char* bytes) {
   return value;
 }
 
+constexpr i64 FRAME_BYTES = 1024;  // from here on a row takes longer to arrive than to copy
+
+// Copies a frame to one target or two, while the `next` is fetched.
+inline void copy_frame(char* first, char* second, const char* source, const char* next, i64 bytes) {
+  for (i64 start = 0; start < bytes; start += 64) {
+    i64 at = std::min(start, bytes - 64);
+    char line[64];
+    prefetch(next + at);
+    std::memcpy(line, source + at, 64);
+    std::memcpy(first + at, line, 64);
+    if (second) std::memcpy(second + at, line, 64);
+  }
+}
+
 // Calls `use` with a function that copies `bytes` bytes, and that is inlined for the usual sizes.
 template <class Use>
 void with_copier(i64 bytes, Use use) {
@@ -54,7 +68,8 @@ struct Field {
     return rows.data + slot * rows.stride;
   }
   void prefetch_row(i64 slot) const {
-    const char *row = at(slot), *last = row + std::min<i64>(rows.row_bytes, 1024) - 1;
+    const char *row = at(slot),
+               *last = row + (rows.row_bytes < FRAME_BYTES ? rows.row_bytes - 1 : 0);
     for (; row < last; row += 64) prefetch(row);
     prefetch(last);
   }

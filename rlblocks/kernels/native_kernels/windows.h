@@ -123,29 +123,42 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
     i64 place = all.at(step, row);
     return field.at(links ? links->previous[place] : place);
   };
-  std::vector<const char*> sources;
-  sources.reserve(size_t(product(2 * count, depth)));
-  for (i64 row = 0; row < count; row++) {
-    for (i64 step = start + 1 - depth; step <= start; step++) sources.push_back(frame(step, row));
-    if (!next) continue;
-    i64 last = start + covered.real(row) - 1;
-    for (i64 step = last + 2 - depth; step <= last; step++) sources.push_back(frame(step, row));
-    sources.push_back(next->at(all.at(end, row)));
-  }
   NewTensor own(field.rows.dtype, Shape{shape, 2}, field.shape());
   std::optional<NewTensor> later;
   if (next) later.emplace(field.rows.dtype, Shape{shape, 2}, field.shape());
+  struct Copy {
+    const char* source;
+    char *first, *second;
+  };
+  std::vector<Copy> copies;
+  copies.reserve(size_t(product(2 * count, depth)));
+  for (i64 row = 0; row < count; row++) {
+    size_t first = copies.size();
+    for (i64 i = 0; i < depth; i++) {
+      copies.push_back(
+          {frame(start + 1 - depth + i, row), own.bytes.data + (row * depth + i) * bytes, nullptr});
+    }
+    for (i64 shift = covered.real(row), i = 0; next && i < depth; i++) {
+      char* target = later->bytes.data + (row * depth + i) * bytes;
+      if (i + shift < depth) {
+        copies[first + size_t(i + shift)].second = target;
+      } else {
+        copies.push_back(
+            {i + 1 < depth ? frame(start + 1 - depth + i + shift, row) : next->at(all.at(end, row)),
+             target, nullptr});
+      }
+    }
+  }
   {
     WithoutGil released(own.bytes.size);
     with_copier(bytes, [&](auto copy_row) {
-      size_t at = 0;
-      for (i64 row = 0; row < count; row++) {
-        for (NewTensor* stack : {&own, later ? &*later : nullptr}) {
-          for (i64 i = 0; stack && i < depth; i++, at++) {
-            for (i64 j = 0; j < std::min<i64>(bytes, 512) && at + 4 < sources.size(); j += 64)
-              prefetch(sources[at + 4] + j);
-            copy_row(stack->bytes.data + (row * depth + i) * bytes, sources[at]);
-          }
+      for (const Copy& copy : copies) {
+        const Copy& soon = &copy == &copies.back() ? copy : (&copy)[1];
+        if (bytes >= FRAME_BYTES) {
+          copy_frame(copy.first, copy.second, copy.source, soon.source, bytes);
+        } else {
+          copy_row(copy.first, copy.source);
+          if (copy.second) copy_row(copy.second, copy.source);
         }
       }
     });
