@@ -30,12 +30,6 @@ class Gathering {
       for (const Part& part : parts_) {
         const Field field = *part.field;
         i64 row_bytes = field.rows.row_bytes, stop = std::min(count, start + ROWS_AT_ONCE);
-        for (i64 i = start; i < stop && row_bytes >= FRAME_BYTES; i++) {
-          const char* next = field.at(part.slots[std::min(i + 1, count - 1)]);
-          copy_frame(part.target + i * row_bytes, nullptr, field.at(part.slots[i]), next,
-                     row_bytes);
-        }
-        if (row_bytes >= FRAME_BYTES) continue;
         with_copier(row_bytes, [&, slots = part.slots, target = part.target](auto copy_row) {
           for (i64 i = start; i < stop; i++) {
             if (i + ROWS_AT_ONCE < count) field.prefetch_row(slots[i + ROWS_AT_ONCE]);

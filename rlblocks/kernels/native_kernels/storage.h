@@ -24,6 +24,8 @@ T load(const char* bytes) {
 
 constexpr i64 FRAME_BYTES = 1024;  // from here on a row takes longer to arrive than to copy
 
+constexpr i64 CACHED_BYTES = 1 << 21;  // beyond which memcpy wins, as it never reads its target
+
 // Copies a frame to one target or two, while the `next` is fetched.
 inline void copy_frame(char* first, char* second, const char* source, const char* next, i64 bytes) {
   for (i64 start = 0; start < bytes; start += 64) {

@@ -154,7 +154,7 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
     with_copier(bytes, [&](auto copy_row) {
       for (const Copy& copy : copies) {
         const Copy& soon = &copy == &copies.back() ? copy : (&copy)[1];
-        if (bytes >= FRAME_BYTES) {
+        if (bytes >= FRAME_BYTES && own.bytes.size <= CACHED_BYTES) {
           copy_frame(copy.first, copy.second, copy.source, soon.source, bytes);
         } else {
           copy_row(copy.first, copy.source);
