@@ -14,7 +14,8 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 # The source is the repository itself, so that a link works alike there and on the site.
 root_doc = "README"
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/**/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("CHANGELOG.md")]
+PAGES += [*ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/**/*.md")]
 SCRIPTS = [
     (page.parent / link).resolve()
     for page in PAGES

@@ -96,7 +96,7 @@ def rollout(state: State) -> Batch:
     time = attrs.evolve(state.time, truncated=state.time.truncated or "truncated")
     if time.terminated in values:
         flags = values.setdefault(time.truncated or "", torch.zeros_like(values[time.terminated]))
-        if state.time.truncated not in steps:  # so that a cut is seen without that flag too
+        if state.time.truncated not in steps.names:  # so that a cut is seen without that flag too
             stops |= take(links.ended, slots)
         values[time.truncated or ""] = pick(stops.view(-1), as_truncated(time, values), flags)
     shape, mask = tuple(mask.shape), mask.view(-1)

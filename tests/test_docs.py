@@ -34,6 +34,7 @@ def run_page(page, monkeypatch):
         exec(compile(code, str(page), "exec"), vars(module))
 
 
+@pytest.mark.filterwarnings("error:a step's 'obs' is not")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -42,7 +43,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
         run_page(page, monkeypatch)
 
 
-AGENTS = re.findall(r"^\| ([^|]+) \| `(\w[^|]+\))` \|", PAGES[0].read_text("utf-8"), re.MULTILINE)
+AGENTS = re.findall(r"\| \[(.+)\]\S+ \| `(\w[^|]+\))` \|", PAGES[0].read_text("utf-8"))
 
 
 def test_the_readme_has_a_table_of_agents():

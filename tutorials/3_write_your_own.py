@@ -1,7 +1,7 @@
 """Write your own blocks, then your own buffer: a paper's idea is about ten lines.
 
 A block is a plain function, or any callable. There is nothing to inherit and nothing to register,
-and the built-in blocks use nothing that yours cannot. `cookbook/` has twelve more rules.
+and the built-in blocks use nothing that yours cannot. `cookbook/` has more rules.
 """
 
 import argparse

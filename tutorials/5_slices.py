@@ -66,15 +66,14 @@ class WorldModel(nn.Module):
 
 
 # 4. Learn from the steps after the burn-in. Weights are one a slice, and so are the priorities:
-# `blend_errors` mixes a slice's largest error with its mean. That goes to the first step after the
-# burn-in, by which the slice is drawn; the later steps hold the priorities of other slices.
+# `blend_errors` mixes a slice's largest error with its mean.
 def train(model):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     for _ in range(updates):
         batch = buffer.sample(32)
         errors, mask = model(batch)[:, BURN_IN:], batch.mask[:, BURN_IN:]
-        buffer.update_items(batch.ids[:, BURN_IN], {"surprise": blend_errors(errors, mask=mask)})
+        buffer.update_items(batch.ids, {"surprise": blend_errors(errors, mask=mask)})
         optimizer.zero_grad()
         ((batch.weights[:, None] * errors * mask).sum() / mask.sum()).backward()
         optimizer.step()

@@ -11,4 +11,4 @@ def with_newest(batch_size, table):
 
 
 def make(capacity, **options):
-    return Buffer(capacity, sampler=with_newest, join="read", **options)
+    return Buffer(capacity, sampler=with_newest, **options)

@@ -23,4 +23,4 @@ def update(buffer, batch, errors):
     """`errors` `[batch, length]` are those of the steps after the burn-in."""
     length = errors.shape[1]
     priorities = blend_errors(errors, eta=0.9, mask=batch.mask[:, -length:])
-    buffer.update_items(batch.ids[:, -length], {"surprise": priorities})
+    buffer.update_items(batch.ids, {"surprise": priorities})
