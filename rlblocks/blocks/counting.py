@@ -49,6 +49,8 @@ class MergingReservoir:
     _one: Tensor = attrs.field(
         init=False, repr=False, on_setattr=attrs.setters.NO_OP, factory=lambda: state_tensor(1.0)
     )
+    # By column, another `keep_newest` that it was counted with before a load.
+    _counted_with: dict[str, int] = attrs.field(init=False, repr=False, factory=dict)
 
     def setup(self, table: TableView) -> None:
         """Builds the indexes, and moves its state to the table's device."""
@@ -71,16 +73,34 @@ class MergingReservoir:
     def merged_steps(self, rows: Rows, table: TableView) -> Tensor:
         """How many steps each row stands for: those merged into it, and its part of those lost."""
         if rows.refreshing:
-            return _as_held(rows, table)
+            steps, window = _as_held(rows, table), self._counted_with.pop(rows.column, None)
+            return steps if window is None else steps / self._chance_to_stay(rows, table, window)
         tally = table.tally("merged_steps", self.keep_newest)
         return tally.steps(rows, "hash", "random_key", self._threshold)
 
     @_derived
     def recent_steps(self, rows: Rows, table: TableView) -> Tensor:
         """How many steps each row counts for while it is among the newest."""
-        if rows.refreshing:
-            return _as_held(rows, table)
-        return table.tally("merged_steps", self.keep_newest).recent_steps(rows, "hash")
+        if not rows.refreshing:
+            return table.tally("merged_steps", self.keep_newest).recent_steps(rows, "hash")
+        steps, window = _as_held(rows, table), self._counted_with.pop(rows.column, None)
+        if window is None:
+            return steps
+        growth = table.arrived.clamp(1, self.keep_newest) / table.arrived.clamp(1, window)
+        steps = torch.where(steps > 1, steps * growth, steps).clamp(min=1)
+        return steps / self._chance_to_stay(rows, table, window)
+
+    def _chance_to_stay(self, rows: Rows, table: TableView, window: int) -> Tensor:
+        """That of rows which are among the newest now, and were not within `window`; else 1."""
+        ages = table.arrived - rows.arrivals
+        chance = ((1 - self._threshold) * rows["merged_steps"]).clamp(max=1)
+        is_sampled = (ages > window) & (rows["random_key"] > self._threshold)
+        return chance.where(is_sampled & (ages <= self.keep_newest), 1)
+
+    @property
+    def stale_columns(self) -> list[str]:
+        """Those that must be refreshed, after a load with another `keep_newest`."""
+        return list(self._counted_with)
 
     @_derived
     def random_key(self, rows: Rows, table: TableView) -> Tensor:
@@ -100,10 +120,11 @@ class MergingReservoir:
     def clear(self) -> None:
         """Forgets that rows have left."""
         self._threshold.zero_()
+        self._counted_with.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """The highest key that has left."""
-        return {"threshold": self._threshold.clone()}
+        """The highest key that has left, and `keep_newest`."""
+        return {"threshold": self._threshold.clone(), "keep_newest": self.keep_newest}
 
     def add_state(self, state: dict[str, Any]) -> None:
         """Takes in the rows that a load into a smaller capacity has dropped."""
@@ -112,6 +133,10 @@ class MergingReservoir:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from a `state_dict`."""
         self._threshold.fill_(real_number("threshold", state["threshold"], 0, _HIGHEST_KEY))
+        window = whole_number("keep_newest", state.get("keep_newest", self.keep_newest))
+        self._counted_with.clear()
+        if window != self.keep_newest:
+            self._counted_with.update(recent_steps=window, merged_steps=window)
 
 
 @explains_settings

@@ -117,11 +117,6 @@ class MixedSampler:
         return self.samplers
 
     @property
-    def skips_undrawable(self) -> bool:
-        """Whether each of its samplers does."""
-        return all(getattr(s, "skips_undrawable", False) for s in self.samplers)
-
-    @property
     def needs_newest(self) -> int:
         """How many of the newest rows the eviction policy must hold."""
         return max(getattr(s, "needs_newest", 0) for s in self.samplers)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 import numpy as np
@@ -32,8 +32,6 @@ class UniformSampler:
         replace: Whether a batch may hold a row twice. Without, a batch of more rows than can be
             drawn raises `ValueError`, and off the CPU each batch takes a pass over the slots.
     """
-
-    skips_undrawable: ClassVar[bool] = True
 
     replace: bool = setting(flag, default=True, kw_only=True)
 
@@ -183,8 +181,6 @@ class PrioritizedSampler:
         replace: As for `UniformSampler`. Without, each next row is drawn from the rest, and a row's
             chance of being in the batch takes the place of P in its weight.
     """
-
-    skips_undrawable: ClassVar[bool] = True
 
     name: str
     alpha: float = setting(real_number, default=0.6, on_setattr=_FIXED_IN_A_GRAPH)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlblocks.blocks.merging import HashPriority
-from rlblocks.checkpoint.blocks import ON_READ, ON_WRITE, load_blocks, signature
+from rlblocks.checkpoint.blocks import ON_READ, ON_WRITE, copied, load_blocks, signature
 from rlblocks.checkpoint.placement import Placement, place_rows
 from rlblocks.checkpoint.saved import Saved, chunks, refusing_damage
 from rlblocks.composition import Composition
@@ -57,7 +57,13 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
     carries = any(not saved.waiting[n].isnan().all() for n in state.columns if saved.waiting)
     room = widened(state, saved.room, len(saved.streams["newest"]), 0, carries)
     placement = place_rows(composition, state, saved, new_table)
+    eviction: Any = composition.eviction
+    adds = placement is not None and hasattr(eviction, "add_state")
+    has_dropped = adds and (saved.arrivals >= 0).sum() > state.capacity
+    of_dropping = copied(eviction.state_dict()) if has_dropped else None
     load_blocks(composition, state.device, saved.block_states)
+    if of_dropping is not None:
+        eviction.add_state(of_dropping)
     counters, in_ring_order = dict(saved.counters), saved.in_ring_order
     if placement is not None:
         if hasattr(composition.sampler, "remaining"):  # its epoch was over other slots
@@ -77,6 +83,7 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
     if state.links is not None:  # the spare slot took the rows that had to leave
         numbers.append((state.links.roles[-1:], FILLER))
     hashed = [n for n, block in composition.priorities.items() if isinstance(block, HashPriority)]
+    stale = hashed if tree["version"] <= 2 else []  # whose hash was another
     return Load(
         room,
         lambda: _rows(state, room, saved, placement),
@@ -85,7 +92,7 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
         in_ring_order,
         bool(saved.size and saved.arrivals.min() < 0),
         max(state.id_bound, max(saved.highest_id, counters["least_new_id"]) + state.capacity),
-        hashed if tree["version"] <= 2 else [],  # whose hash was another
+        [*stale, *getattr(eviction, "stale_columns", ())],
     )
 
 

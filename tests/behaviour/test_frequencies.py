@@ -1,12 +1,12 @@
 """Merged rows are replayed as often as they occurred, counting the weights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from rlblocks import CountSampler, presets
-
-SHRINKING = pytest.mark.xfail(reason="a load does not call add_state yet")
 
 
 def weighted_mean(buffer, field="reward", size=20_000):
@@ -154,20 +154,27 @@ def test_both_back_ends_hold_and_weigh_the_same_rows(seed):
         torch.testing.assert_close(*seen)
 
 
-@pytest.mark.parametrize(
-    ("capacity", "more"), [(800, 2500), pytest.param(60, 500, marks=SHRINKING)]
-)
+@pytest.mark.parametrize(("capacity", "more"), [(800, 2500), (60, 500)])
 def test_frequencies_hold_in_another_capacity(kit, capacity, more):
+    means = [
+        mean_after_a_load(partial(kit.preset, "lifelong"), capacity, more, s) for s in range(6)
+    ]
+    assert np.mean(means) == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize("capacity", [800, 100])
+def test_frequencies_hold_right_after_a_load_with_another_short_term(capacity):
+    means = [mean_after_a_load(presets.lifelong, capacity, 0, seed) for seed in range(60)]
+    assert np.mean(means) == pytest.approx(0.2, abs=0.008)
+
+
+def mean_after_a_load(preset, capacity, more, seed):
     def noisy(count):
         reward = (random.random(count) < 0.2) * random.uniform(0.9, 1.1, count)
         return {"obs": random.integers(3, size=count), "reward": reward}
 
-    means = []
-    for seed in range(6):
-        random, first = np.random.default_rng(seed), kit.preset("lifelong", 200, seed=seed)
-        first.extend(noisy(4000))
-        loaded = kit.preset("lifelong", capacity)
-        loaded.load_state_dict(first.state_dict())
-        fill(loaded, noisy(more), 250)
-        means.append(weighted_mean(loaded))
-    assert np.mean(means) == pytest.approx(0.2, abs=0.02)
+    random, first, loaded = np.random.default_rng(seed), preset(200, seed=seed), preset(capacity)
+    first.extend(noisy(4000))
+    loaded.load_state_dict(first.state_dict())
+    fill(loaded, noisy(more), 250)
+    return weighted_mean(loaded)
