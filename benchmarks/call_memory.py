@@ -63,9 +63,7 @@ def _sliced(capacity: int, **options: Any) -> rl.Buffer:
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "hindsight": {"compute_reward": lambda got, wanted: (got == wanted).flatten(1).all(1).float()},
     "task_balanced": {"by": "task"},
-    "slices": {"length": 16},
-    "prioritized_slices": {"length": 16},
-    "reservoir_slices": {"length": 16},
+    **{name: {"length": 16, "ends": "avoid"} for name in presets.__all__ if "slices" in name},
 }
 MAKERS: dict[str, Callable[..., Any]] = {
     name: partial(getattr(presets, name), **ARGUMENTS.get(name, {})) for name in presets.__all__
@@ -184,7 +182,7 @@ def _child(pipe: Any, cap: float, *case: Any) -> None:
 
 
 def in_child(cap: float, *case: Any) -> Any:
-    """What `measure` finds, or why it found nothing. A fork keeps the loops that are compiled."""
+    """What `measure` finds, or why it found nothing."""
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=_child, args=(theirs, cap, *case))
     child.start()
@@ -213,7 +211,7 @@ def main() -> int:
     os.fsync = lambda fd: None  # the disk has no part in this
     for maker, join in itertools.product(options.buffers, options.joins):
         try:
-            measure(maker, join, "vectors", 0.03, options.backend)  # compiles
+            measure(maker, join, "vectors", 0.03, options.backend)  # imports what it needs
             gc.freeze()
         except ValueError as error:
             print(f"{maker}, {join}: refused ({str(error)[:60]}...)")

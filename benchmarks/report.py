@@ -30,7 +30,7 @@ def table(rows: Rows) -> str:
 
 def conditions(command: str, seconds: float, skipped: Mapping[str, str]) -> str:
     """The command, the hardware, the versions and the peers that were left out."""
-    packages = ["torch", "numpy", "numba", *(peer.package for peer in PEERS.values())]
+    packages = ["torch", "numpy", *(peer.package for peer in PEERS.values())]
     versions = ", ".join(f"{name} {version}" for name in packages if (version := _version(name)))
     lines = [
         f"- Command: `{command}` ({seconds:.0f} s)",

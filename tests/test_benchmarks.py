@@ -30,7 +30,7 @@ def keep_thread_count():
     torch.set_num_threads(before)
 
 
-TIMED = "agents episodes training presets mix peers storage capacity slices threads"
+TIMED = "agents episodes training presets mix peers storage capacity slices threads start"
 
 
 @pytest.mark.parametrize(

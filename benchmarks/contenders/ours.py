@@ -22,7 +22,7 @@ def agent(workload: Agent, **options: Any) -> Step:
 def agents_buffer(workload: Agent, preset: Any = None, **options: Any) -> Buffer:
     """An empty buffer that reads rows as the agent wants them; by default it keeps the newest."""
     if workload.length > 1:
-        return presets.slices(workload.capacity, workload.length, seed=0, **options)
+        return presets.slices(workload.capacity, workload.length, ends="avoid", seed=0, **options)
     if workload.stack > 1:
         options["frame_stack"] = workload.stack
     if workload.stack > 1 or workload.n_step > 1:

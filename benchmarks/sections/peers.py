@@ -21,8 +21,8 @@ _CELLS = {  # the kind of step, and the workload
     "prioritized slices": ("prioritized_slices", "slices"),
     "keep-best 8": ("keep_best", "keep-best 8"),
     "keep-best 1024": ("keep_best", "keep-best 1024"),
-    "no-numba dqn": ("prioritized", "dqn"),
-    "no-numba sac": ("prioritized", "sac"),
+    "torch path, dqn": ("prioritized", "dqn"),
+    "torch path, sac": ("prioritized", "sac"),
 }
 
 
@@ -30,7 +30,7 @@ def peers(run: Run) -> Iterator[Row]:
     """Each workload without readers beside every peer that can run it."""
     for cell in filter(run.wants, _CELLS):
         kind, name = _CELLS[cell]
-        workload, plain = run.workload(name), cell.startswith("no-numba")
+        workload, plain = run.workload(name), cell.startswith("torch path")
         only = () if kind in ("uniform", "prioritized") and not plain else _TORCHRL
         builders = run.builders(kind, *workload.arguments(kind), only=only)
         if plain and OURS in builders:

@@ -1,6 +1,7 @@
 """How the cost follows the capacity and the threads, and what starting costs."""
 
-import tempfile
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,11 +12,26 @@ from typing import Any
 import torch
 
 import rlblocks
-from benchmarks import startup
 from benchmarks.contenders import ours
+from benchmarks.environment import ROOT
 from benchmarks.run import OURS, Row, Run, ratio
-from benchmarks.timing import Spread, figure
+from benchmarks.timing import Spread
 from benchmarks.workloads import ALPHA, BETA, Step
+
+_FIRST_STEP = """
+import time, numpy, torch
+times = [time.process_time()]
+import rlblocks
+times.append(time.process_time())
+buffer = rlblocks.presets.prioritized(10_000, gamma=0.99, n_step=3, frame_stack=4, seed=0)
+frame = numpy.zeros((84, 84), numpy.uint8)
+for t in range(100):
+    flags = {"terminated": t == 50, "truncated": False}
+    buffer.add({"obs": frame, "action": 1, "reward": 0.5, "next_obs": frame, **flags})
+batch = buffer.sample(32)
+buffer.update_items(batch.ids, {"surprise": batch.reward})
+print(*1000 * numpy.diff([*times, time.process_time()]))
+"""
 
 
 def capacity(run: Run) -> Iterator[Row]:
@@ -79,14 +95,9 @@ def threads(run: Run) -> Iterator[Row]:
 
 
 def start(run: Run) -> Iterator[Row]:
-    """Seconds from `import rlblocks` to the first Rainbow update, once torch is imported."""
-    cells = {
-        "cold cache": startup.cold,
-        "warm cache": startup.warm,
-        "read-only install": startup.read_only,
-    }
-    with tempfile.TemporaryDirectory() as directory:
-        for cell in filter(run.wants, cells):
-            seconds = cells[cell](directory, run.clock)
-            spread = Spread.of(seconds) if len(seconds) > 1 else figure(seconds[0])
-            yield {"Start": cell, "Seconds": spread, "Processes": len(seconds)}
+    """Milliseconds in a new process that has torch: the import, and on to a Rainbow update."""
+    if run.wants("new process"):
+        command = [sys.executable, "-c", _FIRST_STEP]
+        runs = [subprocess.check_output(command, cwd=ROOT) for _ in range(min(run.rounds, 3))]
+        imports, steps = zip(*(map(float, each.split()) for each in runs), strict=True)
+        yield {"Start": "new process", "Import": Spread.of(imports), "First step": Spread.of(steps)}
