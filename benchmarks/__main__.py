@@ -19,6 +19,7 @@ SECTIONS = {  # in the order of docs/speed.md, each with its module in `benchmar
     **dict.fromkeys(["presets", "blocks", "mix"], "blocks"),
     "cookbook": "cookbook",
     **dict.fromkeys(["frames", "games", "compressed"], "memory"),
+    "completions": "completions",
     **dict.fromkeys(["peers", "storage"], "peers"),
     **dict.fromkeys(["capacity", "slices", "threads", "start"], "scaling"),
 }

@@ -42,6 +42,7 @@ from rlblocks.mix import Mix
 from rlblocks.prefetch import prefetch
 from rlblocks.state.rows import Rows
 from rlblocks.state.time_fields import TimeFields
+from rlblocks.storage.ragged import Ragged
 from rlblocks.table import Table
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
@@ -78,6 +79,7 @@ __all__ = [
     "PrioritizedSliceSampler",
     "PriorityAssigner",
     "QLoss",
+    "Ragged",
     "RandomPriority",
     "Reader",
     "Reservoir",

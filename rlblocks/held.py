@@ -12,7 +12,6 @@ from rlblocks.state.state import State
 from rlblocks.state.time_fields import as_truncated, check_flags
 from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.indexing import lexical_order, pick, take
-from rlblocks.storage.nesting import nest
 
 
 def contents(state: State) -> Batch:
@@ -20,7 +19,7 @@ def contents(state: State) -> Batch:
     values = state.steps.read(state.kernels, slots, state.steps.keys)[0]
     values |= {name: column.values[slots] for name, column in state.columns.items()}
     weights = state.kernels.ones(state.ledger, len(slots))
-    return Batch(nest(values), state.ledger.ids[slots], weights)
+    return Batch(state.steps.as_given(values), state.ledger.ids[slots], weights)
 
 
 def _links(state: State, call: str) -> Links:
@@ -101,7 +100,7 @@ def rollout(state: State) -> Batch:
         values[time.truncated or ""] = pick(stops.view(-1), as_truncated(time, values), flags)
     shape, mask = tuple(mask.shape), mask.view(-1)
     if not mask.all():
-        values = {key: pick(mask, each) for key, each in values.items()}
+        values = steps.masked(values, mask)
     fields = steps.as_given(values) | {"mask": mask}
     return reshaped(Batch(fields, ids.masked_fill(~mask, -1), mask.float()), shape)
 

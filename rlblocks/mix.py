@@ -29,6 +29,8 @@ from rlblocks.checks import (
 from rlblocks.kernels import choose_kernels, torch_kernels
 from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.inputs import as_integers, as_reals
+from rlblocks.storage.nesting import Key, nest
+from rlblocks.storage.ragged import Ragged
 from rlblocks.view import TableView
 
 
@@ -138,7 +140,7 @@ class Mix:
             return self._sample(batch_size, blocks, len(self.buffers) == 1 < batch_size)[0]
         shape = count, batch_size
         drawn = {f"batch {n}": self.sample(batch_size, **blocks) for n in range(shape[0])}
-        return reshaped(routing.join(drawn), shape)
+        return reshaped(routing.join(routing.aligned(drawn, self._ragged)), shape)
 
     def _blocks_for_parts(self, sampler: Any, readers: Any) -> dict[str, Any]:
         given = {"sampler": sampler, "readers": None if readers is None else list(readers)}
@@ -172,6 +174,8 @@ class Mix:
                     batches[part], means[part] = self._draw_few(part, count, blocks)
             except ValueError as error:
                 raise ValueError(f"buffers[{part}] of the mix: {error}") from error
+        if self._ragged:
+            return self._join_unusual(batches, counts, means)
         kernels = torch_kernels if is_dynamo_compiling() else _kernels()
         try:
             joined = kernels.join_parts(batches, counts, means, self._factors)
@@ -189,9 +193,11 @@ class Mix:
     def _join_unusual(
         self, batches: list[Any], counts: list[int], means: list[Any]
     ) -> tuple[Batch, Any]:
-        """Converts what a user's buffer gave in another form, or says what is wrong with it."""
-        batches = [_checked(part, batches[part], n) if n else None for part, n in enumerate(counts)]
-        drawn = {f"buffers[{part}]": batches[part] for part, n in enumerate(counts) if n}
+        """Pads ragged fields alike and converts other forms, or says what is wrong with a batch."""
+        names = {part: f"buffers[{part}]" for part, count in enumerate(counts) if count}
+        drawn = {name: _checked(part, batches[part], counts[part]) for part, name in names.items()}
+        drawn = routing.aligned(drawn, self._ragged)
+        batches = [drawn[names[part]] if count else None for part, count in enumerate(counts)]
         routing.require_alike(drawn)
         for batch in drawn.values():
             if batch.ids.is_cpu and batch.ids.numel():
@@ -235,7 +241,7 @@ class Mix:
             batch = _checked(part, self.buffers[part].get(own))
             outer = routing.outer_ids(batch.ids, part, len(self.buffers))
             found[f"buffers[{part}]"] = Batch(batch.fields, outer, batch.weights)
-        return routing.overlay(found)
+        return routing.overlay(routing.aligned(found, self._ragged))
 
     def remove(self, ids: Any) -> None:
         """Removes each row from its own buffer; see `Buffer.remove`.
@@ -335,6 +341,10 @@ class Mix:
         vars(self).update(state)
         self._is_captured = False
         self._follow_shares()
+        self._ragged: dict[Key, Ragged] = routing.ragged_fields(
+            nest(part._ragged) if isinstance(part, Mix) else getattr(part, "declared_fields", {})
+            for part in self.buffers
+        )
         self._lends_sampler = [
             hasattr(buffer, "sampler") and _accepts(buffer.sample, "sampler")
             for buffer in self.buffers

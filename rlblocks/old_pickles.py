@@ -72,6 +72,7 @@ def _tensor_from(bits: bytes, dtype: torch.dtype) -> torch.Tensor:
 
 for _kind in (
     readers.NStep,
+    readers.FrameStack,
     TimeFields,
     merging.HashPriority,
     counting.CountSampler,

@@ -11,7 +11,6 @@ from rlblocks.kernels.structures import MOST_WEIGHT
 from rlblocks.state.state import State
 from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.indexing import pick
-from rlblocks.storage.nesting import nest
 from rlblocks.time.reading import Reading
 from rlblocks.time.window import Window, named
 from rlblocks.view import TableView
@@ -87,12 +86,15 @@ def _read(
     steps, kernels, links = state.steps, state.kernels, state.links
     if reading is None:
         values, ids = steps.read(kernels, slots, steps.keys, (), True)
-        fields: Any = nest(values) if steps.nested else values
+        is_flat = not steps.nested
     else:
         places = kernels.window(links, slots, reading.centre, reading.reach.after)
         window = Window(state, kernels, steps, state.time, places, reading.centre, len(slots))
         values, ids = reading.read(window, links is not None and links.reach.crosses)
-        fields = values if window._is_flat else named(values)
+        is_flat = window._is_flat
+    if steps.ragged:
+        values = steps.padded(values, void)
+    fields: Any = values if is_flat else named(values)
     if void is not None:
         ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
     return Batch(fields, ids, weights)

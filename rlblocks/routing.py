@@ -5,7 +5,7 @@ An id of the whole is `id * parts + part`, and -1 stays -1.
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from torch import Tensor
 from rlblocks.batch import Batch
 from rlblocks.kernels.torch_kernels import join_rows
 from rlblocks.state.seeds import digest, usable_seed
-from rlblocks.storage.indexing import pick, take
+from rlblocks.storage.indexing import can_look_at, pick, take
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, label, nest
+from rlblocks.storage.ragged import Ragged, length_key, widened
 
 UNLIKE = AttributeError, LookupError, TypeError, ValueError, RuntimeError
 """What joining batches that differ may raise."""
@@ -141,6 +142,38 @@ def rehearse(buffer: Any, ids: Tensor, values: Mapping[str, Any], **options: Any
     if ids.is_cpu and hasattr(buffer, "columns"):
         check_ids(buffer, ids)
         buffer.update_items(torch.full_like(ids, -1), values, **options)
+
+
+def ragged_fields(parts: Iterable[Mapping[Any, Any]]) -> dict[Key, Ragged]:
+    """Among the `fields=` of several parts. Raises `ValueError` if they are filled differently."""
+    found: dict[Key, Ragged] = {}
+    for declared in parts:
+        kinds = flatten(declared, lambda _, kind: not isinstance(kind, Mapping), positions=True)
+        for key, kind in kinds.items():
+            if isinstance(kind, Ragged):
+                other = found.setdefault(key, kind)
+                if str(other.fill) != str(kind.fill):  # as one may be NaN
+                    raise ValueError(f"field {label(key)} needs one fill, not {other} and {kind}")
+                found[key] = max(other, kind, key=lambda each: each.width or 0)
+    return found
+
+
+def aligned(batches: dict[str, Batch], ragged: Mapping[Key, Ragged]) -> dict[str, Batch]:
+    """With each `ragged` field as wide as its longest row among them all, or as its width."""
+    if not ragged:
+        return batches
+    flat = {name: _flat(batch) for name, batch in batches.items()}
+    for key, kind in ragged.items():
+        parts = [(own, own[length_key(key)]) for own in flat.values() if length_key(key) in own]
+        longest = [
+            int(lengths.max()) if can_look_at(lengths) else own[key].shape[lengths.ndim]
+            for own, lengths in parts
+            if lengths.numel()
+        ]
+        for own, lengths in parts:
+            width = max([kind.width or 0, *longest])
+            own[key] = widened(kind, own[key], lengths.ndim, width).contiguous()
+    return {name: Batch(nest(flat[name]), b.ids, b.weights) for name, b in batches.items()}
 
 
 def join(batches: Mapping[str, Batch]) -> Batch:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from rlblocks.composition import Composition, name_of
+from rlblocks.plans.fields import shared_images
 from rlblocks.state.state import State
 from rlblocks.storage.fields import Field
+from rlblocks.storage.frames import pair_bytes
 from rlblocks.storage.nesting import MissingFieldError, label, root
 
 _MOST_SHARES = 12
@@ -114,8 +116,12 @@ def _declared_bytes(state: State, composition: Composition) -> int:
                 key: field for key, field in read.items() if key in fields or key not in usual
             }
     unstored = [*state.compress, *[time.obs] * bool(state.links and state.links.shares_frames)]
-    return (state.capacity + 1) * sum(
-        f.nbytes for key, f in fields.items() if root(key) not in unstored
+    shared = {} if state.directory else shared_images(state, composition, fields)
+    count, next_keys = state.capacity + 1, shared.values()
+    return sum(
+        pair_bytes(count, field) if key in shared else count * field.nbytes
+        for key, field in fields.items()
+        if root(key) not in unstored and key not in next_keys
     )
 
 

@@ -299,7 +299,9 @@ class Table:
         state, earlier = self._state, None
         schema = state.schema
         if schema is None:
-            fields = Schema.infer(data, single, state.declared, state.columns, state.time.reward)
+            fields = Schema.infer(
+                data, single, state.declared, state.columns, state.time.reward, state.device
+            )
             schema = Schema(fields, state.columns, state.time.reward, state.device)
         new = steps.parse(state, schema, data, single)
         count, order, stream_count = new.count, None, 0
@@ -540,6 +542,12 @@ class Table:
         put(ledger.ids, slots, plan.ids)
         ledger.arrivals.index_fill_(0, slots, -1)
         ledger.vouched.clear()
+        for key, length in state.steps.ragged.items():
+            if key not in state.steps.storage.fields or key in state.steps.frames.values():
+                continue  # the next step's `obs`
+            state.steps.storage[length].index_fill_(0, slots, 0)
+            if key in state.steps.storage.objects:
+                put(state.steps.storage[key], slots, None)
         if links is None:
             return slots
         links.roles.index_fill_(0, slots, FILLER)

@@ -17,12 +17,16 @@ from rlblocks.indexes.tally import Tally
 from rlblocks.indexes.weighted import Weighted
 from rlblocks.state.rows import Rows
 from rlblocks.state.state import State
+from rlblocks.storage.blobs import Blobs
+from rlblocks.storage.by_slot import BySlot
 from rlblocks.storage.inputs import as_rows
 from rlblocks.storage.nesting import MissingFieldError, keys_under, names, nest
 
 
 def _by_slot(values: Any) -> Any:
     """Without the spare slot, and detached, so that `_base` does not lead to the table's tensor."""
+    if isinstance(values, Blobs):
+        return BySlot(values)
     return values[:-1].detach() if isinstance(values, Tensor) else values[:-1]
 
 
@@ -47,7 +51,8 @@ class TableView:
         """A priority column (float64 `[capacity]`) or a field (`[capacity, ...]`).
 
         Raises a `KeyError`, which is also a `ValueError`, if there is none of that name, and a
-        `ValueError` for a compressed field, which only `rows` can read.
+        `ValueError` for a compressed or ragged field, which only `rows` can read. Of images that
+        are stored once, indexing by slots copies those rows, and any other use copies all.
         """
         state, storage = self._state, self._state.steps.storage
         if name in state.columns:
@@ -55,8 +60,9 @@ class TableView:
         if name not in self:
             raise MissingFieldError(name, [*self.fields, *self.columns])
         keys = keys_under(name, storage.keys)
-        if any(key in storage.compressed for key in keys):
-            raise ValueError(f"field {name!r} is compressed: read it with table.rows(slots)")
+        if any(key in storage.compressed or key in state.steps.ragged for key in keys):
+            kind = "ragged" if any(key in state.steps.ragged for key in keys) else "compressed"
+            raise ValueError(f"field {name!r} is {kind}: read it with table.rows(slots)")
         if not state.rows_exposed and not torch.compiler.is_dynamo_compiling():
             state.rows_exposed = True
         return nest({key: _by_slot(storage[key]) for key in keys})[name]

@@ -41,6 +41,7 @@ TIMED = "agents episodes training presets mix peers storage capacity slices thre
         "cookbook",
         "hindsight",
         "compressed",
+        "completions",
     ],
 )
 def test_every_section_times_something_in_every_row(name):

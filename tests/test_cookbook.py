@@ -267,7 +267,7 @@ def test_the_queue_gives_each_recent_rollout_once_and_in_order(options):
 def test_every_rule_is_in_the_manual_and_imports_only_public_names():
     page = (ROOT / "docs/cookbook.md").read_text(encoding="utf-8")
     files = sorted(ROOT.glob("tutorials/cookbook/*.py"))
-    assert len(files) == 12
+    assert len(files) == 13
     for file in files:
         assert f"tutorials/cookbook/{file.name}" in page
         code = file.read_text(encoding="utf-8")

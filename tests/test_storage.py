@@ -103,7 +103,7 @@ def ten_megabytes(monkeypatch):
 
 
 def test_fields_that_fit_only_one_by_one_are_refused(tmp_path, ten_megabytes):
-    rows = {"obs": FRAME["frame"], "next_obs": FRAME["frame"]}
+    rows = {"left": FRAME["frame"], "right": FRAME["frame"]}
     presets.fifo(999).add(FRAME)
     with pytest.raises(ValueError, match="needs 14,112,000 bytes"):
         presets.fifo(999).add(rows)

@@ -11,7 +11,7 @@ import torch
 from rlblocks import blend_errors, presets
 
 FOLDER = Path(__file__).parent.parent / "tutorials"
-TUTORIALS = sorted(FOLDER.glob("*.py"))
+TUTORIALS = sorted(FOLDER.glob("*.py"), key=lambda path: int(path.stem.partition("_")[0]))
 RANDOM_PLAY = 22  # the mean return on CartPole
 
 
@@ -82,8 +82,12 @@ def hindsight_in_sb3(output, names):
     assert numbers(output, "After training:")[0] > 80 > 20 > numbers(output, "Before training:")[0]
 
 
+def grpo(output, names):
+    assert numbers(output, "With replay:")[0] > 80 > 20 > numbers(output, "Untrained:")[0]
+
+
 SHOWS = pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo, ray
-SHOWS += hindsight, hindsight_in_sb3
+SHOWS += hindsight, hindsight_in_sb3, grpo
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlblocks import Ragged
 from rlblocks.adapters.common import differ, leaves, map_leaves, to_numpy
 
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -22,7 +23,9 @@ def declared_fields(buffer: Any) -> Mapping[str, Any]:
 
 
 def is_object(declared: Any) -> bool:
-    return declared is object or (isinstance(declared, str) and declared == "object")
+    """Whether values of this field differ in their shapes, and so travel as objects."""
+    named = isinstance(declared, str) and declared == "object"
+    return declared is object or named or isinstance(declared, Ragged)
 
 
 def declared_part(declared: Any, key: Any) -> Any:

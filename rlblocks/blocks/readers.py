@@ -57,14 +57,18 @@ class NStep:
         return f"{type(self).__name__}(n={self.n}, gamma={self.gamma}{sums}{last})"
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class FrameStack:
     """Takes single frames and gives `obs` and `next_obs` as `[batch, k, ...]`, oldest first.
 
     An episode's start repeats its first frame.
+
+    Args:
+        keys: The entries of a dict observation to stack, all by default. The others stay single.
     """
 
     k: int = setting(whole_number)
+    keys: tuple[str, ...] | None = setting(optional(field_names), default=None)
 
     after = 0
     returned_fields = ("obs", "next_obs")
@@ -79,10 +83,25 @@ class FrameStack:
         """Whether each frame is in several rows, and so worth storing once."""
         return self.k > 1
 
-    def __call__(self, window: Window) -> dict[str, Any]:
+    def __attrs_post_init__(self) -> None:
+        if self.keys == ():
+            raise ValueError("keys must name at least one entry to stack, or be left out for all")
+
+    def __call__(self, window: Window) -> dict[Any, Any]:
         obs, next_obs = window.names.obs, window.names.next_obs
-        stack, next_stack = window.stacks(obs, next_obs, self.k)
-        return {obs: stack, next_obs: next_stack}
+        if self.keys is None:
+            stack, next_stack = window.stacks(obs, next_obs, self.k)
+            return {obs: stack, next_obs: next_stack}
+        row = {}
+        for key in self.keys:
+            if obs in window and (obs, key) not in window:
+                raise ValueError(f"{self} needs {obs!r} to be a dict with the entry {key!r}")
+            row[obs, key], row[next_obs, key] = window.stacks((obs, key), (next_obs, key), self.k)
+        return row
+
+    def __repr__(self) -> str:
+        keys = "" if self.keys is None else f", keys={list(self.keys)}"
+        return f"{type(self).__name__}(k={self.k}{keys})"
 
 
 @attrs.frozen

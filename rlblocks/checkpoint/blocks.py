@@ -12,6 +12,7 @@ from torch import Tensor
 from rlblocks.checkpoint.encoding import materialize
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.composition import Composition
+from rlblocks.storage.blobs import Blobs
 
 ON_WRITE, ON_READ, SEGMENTS = "self-contained rows", "linked steps", "segments of linked steps"
 _LAYOUTS = {(False, False): "rows as they came", (True, False): ON_WRITE}
@@ -82,6 +83,8 @@ def copied(tree: Any, device: torch.device | None = None, current: Any = None) -
 
     Bytes that are on the host in `current` stay there: generators take their state no other way.
     """
+    if isinstance(tree, Blobs):
+        return tree[:]
     if isinstance(tree, Tensor):  # deepcopy would take all the table's memory with a view of it
         stays = isinstance(current, Tensor) and current.is_cpu and current.dtype == torch.uint8
         return tree.detach().to("cpu" if stays else device, copy=True)

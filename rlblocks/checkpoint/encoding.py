@@ -11,6 +11,8 @@ import attrs
 import numpy as np
 import torch
 
+from rlblocks.storage.blobs import Blobs
+
 CHUNK_BYTES = 8 << 20
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "size": torch.Size}
@@ -103,6 +105,10 @@ class Encoder:
         on_device = isinstance(value, torch.Tensor) and not value.is_cpu  # maybe of its own class
         if (on_device or kind in (torch.Tensor, torch.nn.Parameter)) and is_dense(value):
             self._write_tensor(value.detach())
+            return ["tensor", _DTYPE_NAMES[value.dtype], list(value.shape)]
+        if kind is Blobs:
+            for blob in value.blobs:
+                self.write(blob or bytes(value.row_bytes))
             return ["tensor", _DTYPE_NAMES[value.dtype], list(value.shape)]
         if kind is np.ndarray and value.dtype == object:
             return ["objects", list(value.shape), [self.encode(item) for item in value.flat]]

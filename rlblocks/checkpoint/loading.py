@@ -10,12 +10,13 @@ from torch import Tensor
 from rlblocks.blocks.merging import HashPriority
 from rlblocks.checkpoint.blocks import ON_READ, ON_WRITE, copied, load_blocks, signature
 from rlblocks.checkpoint.placement import Placement, place_rows
-from rlblocks.checkpoint.saved import Saved, chunks, refusing_damage
+from rlblocks.checkpoint.rows import chunks
+from rlblocks.checkpoint.saved import Saved, refusing_damage
 from rlblocks.composition import Composition
 from rlblocks.kernels.structures import FILLER, REMOVED
 from rlblocks.plans.fields import Room, widened
 from rlblocks.state.state import State
-from rlblocks.storage.compressed import Compressed
+from rlblocks.storage.blobs import Blobs, Compressed, as_array
 from rlblocks.storage.indexing import take
 
 Copies = Iterator[tuple[Any, slice | Tensor, Any]]
@@ -118,9 +119,10 @@ def _fill_rate(state: State, saved: Saved) -> float:
 
 def _by_slot(state: State, target: Any, source: Any, placement: Placement | None) -> Copies:
     for span, part in chunks(source):
-        if isinstance(target, Compressed):
-            part = target.encode(part.cpu())
         place = span if placement is None else placement.slots[span].to(state.device)
+        if isinstance(target, Blobs):
+            wanted = None if isinstance(place, slice) else place.numpy() < state.capacity
+            part = target.encode(part.cpu(), wanted)
         yield target, place, _on(state, part)
 
 
@@ -129,11 +131,17 @@ def _on(state: State, values: Any) -> Any:
 
 
 def _rows(state: State, room: Room, saved: Saved, placement: Placement | None) -> Copies:
+    frames: dict[bytes, bytes] = {}
+    storage = room.steps.storage
+    shared = [key for pair in storage.shared for key in pair]
     for key, rows in saved.rows.items():
-        target = room.steps.storage[key]
+        target = storage[key]
         if isinstance(target, Compressed) and isinstance(rows, Compressed):
-            target, rows = target.blocks, rows.blocks
-        yield from _by_slot(state, target, rows, placement)
+            target, rows = target.blobs, rows.blobs
+        for _, place, values in _by_slot(state, target, rows, placement):
+            if key in shared:  # equal frames become one blob, however they were saved
+                values = as_array([frames.setdefault(blob, blob) for blob in values])
+            yield target, place, values
 
 
 def _others(state: State, room: Room, saved: Saved, placement: Placement | None) -> Copies:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.blocks import block_states, load_blocks
-from rlblocks.checkpoint.saved import Saved, chunks
+from rlblocks.checkpoint.rows import chunks
+from rlblocks.checkpoint.saved import Saved
 from rlblocks.composition import Composition
 from rlblocks.kernels.structures import REMOVED
 from rlblocks.state.state import State
@@ -103,6 +104,7 @@ def _replay(
 ) -> Tensor:
     """Offers the rows in `order` to the eviction policy, on a scratch table."""
     values = {key: rows[:] for key, rows in saved.rows.items() if root(key) in wanted}
+    values = saved.room.steps.padded(values)
     kinds = {key: Field.of(rows) for key, rows in values.items()}
     scratch = new_table(
         state.capacity,

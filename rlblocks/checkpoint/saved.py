@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from rlblocks.checkpoint.blocks import require_same_blocks, signature
-from rlblocks.checkpoint.encoding import CHUNK_BYTES, StoredTensor, is_dense, materialize
 from rlblocks.checkpoint.fields import read_fields, room_to_load
 from rlblocks.checkpoint.file import FORMAT_VERSION, CheckpointError
+from rlblocks.checkpoint.rows import chunks, read_field, read_rows, require
 from rlblocks.checkpoint.version_1 import upgraded, upgraded_blocks
 from rlblocks.checkpoint.version_2 import with_current_presets
 from rlblocks.checkpoint.version_2_steps import with_current_steps
@@ -29,9 +29,7 @@ from rlblocks.kernels.streams import ENDED, INITIAL, POSITION
 from rlblocks.kernels.structures import FILLER, REMOVED, STEP
 from rlblocks.plans.fields import Room
 from rlblocks.state.state import State
-from rlblocks.storage.compressed import Compressed
 from rlblocks.storage.fields import Field
-from rlblocks.storage.inputs import copied, plain
 from rlblocks.storage.nesting import Key
 
 MARKS = ("previous", "positions", "episodes", "ended", "roles")
@@ -51,15 +49,6 @@ def refusing_damage() -> Iterator[None]:
         raise CheckpointError(f"the checkpoint is damaged: {e!r}") from e
 
 
-def chunks(values: Any) -> Iterator[tuple[slice, Any]]:
-    """A few megabytes of rows at a time, each with its place."""
-    row_bytes = math.prod(values.shape[1:]) * max(values.dtype.itemsize, 1)
-    step = max(1, CHUNK_BYTES // max(row_bytes, 8))
-    for start in range(0, len(values), step):
-        span = slice(start, min(start + step, len(values)))
-        yield span, values[span]
-
-
 @attrs.frozen
 class SavedColumn:
     values: Any
@@ -69,7 +58,7 @@ class SavedColumn:
 
 @attrs.frozen
 class Saved:
-    """What is by slot is `[size, ...]`: a tensor, a `StoredTensor`, objects or a `Compressed`."""
+    """What is by slot is `[size, ...]`: as `read_rows` gives it."""
 
     capacity: int
     size: int
@@ -112,12 +101,12 @@ class Saved:
         if tree["version"] <= 2:
             tree = with_current_steps(tree, room, state)
         capacity, fill_rate = _number("its capacity", tree["capacity"], 1), float(tree["fill_rate"])
-        _require(0 < fill_rate <= 1, "its rate of filling is out of range")
+        require(0 < fill_rate <= 1, "its rate of filling is out of range")
         counters = {n: _number(n, tree["counters"][n]) for n in COUNTERS[:4]}
         counters |= {n: _number(n, tree["counters"][n], -(2**63), 2**63 - 1) for n in COUNTERS[4:]}
         size = _number("its size", counters["size"], 0, min(capacity, counters["arrived"]))
         stored = room.steps.storage.fields if fields else {}
-        _require(tree["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
+        require(tree["rows"].keys() == stored.keys() and (fields or not size), "it lacks rows")
         ids = _own("ids", tree["ids"], size, _NUMBER)
         arrivals = _own("arrivals", tree["arrivals"], size, _NUMBER)[:].cpu()
         links = {name: Field.of(getattr(state.links, name)) for name in MARKS if state.links}
@@ -129,7 +118,7 @@ class Saved:
             fields,
             fill_rate,
             room,
-            {key: _rows(key, tree["rows"][key], size, field) for key, field in stored.items()},
+            read_rows(tree["rows"], size, stored),
             ids,
             _highest_id(ids, arrivals, capacity, counters),
             arrivals,
@@ -163,9 +152,9 @@ class Saved:
             linked = previous != np.arange(span.start, span.stop)
             older = arrivals[previous[linked]] < arrivals[span][linked]
             roles = self.marks["roles"][span].cpu().numpy()[arrivals[span] < 0]
-            _require(older.all() and (roles == FILLER).all(), "its steps are out of order")
+            require(older.all() and (roles == FILLER).all(), "its steps are out of order")
             followed[previous[linked]], links = True, links + len(older)
-        _require(followed.sum() == links, "two steps follow the same")
+        require(followed.sum() == links, "two steps follow the same")
 
     def _check_groups(self, groups: Membership) -> None:
         tasks: set[int] = set()
@@ -177,14 +166,14 @@ class Saved:
 
 def _highest_id(ids: Any, arrivals: Tensor, capacity: int, counters: dict[str, int]) -> int:
     highest = counters["id_floor"]
-    _require(highest % capacity == 0, "its lowest id is wrong")
+    require(highest % capacity == 0, "its lowest id is wrong")
     _within("an age", arrivals, -1, counters["arrived"] - 1)
     for span, part in chunks(ids):
-        _require(torch.equal(part.cpu() < 0, arrivals[span] < 0), "an id is out of range")
+        require(torch.equal(part.cpu() < 0, arrivals[span] < 0), "an id is out of range")
         part = part & ~REMOVED
         _within("an id", part, 0, _MOST - 1)
         slots = torch.arange(span.start, span.stop, device=part.device)
-        _require(torch.equal(part % capacity, slots), "an id is not its slot's")
+        require(torch.equal(part % capacity, slots), "an id is not its slot's")
         highest = max(highest, int(part.max()))
     return highest
 
@@ -197,7 +186,7 @@ def _in_ring_order(arrivals: np.ndarray, capacity: int, counters: dict[str, int]
     if (ages[1:] > ages[:-1]).all():
         return len(arrivals) in (capacity, head)
     ages.sort()
-    _require((ages[1:] > ages[:-1]).all(), "two rows have the same age")
+    require((ages[1:] > ages[:-1]).all(), "two rows have the same age")
     return False
 
 
@@ -215,11 +204,7 @@ def _last_frames(entry: Any, streams: dict[str, Tensor], room: Room) -> dict[Key
     count, fields = int((streams["length"] > 0).sum()), room.streams.last_frames.fields
     if count and entry.keys() < fields.keys():
         raise CheckpointError("the checkpoint's buffer had TimeFields(continuous=False)")
-    return (
-        {key: _own(key, entry[key], count, field)[:] for key, field in fields.items()}
-        if count
-        else {}
-    )
+    return _whole(entry, count, fields) if count else {}
 
 
 def _waiting(entry: Any, streams: dict[str, Tensor], room: Room, state: State) -> dict[Key, Any]:
@@ -228,56 +213,40 @@ def _waiting(entry: Any, streams: dict[str, Tensor], room: Room, state: State) -
     count = len(room.stage.places(streams["length"], streams["steps"]))
     fields = room.stage.fields | {POSITION: _NUMBER, ENDED: Field((), torch.bool)}
     fields |= dict.fromkeys(state.columns, _REAL)
-    steps = {key: _own(key, entry[key], count, field)[:] for key, field in fields.items()}
+    steps = _whole(entry, count, fields)
     _within("a step's position", steps[POSITION], 0, _MOST)
     for name, column in state.columns.items():  # NaN: the step carries none
         _within(f"priority {name!r}", steps[name][~steps[name].isnan()], column.least)
     return steps
 
 
-def _require(condition: Any, what: str) -> None:
-    if not condition:
-        raise CheckpointError(f"the checkpoint is damaged: {what}")
-
-
 def _number(name: str, value: Any, least: int = 0, most: int = _MOST) -> int:
-    _require(least <= operator.index(value) <= most, f"{name} is out of range")
+    require(least <= operator.index(value) <= most, f"{name} is out of range")
     return operator.index(value)
 
 
 def _within(name: str, values: Any, least: float, most: float = sys.float_info.max) -> None:
     for _, part in chunks(values):
-        _require(((part >= least) & (part <= most)).all(), f"{name} is out of range")
-
-
-def _rows(name: Any, values: Any, count: int, field: Field) -> Any:
-    """`values` as `count` rows of `field`. Objects are copied."""
-    shape, problem = (count, *field.shape), f"{name!r} is not {count} rows of {field}"
-    if field.dtype is None:
-        _require(type(values) is list and len(values) == math.prod(shape), problem)
-        return copied(np.fromiter(materialize(values), object, len(values)).reshape(shape))
-    if type(values) is dict:
-        _require(type(values["lz4"]) is list and len(values["lz4"]) == count, problem)
-        rows = Compressed(field, np.fromiter(values["lz4"], object, count))
-        _require(rows.is_whole(), problem)
-        return rows
-    if isinstance(values, Tensor):
-        _require(is_dense(values) and not values.is_meta, problem)
-        values = plain(name, values)
-    fits = isinstance(values, Tensor | StoredTensor) and values.dtype == field.dtype
-    _require(fits and values.shape == shape, problem)
-    return values
+        require(((part >= least) & (part <= most)).all(), f"{name} is out of range")
 
 
 def _own(name: Any, values: Any, count: int, field: Field) -> Any:
-    """As `_rows`, but never the caller's tensor, which may change before a load is redone."""
-    values = _rows(name, values, count, field)
+    """Never the caller's tensor, which may change before a load is redone."""
+    values = read_field(name, values, count, field)
     return values.clone() if isinstance(values, Tensor) else values
+
+
+def _whole(entry: Any, count: int, fields: Mapping[Key, Field]) -> dict[Key, Any]:
+    """As `_own`, for a few rows of several fields."""
+    rows = read_rows(entry, count, fields)
+    return {
+        key: each.clone() if isinstance(each, Tensor) else each[:] for key, each in rows.items()
+    }
 
 
 def _column(name: str, entry: Any, arrivals: Tensor, least: float) -> SavedColumn:
     values, highest = _own(name, entry["values"], len(arrivals), _REAL), float(entry["highest"])
     for span, part in chunks(values):  # a removed row's may date from before a sampler came
         _within(f"priority {name!r}", part.cpu().masked_fill(arrivals[span] < 0, 0), least)
-    _require(1 <= highest < math.inf, f"the highest priority of {name!r} is out of range")
+    require(1 <= highest < math.inf, f"the highest priority of {name!r} is out of range")
     return SavedColumn(values, highest, _number(f"the next refresh of {name!r}", entry["next"]))

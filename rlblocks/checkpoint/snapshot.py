@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from rlblocks.checkpoint.blocks import block_states, signature
+from rlblocks.checkpoint.fields import saved_fields
 from rlblocks.checkpoint.file import FORMAT_VERSION
+from rlblocks.checkpoint.rows import saved_rows, stored_rows
 from rlblocks.checkpoint.saved import COUNTERS, MARKS
 from rlblocks.composition import Composition
 from rlblocks.state.state import State
-from rlblocks.storage.compressed import Compressed
-from rlblocks.storage.fields import dtype_name
 from rlblocks.storage.indexing import take
 from rlblocks.storage.nesting import Key
 
@@ -29,8 +28,8 @@ def snapshot(composition: Composition, state: State) -> dict[str, Any]:
         "blocks": signature(composition),
         "counters": {name: int(getattr(ledger, name)) for name in COUNTERS},
         "fill_rate": float(ledger.fill_rate),
-        "fields": {key: [list(f.shape), dtype_name(f.dtype)] for key, f in fields.items()},
-        "rows": {key: _first(storage[key], size) for key in storage.keys if fields},
+        "fields": saved_fields(fields),
+        "rows": stored_rows(storage, size),
         "ids": ledger.ids[:size],
         "arrivals": ledger.arrivals[:size],
         "columns": {
@@ -39,7 +38,9 @@ def snapshot(composition: Composition, state: State) -> dict[str, Any]:
         },
         "marks": {name: getattr(state.links, name)[:size] for name in MARKS if state.links},
         "streams": streams,
-        "last_frames": {key: _first(take(frames[key], open_streams), used) for key in frames.keys},
+        "last_frames": saved_rows(
+            {key: take(frames[key], open_streams) for key in frames.keys}, frames.fields
+        ),
         "waiting": _waiting(state, lengths, streams["steps"].cpu()),
         "faults": {kind: int(count) for kind, count in state.faults.counts.items()},
         "block_states": block_states(composition),
@@ -50,15 +51,7 @@ def _waiting(state: State, lengths: torch.Tensor, steps: torch.Tensor) -> dict[K
     if state.stage is None:
         return {}
     places = state.stage.places(lengths, steps).to(state.device)
-    waiting = {
-        key: _first(take(each, places), len(places)) for key, each in state.stage.arrays.items()
-    }
+    waiting = {key: take(each, places) for key, each in state.stage.arrays.items()}
+    waiting = saved_rows(waiting, state.stage.fields)
     none = torch.full(places.shape, torch.nan, dtype=torch.float64, device=state.device)
     return waiting | {name: waiting.get(name, none) for name in state.columns}
-
-
-def _first(values: Any, count: int) -> Any:
-    """Objects and compressed rows as flat lists, which `torch.load` takes with `weights_only`."""
-    if isinstance(values, Compressed):
-        return {"lz4": values.blocks[:count].tolist()}
-    return list(values[:count].flat) if isinstance(values, np.ndarray) else values[:count]

@@ -19,7 +19,7 @@ from rlblocks.kernels.torch_kernels import rank_runs
 from rlblocks.plans.fields import Room
 from rlblocks.state.state import State
 from rlblocks.storage.arrays import blank
-from rlblocks.storage.compressed import Compressed
+from rlblocks.storage.blobs import Compressed
 from rlblocks.storage.indexing import take
 from rlblocks.storage.nesting import Key
 

@@ -21,8 +21,10 @@ Ask = Callable[[Plan | None], dict[int, Status]]  # the statuses, once a shard h
 class Drawer:
     """`obstacle` says why a sampler of the user's acts within each shard, once that is known."""
 
-    def __init__(self, actors: Sequence[Any], has_other_sampler: bool, seed: int | None) -> None:
-        self._actors, self._has_other_sampler = actors, has_other_sampler
+    def __init__(
+        self, actors: Sequence[Any], has_other_sampler: bool, seed: int | None, ragged: Any
+    ) -> None:
+        self._actors, self._has_other_sampler, self._ragged = actors, has_other_sampler, ragged
         self._allot = routing.Allotter(seed)
         self._random = np.random.default_rng(self._allot.seed % 2**64)
         self.forget()
@@ -31,6 +33,12 @@ class Drawer:
         """For a sampler whose settings have changed."""
         self._plan = Plan({})
         self.obstacle: str | None = None
+
+    def joined(self, batches: dict[str, Batch]) -> Batch:
+        """Of batches as shards send them."""
+        if self._ragged:
+            return routing.join(routing.aligned(unpack(batches), self._ragged))
+        return unpack(routing.join(batches))
 
     def __call__(self, size: int, ask: Ask, deadline: Deadline) -> Batch:
         obstacle = self.obstacle
@@ -51,7 +59,8 @@ class Drawer:
             calls = {i: self._actors[i].sample.remote(count) for i, count in parts if count}
             draws = deadline.answers(calls)
             if all(draws.get(i) for i in calls):
-                return _weighed(draws, statuses)
+                batch = self.joined({f"shard {i}": draw.batch for i, draw in draws.items()})
+                return _weighed(batch, draws, statuses)
             deadline.pause("a batch that no shard dies during")
 
     def _over_all(self, size: int, ask: Ask, deadline: Deadline) -> Batch | str:
@@ -74,6 +83,7 @@ class Drawer:
                 draws = {source: count + 1 for source, count in choice.asked.draws.items()}
                 self._plan = choice.asked._replace(draws=draws)
                 chosen = batch[torch.tensor(choice.rows)]
+                chosen = routing.aligned({"": chosen}, self._ragged)[""]
                 return Batch(chosen.fields, chosen.ids, torch.tensor(choice.weights))
             else:
                 plan, plans = plan | choice.asked, plans + 1
@@ -95,7 +105,7 @@ class Drawer:
         if not asked:
             return None, {}
         calls = {n: self._actors[i].draw.remote(plan, *part) for n, (i, *part) in enumerate(asked)}
-        answers, parts_by_name = deadline.answers(calls), {}
+        answers, rows, pooled = deadline.answers(calls), {}, {}
         if not all(answers.get(n) for n in calls):
             return None
         for n, (batch, values) in answers.items():
@@ -103,10 +113,10 @@ class Drawer:
             for settings in plan.indexes:
                 key = settings, "probabilities"
                 values[key] = values[key] * shares[settings][shard]
-            fields = {"rows": batch.fields, "values": values}
-            parts_by_name[f"shard {shard}, draw {n}"] = Batch(fields, batch.ids, batch.weights)
-        pool = unpack(routing.join(parts_by_name))[torch.tensor(order)]
-        return Batch(pool["rows"], pool.ids, pool.weights), pack(pool["values"])
+            name = f"shard {shard}, draw {n}"
+            rows[name], pooled[name] = batch, Batch(values, batch.ids, batch.weights)
+        shuffle = torch.tensor(order)
+        return self.joined(rows)[shuffle], pack(unpack(routing.join(pooled))[shuffle].fields)
 
 
 def _shares(statuses: dict[int, Status], settings: Any) -> dict[int, float]:
@@ -124,9 +134,8 @@ def _summed(statuses: dict[int, Status]) -> dict[Any, float]:
     }
 
 
-def _weighed(draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:
+def _weighed(batch: Batch, draws: dict[int, Draw], statuses: dict[int, Status]) -> Batch:
     """Weights come from the chances that the rows really had, even if masses changed meanwhile."""
-    batch = unpack(routing.join({f"shard {i}": draw.batch for i, draw in draws.items()}))
     if all(draw.chances is not None for draw in draws.values()):
         # Probabilities times the set's mass, which cancels.
         masses = np.concatenate([statuses[i].mass * draw.chances for i, draw in draws.items()])

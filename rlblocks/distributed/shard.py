@@ -32,6 +32,7 @@ class Traits(NamedTuple):
     columns: list[str]
     tracks_episodes: bool
     time_fields: TimeFields
+    declared_fields: dict[str, Any]
     is_fifo: bool
     stacks: tuple[FrameStack, ...]
     has_other_sampler: bool  # than a uniform one, or one that tells its masses
@@ -146,6 +147,7 @@ class Shard:
             list(getattr(buffer, "columns", ())),
             getattr(buffer, "tracks_episodes", False),
             getattr(buffer, "time_fields", TimeFields()),
+            dict(getattr(buffer, "declared_fields", {})),
             isinstance(getattr(buffer, "eviction", None), FIFO),
             tuple(each for each in getattr(buffer, "readers", ()) if isinstance(each, FrameStack)),
             self._has_other_sampler,

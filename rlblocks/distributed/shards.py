@@ -96,7 +96,8 @@ class Shards:
         except BaseException:
             self._kill()
             raise
-        self._drawer = Drawer(self.actors, self._traits[0].has_other_sampler, seed)
+        ragged = routing.ragged_fields(traits.declared_fields for traits in self._traits)
+        self._drawer = Drawer(self.actors, self._traits[0].has_other_sampler, seed, ragged)
         self._begin(original=True)
 
     def _begin(self, original: bool) -> None:
@@ -268,6 +269,11 @@ class Shards:
         return tuple(self._traits[0].stacks)
 
     @property
+    def declared_fields(self) -> Mapping[str, Any]:
+        """The `fields=` that the shards were built with."""
+        return self._traits[0].declared_fields
+
+    @property
     def time_fields(self) -> TimeFields:
         """What the shards call the fields of a step."""
         return self._traits[0].time_fields
@@ -294,7 +300,7 @@ class Shards:
         """Every held row, shard after shard. Raises `ConnectionError` if one is down."""
         batches = self._ask_all("contents", self._deadline())
         held = {f"shard {i}": batch for i, batch in enumerate(batches) if len(batch)}
-        return unpack(routing.join(held) if held else batches[0])
+        return self._drawer.joined(held) if held else unpack(batches[0])
 
     def get(self, ids: Any) -> Batch:
         """Raises `NotImplementedError`: shards are read by `sample` and `contents`."""

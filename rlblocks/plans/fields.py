@@ -6,14 +6,17 @@ from typing import NamedTuple
 import attrs
 
 from rlblocks.composition import Composition
+from rlblocks.declarations import Declarations
 from rlblocks.kernels.streams import Stage, Streams
 from rlblocks.state.state import State
 from rlblocks.state.steps import Steps
 from rlblocks.state.time_fields import TimeFields, check_flags
 from rlblocks.storage.fields import Field
+from rlblocks.storage.frames import image_pairs
 from rlblocks.storage.free_memory import DoesNotFitError
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.nesting import Key, keys_under, renamed, root
+from rlblocks.storage.ragged import length_key
 from rlblocks.storage.schema import Schema
 
 MOST_IDLE_BYTES = 2**21  # of a stage, after a large call
@@ -56,13 +59,42 @@ def room_for(
         unstored = {key: renamed(key, time.next_obs) for key in keys_under(time.obs, fields)}
         if any(fields.get(next_key) != fields[key] for key, next_key in unstored.items()):
             raise ValueError(f"{time.obs!r} and {time.next_obs!r} need the same shapes and dtypes")
-    steps = state.new_steps(trial.fields if join.on_write else fields, unstored)
+    stored = _still_ragged(trial.fields, fields) if join.on_write else fields
+    steps = state.new_steps(stored, unstored, shared_images(state, composition, stored))
     for name in (*composition.required_fields(), *state.compress):
         keys_under(name, [*steps.keys, *state.columns])
     for index in state.indexes.built.values():
         if hasattr(index, "check_fields"):
             index.check_fields(steps.fields)
     return Room(Schema(fields, state.columns, time.reward, device), steps, streams, stage)
+
+
+def shared_images(
+    state: State, composition: Composition, fields: Mapping[Key, Field]
+) -> dict[Key, Key]:
+    """The keys of `obs` and `next_obs` whose equal frames become one blob.
+
+    That pays only where neighbours are held together, and links that share frames need no blobs.
+    """
+    join, links = composition.layout, state.links
+    together = join.linked or Declarations.of(composition.eviction, "eviction").keeps_order
+    whole_slices = join.on_write and composition.reading.slicer is not None
+    if (
+        state.device.type != "cpu"
+        or not together
+        or whole_slices
+        or (links and links.shares_frames)
+    ):
+        return {}
+    return image_pairs(fields, state.time.obs, state.time.next_obs)
+
+
+def _still_ragged(read: dict[Key, Field], given: Mapping[Key, Field]) -> dict[Key, Field]:
+    """The fields of rows as they were `read`, which are ragged unless a reader replaced them."""
+    ragged = [key for key in read if key in given and given[key].ragged and length_key(key) in read]
+    same = [k for k in ragged if read[k].dtype == given[k].dtype]
+    same = [k for k in same if read[k].shape == read[length_key(k)].shape + given[k].shape]
+    return read | {key: attrs.evolve(read[key], ragged=given[key].ragged) for key in same}
 
 
 def _frames(time: TimeFields, fields: Mapping[Key, Field]) -> dict[Key, Key]:
@@ -72,7 +104,9 @@ def _frames(time: TimeFields, fields: Mapping[Key, Field]) -> dict[Key, Key]:
         return (fields[key].shape, fields[key].dtype is None) if key in fields else None
 
     pairs = {key: renamed(key, time.obs) for key in fields if root(key) == time.next_obs}
-    return {next_key: key for next_key, key in pairs.items() if kind(next_key) == kind(key)}
+    pairs = {next_key: key for next_key, key in pairs.items() if kind(next_key) == kind(key)}
+    ragged = [pair for pair in pairs.items() if all(fields[key].ragged for key in pair)]
+    return pairs | {length_key(next_key): length_key(key) for next_key, key in ragged}
 
 
 def widened(state: State, room: Room, stream_count: int, call: int, carries: bool) -> Room:

@@ -172,7 +172,7 @@ class ManyRows(Incoming):
             if index.shape[0]:
                 rows = self._read(index)
                 rows.values.update({key: take(known, index) for key, known in self.values.items()})
-                yield take(slots, index), rows.ready_for(self._kernels, storage)
+                yield (own := take(slots, index)), rows.ready_for(self._kernels, storage, own)
 
 
 @attrs.frozen

@@ -1,6 +1,7 @@
 """What a call gave, as checked steps and the numbers of their streams."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from rlblocks.state.state import State
 from rlblocks.storage.devices import moved
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, take
-from rlblocks.storage.inputs import as_flags, as_integers, copied
+from rlblocks.storage.inputs import as_flags, as_integers
+from rlblocks.storage.nesting import Key
+from rlblocks.storage.objects import kept
 from rlblocks.storage.schema import Schema
 
 _CPU = torch.device("cpu")
@@ -19,8 +22,10 @@ _CPU = torch.device("cpu")
 def parse(state: State, schema: Schema, data: Any, single: bool) -> Incoming:
     """Checks steps against the fields, and makes the priorities that they carry float64."""
     steps = schema.parse(state.kernels, data, single)
-    if schema.objects and state.copy_objects:
-        steps.values.update({key: copied(steps.values[key]) for key in schema.objects})
+    for key in schema.objects:
+        steps.values[key] = kept(steps.values[key], state.copy_objects)
+    if schema.ragged:
+        screen_lengths(state, steps.values, schema.ragged.values())
     if state.rows_exposed:
         steps.copy_views()
     if steps.carried:
@@ -38,6 +43,13 @@ def _refuse_derived(state: State, steps: Incoming) -> None:
         raise ValueError(
             f"the field {carried[0]!r} is named like a column that this buffer works out: rename it"
         )
+
+
+def screen_lengths(state: State, values: dict[Key, Any], keys: Iterable[Key]) -> None:
+    """Off the CPU, counts the lengths of ragged rows that were impossible, which become 0."""
+    for key in () if state.on_host else keys:
+        state.faults.count("length", values[key] < 0)
+        values[key] = values[key].clamp(min=0)
 
 
 def _carried(state: State, name: str, given: Any, count: int, single: bool) -> Tensor:

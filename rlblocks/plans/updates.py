@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlblocks.checks import not_among, one_of
 from rlblocks.kernels.structures import FILLER, REMOVED
+from rlblocks.plans.steps import screen_lengths
 from rlblocks.plans.writes import assign
 from rlblocks.state.columns import Column
 from rlblocks.state.rows import HeldRows, Rows
@@ -16,8 +17,10 @@ from rlblocks.state.state import State
 from rlblocks.state.time_fields import flag_names
 from rlblocks.storage.fields import cast
 from rlblocks.storage.indexing import take
-from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor, copied
+from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor
 from rlblocks.storage.nesting import Key, flatten, label, names, root
+from rlblocks.storage.objects import kept
+from rlblocks.storage.ragged import parse_ragged
 from rlblocks.view import TableView
 
 _REDUCIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
@@ -54,14 +57,18 @@ def plan_update(state: State, ids: Any, values: Mapping[str, Any], reduce: str |
         one_of("reduce", reduce, "add", "max")
     ids = state.as_integers("ids", ids)
     slots, plan = state.locate(ids), Update([], [])
+    fields: dict[Key, Any] = {}
     for name, value in values.items():
         if name in state.columns:
             plan.priorities.append(
                 _plan_column(state, state.columns[name], ids, slots, value, reduce)
             )
         else:
-            for key, leaf in flatten({name: value}, lambda k, _: k in state.steps.fields).items():
-                plan.fields.append(_plan_field(state, key, slots, leaf, reduce))
+            fields |= flatten({name: value}, lambda k, _: k in state.steps.fields)
+    if fields and state.steps.ragged:
+        _parse_ragged(state, fields, slots, reduce)
+    for key, leaf in fields.items():
+        plan.fields.append(_plan_field(state, key, slots, leaf, reduce))
     return plan if slots.numel() else Update([], [])
 
 
@@ -177,6 +184,23 @@ def _align(
     )
 
 
+def _parse_ragged(state: State, given: dict[Key, Any], slots: Tensor, reduce: str | None) -> None:
+    """Turns the ragged ones among the `given` fields into their stored form and their lengths."""
+    for key, length in state.steps.ragged.items():
+        if length in given and key not in given:
+            raise ValueError(f"field {label(length)} can be updated only with {label(key)}")
+        if key in given and reduce is not None:
+            raise TypeError(f"field {label(key)} is ragged, and has no {reduce!r}")
+        if key in given:
+            field, axes = (
+                state.steps.fields[key],
+                slots.ndim + len(state.steps.fields[length].shape),
+            )
+            made = parse_ragged(state.kernels, key, field, given, axes, state.device)
+            screen_lengths(state, made, [length])
+            given |= {k: v if axes else v.reshape(v.shape[1:]) for k, v in made.items()}
+
+
 def _plan_field(
     state: State, key: Key, slots: Tensor, value: Any, reduce: str | None
 ) -> tuple[Key, Tensor, Any]:
@@ -196,9 +220,10 @@ def _plan_field(
     values: Any
     if reduce is not None and field.dtype not in _REDUCIBLE:
         raise TypeError(f"field {label(key)} is {field}, for which torch has no {reduce!r}")
-    if field.dtype is None:
-        values = as_objects(key, value, single=slots.ndim == 0)
-        values = copied(values) if state.copy_objects else values
+    if field.ragged:
+        values = value
+    elif field.dtype is None:
+        values = kept(as_objects(key, value, single=slots.ndim == 0), state.copy_objects)
     else:
         numbers = cast(key, as_numbers(key, value), field.dtype, root(key) == time.reward)
         values = as_tensor(numbers, state.device)
@@ -207,8 +232,4 @@ def _plan_field(
         values = take(values, state.kernels.last_writers(state.ledger, slots))
     else:
         values = state.kernels.combine(state.ledger, storage[key], slots, values, reduce == "add")
-    return (
-        key,
-        slots,
-        storage.compressed[key].encode(values) if key in storage.compressed else values,
-    )
+    return key, slots, storage.blobs[key].encode(values) if key in storage.blobs else values

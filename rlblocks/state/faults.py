@@ -13,6 +13,7 @@ KINDS = {
     "task": "rows had a task beyond max_tasks, and were left out",
     "frame": "steps had an obs other than the previous next_obs, and began a new episode",
     "interleaved": "calls had steps of several environments on one stream; pass streams=",
+    "length": "ragged rows had a length outside their width, and were stored empty",
     "short": "episodes were shorter than a slice, and are never drawn; pass ends=",
 }
 

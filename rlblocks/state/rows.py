@@ -1,6 +1,7 @@
 """The rows that an assigner or an eviction policy is asked about."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import as_rows
-from rlblocks.storage.nesting import Key, flatten, keys_under, label, names, nest, path
+from rlblocks.storage.nesting import Key, keys_under, label, names, nest, path
+from rlblocks.storage.ragged import padded
 
 
 class HeldRows:
@@ -95,9 +97,10 @@ class Rows(Mapping[str, Any]):
             return hash_fields(state, source, names)
         values: dict[Key, Any] = {}
         for name in names:  # with its leaves in one order, however the first row was nested
-            leaves = flatten({name: self[name]}, lambda *_: False)
+            keys = [key for key in source.fields if path(key)[0] == name]
+            leaves = {key: source.tensor(key) for key in keys} or {name: self[name]}
             values |= sorted(leaves.items(), key=lambda leaf: [*map(repr, path(leaf[0]))])
-        fields = {key: Field.of(value) for key, value in values.items()}
+        fields = {key: source.fields.get(key) or Field.of(value) for key, value in values.items()}
         return hash_fields(state, Incoming(values, fields, self.count, state.device), [*values])
 
     def __getitem__(self, name: str) -> Any:
@@ -105,7 +108,7 @@ class Rows(Mapping[str, Any]):
         if name in self._tensors:
             return self._tensors[name]
         if name in source.fields:
-            value = source.tensor(name)
+            value = self._field(name)
         elif name in self._priorities:
             given = self._priorities[name]
             return self._state.kernels.copy_reals(given)
@@ -115,9 +118,13 @@ class Rows(Mapping[str, Any]):
                 "are listed before its own"
             )
         else:
-            value = nest({key: source.tensor(key) for key in keys_under(name, source.fields)})[name]
+            value = nest({key: self._field(key) for key in keys_under(name, source.fields)})[name]
         self._tensors = {**self._tensors, name: value}
         return value
+
+    def _field(self, key: Key) -> Any:
+        values, ragged = self._source.tensor(key), self._source.fields[key].ragged
+        return padded(self._state.kernels, ragged, values) if ragged else values
 
     def __contains__(self, name: object) -> bool:
         return name in self._priorities or name in names(self._source.fields)
@@ -133,6 +140,12 @@ def hash_fields(state: State, rows: Incoming | HeldRows, keys: Sequence[Key]) ->
     parts: list[Any] = []
     for key in keys:
         dtype, value = rows.fields[key].dtype, rows.values.get(key)
+        if rows.fields[key].ragged and dtype is None:  # whatever they would be padded to
+            digests = (
+                blake2b(blob or b"", digest_size=8).digest() for blob in rows.tensor(key).flat
+            )
+            parts.append(np.frombuffer(bytearray().join(digests), np.int64))
+            continue
         if dtype is None:
             raise TypeError(
                 f"rows are compared by tensors of numbers, and {label(key)} holds objects: give a "

@@ -68,7 +68,8 @@ class State(Twinned):
         require_float64(self.device)
         self.kernels = choose_kernels(backend, self.device)
         self.on_host = self.device.type == "cpu"
-        self.declared, self.time, self.max_streams = read_declarations(fields), time, max_streams
+        self.declared = read_declarations(fields, self.device)
+        self.time, self.max_streams = time, max_streams
         self.joins_steps = joins_steps
         self.copy_objects = flag("copy_objects", copy_objects)
         self.directory = _usable_directory(directory, self.device)
@@ -104,15 +105,22 @@ class State(Twinned):
         """Kernels borrow a table's memory, so only its buffer can copy it."""
         return Detached, ()
 
-    def new_steps(self, fields: Mapping[Key, Field], frames: Mapping[Key, Key]) -> Steps:
-        """Room for rows of `fields`, of which `frames` are not stored."""
+    def new_steps(
+        self, fields: Mapping[Key, Field], frames: Mapping[Key, Key], pairs: Mapping[Key, Key] = {}
+    ) -> Steps:
+        """Room for rows of `fields`, of which `frames` are not stored, and `pairs` once."""
         stored = {key: field for key, field in fields.items() if key not in frames}
         layout = self.device, self.kernels.PACKS_ROWS, self.directory, self.compress
         return Steps(
             Storage(
-                stored, self.capacity + 1, *layout, bool(self.links and self.links.reach.after)
+                stored,
+                self.capacity + 1,
+                *layout,
+                bool(self.links and self.links.reach.after),
+                pairs,
             ),
             fields,
+            kernels=self.kernels,
             copy_objects=self.copy_objects,
             ledger=self.ledger,
             positions=self.links.positions if self.links else None,

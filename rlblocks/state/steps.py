@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import Ledger, Links
 from rlblocks.storage.fields import Field
-from rlblocks.storage.indexing import take
-from rlblocks.storage.inputs import copied
+from rlblocks.storage.indexing import pick, take
 from rlblocks.storage.nesting import (
     Key,
     MissingFieldError,
@@ -19,9 +19,10 @@ from rlblocks.storage.nesting import (
     names,
     nest,
     path,
-    renamed,
     root,
 )
+from rlblocks.storage.objects import copied
+from rlblocks.storage.ragged import fill_entry, length_key, padded
 
 
 class Steps:
@@ -31,6 +32,7 @@ class Steps:
         positions: By slot, how many steps of its episode came before, where that is kept.
         paths: The keys at or under each name, and each path of a nested field.
         frames: For each key that is not stored, the key that holds it in the slot before.
+        ragged: For each key of a ragged field, that of its lengths.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Steps:
         storage: Any,
         fields: Mapping[Key, Field],
         *,
+        kernels: ModuleType = torch_kernels,
         copy_objects: bool = False,
         ledger: Ledger | None = None,
         positions: Tensor | None = None,
@@ -54,9 +57,15 @@ class Steps:
             inner: list[Key] = [path(key)[:n] for n in range(2, len(path(key)) + 1)]
             for above in [root(key), *inner]:
                 self.paths[above] = (*self.paths.get(above, ()), key)
+        self.ragged = {key: length_key(key) for key, field in fields.items() if field.ragged}
+        for key, length in self.ragged.items():  # which go wherever their rows do
+            self.paths[key] = key, length
+        self._kernels = kernels
         self._stacked: dict[Any, list[tuple[Any, ...]]] = {}
         self._summed: dict[Any, list[tuple[Any, ...]]] = {}
-        self._copied = [key for key in fields if copy_objects and fields[key].dtype is None]
+        objects = [key for key in fields if fields[key].dtype is None]
+        self._copied = [key for key in objects if copy_objects and key not in self.ragged]
+        self._apart = frozenset([*objects, *self.frames])  # from the fields that a kernel gathers
 
     def __contains__(self, name: Key) -> bool:
         return name in self.paths
@@ -79,8 +88,9 @@ class Steps:
             agents = flags.shape if flags and math.prod(flags.shape) > 1 else ()
             for key in self.keys_of(name):
                 field = self.fields[key]
-                if field.dtype is None or key in self.frames:
-                    raise ValueError(f"field {label(key)} holds objects or frames, and has no sum")
+                if field.kind != "numbers" or key in self.frames:
+                    kind = "ragged rows" if field.ragged else "objects or frames"
+                    raise ValueError(f"field {label(key)} holds {kind}, and has no sum")
                 found.append(
                     (key, flag if agents and field.shape[: len(agents)] == agents else None)
                 )
@@ -88,16 +98,19 @@ class Steps:
                 self._summed[name] = found
         return found
 
-    def stacked(self, name: str, next_name: str | None) -> list[tuple[Any, ...]]:
+    def stacked(self, name: Key, next_name: Key | None) -> list[tuple[Any, ...]]:
         """Each key under `name`: itself, the key that stores it, the links if that is in the slot
         before, and its key under `next_name`. Raises `ValueError` if they are unlike."""
         found = self._stacked.get((name, next_name))
         if found is None:
             keys, other = self.keys_of(name), next_name or name
             ours, theirs = ([self.fields[key] for key in self.keys_of(n)] for n in (name, other))
-            alike = [self.fields.get(renamed(key, other)) for key in keys] == ours
+            depth = len(path(name))
+            twins = [(*path(other), *path(key)[depth:]) if key != name else other for key in keys]
+            alike = [self.fields.get(twin) for twin in twins] == ours
             shared = next_name is not None and self.keys_of(other)[0] in self.frames
-            if not alike or len(ours) != len(theirs) or shared or not all(f.dtype for f in ours):
+            numbers = all(field.kind == "numbers" for field in ours)
+            if not alike or len(ours) != len(theirs) or shared or not numbers:
                 got = " and ".join(", ".join(map(str, part)) for part in (ours, theirs))
                 raise ValueError(
                     f"to be stacked, {name!r} and {other!r} must be numbers of the same shapes and "
@@ -108,9 +121,9 @@ class Steps:
                     key,
                     self.frames.get(key, key),
                     self.links if key in self.frames else None,
-                    next_name and renamed(key, next_name),
+                    next_name and twin,
                 )
-                for key in keys
+                for key, twin in zip(keys, twins, strict=True)
             ]
             if not is_dynamo_compiling():
                 self._stacked[name, next_name] = found
@@ -124,28 +137,51 @@ class Steps:
         rows: tuple[int, ...] = (),
         with_ids: bool = False,
     ) -> tuple[dict[Key, Any], Any]:
-        """Copies of the fields `keys` at contiguous `slots`, and the ids.
+        """Copies of the fields `keys` at contiguous `slots`, and the ids. Nothing is `padded`.
 
         With `rows`, one for each key and a last for the ids, each is read at that row of `slots`.
         """
-        ledger, frames = self.ledger if with_ids else None, self.frames
-        if not frames or not [key for key in frames if key in keys]:
+        ledger, apart = self.ledger if with_ids else None, self._apart
+        if not apart or not [key for key in keys if key in apart]:
             values, ids = kernels.gather_rows(self.storage, keys, ledger, slots, rows)
         else:
-            assert self.links is not None
-            stored = tuple(key for key in keys if key not in frames)
+            stored = tuple(key for key in keys if key not in apart)
             own = rows and (*(rows[keys.index(key)] for key in stored), rows[-1])
             values, ids = kernels.gather_rows(self.storage, stored, ledger, slots, own)
             for at, key in enumerate(keys):
-                if key in frames:
-                    earlier = take(self.links.previous, slots[rows[at]] if rows else slots)
-                    found = kernels.gather_rows(self.storage, (frames[key],), None, earlier, ())[0]
-                    values[key] = found[frames[key]]
+                if key in apart:
+                    values[key] = self._read_apart(kernels, key, slots[rows[at]] if rows else slots)
             values = {key: values[key] for key in keys}
         if self._copied:
             values |= {key: copied(values[key]) for key in self._copied if key in values}
         return values, ids
 
+    def _read_apart(self, kernels: ModuleType, key: Key, slots: Tensor) -> Any:
+        if self.links is not None and key in self.frames:
+            key, slots = self.frames[key], take(self.links.previous, slots)
+        if self.fields[key].dtype is None:
+            return take(self.storage[key], slots)
+        return kernels.gather_rows(self.storage, (key,), None, slots, ())[0][key]
+
+    def padded(self, values: dict[Key, Any], void: Tensor | None = None) -> dict[Key, Any]:
+        """`values` with ragged rows as tensors. Those that are `void` do not widen them."""
+        for key in self.ragged:
+            if key in values and not isinstance(rows := values[key], Tensor):
+                rows = rows if void is None else pick(~void, rows)
+                values = values | {key: padded(self._kernels, self.fields[key].ragged, rows)}
+        return values
+
+    def masked(self, values: dict[Key, Any], mask: Tensor) -> dict[Key, Any]:
+        """`values` where `mask` holds, and elsewhere zeros, `None` or an empty ragged row."""
+        fills = {
+            key: fill_entry(field.ragged, mask.device)
+            for key in self.ragged
+            if (field := self.fields[key]).dtype
+            and getattr(values.get(key), "dtype", 0) == field.dtype
+        }
+        return {key: pick(mask, each, fills.get(key)) for key, each in values.items()}
+
     def as_given(self, values: dict[Key, Any]) -> dict[str, Any]:
         """`values` by name, nested as the steps were."""
+        values = self.padded(values) if self.ragged else values
         return nest(values) if self.nested else values  # type: ignore[return-value]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlblocks.storage.compressed import Compressed
+from rlblocks.storage.blobs import BLOB_BYTES, Blobs, Compressed, held_bytes
 from rlblocks.storage.fields import NUMPY_DTYPES, Field, host_dtype
+from rlblocks.storage.frames import SharedFrames
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.memory import Twinned, host_bytes, zeros
 from rlblocks.storage.nesting import Key, label, root
@@ -28,6 +29,11 @@ def blank(count: int, field: Field, device: torch.device) -> Any:
 def require_host(fields: Mapping[Key, Field], device: torch.device) -> None:
     """Raises `ValueError` for a field of objects off the CPU."""
     for key, field in fields.items():
+        if field.dtype is None and field.ragged and device.type != "cpu":
+            raise ValueError(
+                f"field {label(key)} needs a fixed width to live on {device}: declare it as "
+                'Ragged(dtype, width=...), or use device="cpu" with deliver_to='
+            )
         if field.dtype is None and device.type != "cpu":
             raise ValueError(
                 f"field {label(key)} holds objects, which cannot live on {device}; "
@@ -36,10 +42,11 @@ def require_host(fields: Mapping[Key, Field], device: torch.device) -> None:
 
 
 class Storage(Twinned):
-    """A tensor `[count, ...]` for each field; for objects a numpy array, or else a `Compressed`.
+    """A tensor `[count, ...]` for each field; for objects a numpy array, or else `Blobs`.
 
     With `packed`, a row's small fields lie side by side, so that reading it misses the cache once.
     `scalars_apart` packs rewards and flags by themselves, for windows that read only those.
+    `pairs` are keys of `obs` and of `next_obs` whose equal frames are stored once, in memory.
     Raises `DoesNotFitError` before anything is allocated.
     """
 
@@ -52,6 +59,7 @@ class Storage(Twinned):
         directory: Path | None = None,
         compress: Collection[str] = (),
         scalars_apart: bool = False,
+        pairs: Mapping[Key, Key] = {},
     ) -> None:
         self.fields, self.keys, self.count = fields, tuple(fields), count
         self.tensors: dict[Key, torch.Tensor] = {}
@@ -60,9 +68,18 @@ class Storage(Twinned):
         objects = [key for key in fields if fields[key].dtype is None]
         require_host(fields, device)
         if unfit := [key for key in objects if root(key) in compress]:
-            raise ValueError(f"field {label(unfit[0])} holds objects, which cannot be compressed")
+            raise ValueError(
+                f"field {label(unfit[0])} holds {fields[unfit[0]].kind}, which cannot be compressed"
+            )
         squeezed = [k for k in fields if root(k) in compress and fields[k].nbytes > _POINTER_BYTES]
-        numeric = [key for key in fields if key not in objects and key not in squeezed]
+        pairs = {
+            key: next_key
+            for key, next_key in pairs.items()
+            if (key in squeezed) == (next_key in squeezed) and (key in squeezed or not directory)
+        }
+        images = [key for pair in pairs.items() for key in pair if key not in squeezed]
+        self.others = (*objects, *squeezed, *images)
+        numeric = [key for key in fields if key not in self.others]
         small = [key for key in numeric if packed and fields[key].nbytes <= _PACKED_BYTES]
         scalars = [key for key in small if scalars_apart and fields[key].nbytes <= _POINTER_BYTES]
         if sum(fields[key].nbytes for key in small) <= _LINES_BYTES or scalars == small:
@@ -70,29 +87,40 @@ class Storage(Twinned):
         small = [key for key in small if key not in scalars]
         groups = [group for group in (small, scalars) if group]
         groups += [[key] for key in numeric if key not in small and key not in scalars]
-        self._fixed_bytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(objects))
-        require_room(self._fixed_bytes, device, directory)
+        self._fixed_bytes = count * (sum(map(self._row_bytes, groups)) + 8 * len(self.others))
+        frame_bytes = sum(fields[key].nbytes + BLOB_BYTES for key in images if key in pairs)
+        require_room(self._fixed_bytes + count * frame_bytes, device, directory)
         self.objects = {key: blank(count, fields[key], device) for key in objects}
         self.compressed = {k: Compressed(fields[k], np.empty(count, object)) for k in squeezed}
+        self.blobs = {k: Blobs(fields[k], np.empty(count, object)) for k in images}
+        self.blobs |= self.compressed
+        self.shared = {
+            pair: SharedFrames(self.blobs[pair[0]], self.blobs[pair[1]]) for pair in pairs.items()
+        }
         with torch.inference_mode(False):
             for group in groups:
                 if device.type == "cpu":
                     self._lay_out(group, count, directory)
                 else:
                     self.tensors[group[0]] = blank(count, fields[group[0]], device)
-        self.others = (*objects, *squeezed)
-        self._by_key: dict[Key, Any] = {**self.tensors, **self.objects, **self.compressed}
+        self._by_key: dict[Key, Any] = {**self.tensors, **self.objects, **self.blobs}
 
     def __getitem__(self, key: Key) -> Any:
         return self._by_key[key]
 
     @property
     def nbytes(self) -> int:
-        return self._fixed_bytes + sum(each.nbytes for each in self.compressed.values())
+        """With a frame for each slot that has none yet. Takes a pass over any blobs."""
+        arrays = [array for key, array in self.objects.items() if self.fields[key].ragged]
+        total = self._fixed_bytes + held_bytes(arrays + [b.blobs for b in self.blobs.values()])
+        for (key, _), frames in self.shared.items():
+            empty = 0 if key in self.compressed else frames.obs.blobs[:-1].tolist().count(None)
+            total += frames.hints.nbytes + empty * (frames.obs.row_bytes + BLOB_BYTES)
+        return total
 
     def forget(self) -> None:
-        """Frees the memory that objects and compressed rows take."""
-        for array in [*self.objects.values(), *(each.blocks for each in self.compressed.values())]:
+        """Frees the memory that objects and blobs take."""
+        for array in [*self.objects.values(), *(each.blobs for each in self.blobs.values())]:
             array.fill(None)
 
     def _item_bytes(self, key: Key) -> int:

@@ -25,10 +25,11 @@ OPAQUE_DTYPES = frozenset(
 
 @attrs.frozen
 class Field:
-    """A dtype of `None` means Python objects, one a row."""
+    """A dtype of `None` means Python objects, one a row. `ragged` is its `Ragged`, if any."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None
+    ragged: Any = None
 
     @classmethod
     def of(cls, values: Any, leading: int = 1) -> "Field":
@@ -41,10 +42,17 @@ class Field:
         return dtype is self.dtype and tuple(values.shape)[1:] == self.shape
 
     @property
+    def kind(self) -> str:
+        """What it holds, for messages."""
+        return "ragged rows" if self.ragged else "objects" if self.dtype is None else "numbers"
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 8)
 
     def __str__(self) -> str:
+        if self.ragged:
+            return repr(self.ragged)
         return dtype_name(self.dtype) + (str(list(self.shape)) if self.shape else "")
 
 
@@ -64,7 +72,7 @@ def as_dtype(key: Key, kind: Any) -> torch.dtype | None:
     except (TypeError, KeyError, ValueError):
         raise TypeError(
             f"field {label(key)} is declared as {kind!r}: expected a numeric dtype, "
-            "(shape, dtype), or object"
+            "(shape, dtype), Ragged(dtype), or object"
         ) from None
 
 

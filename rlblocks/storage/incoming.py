@@ -82,18 +82,31 @@ class Incoming:
     def ready_for(self, kernels: ModuleType, storage: Storage, slots: Any = None) -> "Incoming":
         """The rows in the form that `storage` takes, so that writing them cannot fail.
 
-        Those that go to the spare slot among any `slots` are not compressed.
+        A storage with blobs needs their `slots`.
         """
         rows = self
         if kernels.count_rows(storage, self.values, self.single) != self.count:
             values = {key: self._checked(key) for key in self.fields}
             rows = Incoming(values, self.fields, self.count, self.device)
-        if storage.compressed:
+        if storage.blobs:
             rows = Incoming(rows.values.copy(), self.fields, self.count, self.device, rows.single)
-            wanted = None if slots is None else slots.numpy() < storage.count - 1
-            for key, compressed in storage.compressed.items():
-                rows.values[key] = compressed.encode(self._checked(key), wanted)
+            given = {key: self._on_host(key) for key in storage.blobs}
+            for (key, next_key), frames in storage.shared.items():
+                blobs = frames.encode(given.pop(key), given.pop(next_key), slots.tolist())
+                rows.values[key], rows.values[next_key] = blobs
+            for key, values in given.items():
+                wanted = slots.numpy() < storage.count - 1
+                rows.values[key] = storage.blobs[key].encode(values, wanted)
         return rows
+
+    def _on_host(self, key: Key) -> Any:
+        """As `_checked`, but leaves a numpy array that is right as it is."""
+        value, field = self.values[key], self.fields[key]
+        if type(value) is np.ndarray and value.dtype is NUMPY_DTYPES.get(field.dtype):
+            value = value[None] if self.single else value
+            if value.shape == (self.count, *field.shape):
+                return value
+        return self._checked(key)
 
     def _checked(self, key: Key) -> Any:
         values = self.tensor(key)

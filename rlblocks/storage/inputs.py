@@ -1,6 +1,5 @@
 """Values from outside, made safe for kernels that read raw memory."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
+from rlblocks.storage.by_slot import BySlot
 from rlblocks.storage.devices import moved
 from rlblocks.storage.fields import NUMPY_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES, cast
 from rlblocks.storage.indexing import concatenate
@@ -27,6 +27,8 @@ def plain(key: Key, tensor: Tensor) -> Tensor:
         raise TypeError(f"field {label(key)} must be a dense tensor, or declared an object")
     if is_dynamo_compiling():
         return tensor.detach()
+    if type(tensor) is BySlot:
+        return tensor.whole()
     if type(tensor) is not Tensor and is_lazy(tensor):
         raise TypeError(f"{label(key)} is an {type(tensor).__name__}, which has no values yet")
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -156,7 +158,8 @@ def as_numbers(key: Key, value: Any) -> Tensor | np.ndarray:
             declaration = f"{{{name!r}: {declaration}}}"
         raise TypeError(
             f"field {label(key)} must hold numbers of one shape, got {str(value)[:60]!r} "
-            f"({type(value).__name__}); to store it as it is, pass fields={declaration}"
+            f"({type(value).__name__}); to store it as it is, pass fields={declaration}, or "
+            "for arrays of any length declare it as Ragged(dtype)"
         )
     return array
 
@@ -168,11 +171,6 @@ def as_objects(key: Key, value: Any, single: bool) -> np.ndarray:
     items = [value] if single else value
     items = [str(x) if type(x) is np.str_ else x for x in items]  # which `torch.load` accepts
     return np.fromiter(items, object, len(items))
-
-
-def copied(objects: np.ndarray) -> np.ndarray:
-    items = [item if type(item) is str else copy.deepcopy(item) for item in objects.flat]
-    return np.fromiter(items, object, objects.size).reshape(objects.shape)
 
 
 def as_tensor(values: Any, device: torch.device) -> Tensor:

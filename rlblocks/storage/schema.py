@@ -9,23 +9,43 @@ import numpy as np
 import torch
 
 from rlblocks.batch import Batch
-from rlblocks.storage.arrays import Storage, blank
+from rlblocks.storage.arrays import Storage, blank, require_host
 from rlblocks.storage.fields import Field, as_dtype, cast, dtype_of
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor
 from rlblocks.storage.nesting import Key, flatten, label, path
+from rlblocks.storage.ragged import (
+    LENGTH,
+    Ragged,
+    entry_shape,
+    length_key,
+    parse_ragged,
+    ragged_field,
+)
 
-Declared = dict[Key, tuple[tuple[int, ...] | None, torch.dtype | None]]
+Declared = dict[Key, tuple[tuple[int, ...] | None, Any]]
+"""Any shape; and a dtype, a `Ragged`, or `None` for objects."""
 
 
-def read_declarations(fields: Mapping[str, Any] | None) -> Declared:
+def read_declarations(
+    fields: Mapping[str, Any] | None, device: torch.device | None = None
+) -> Declared:
     if not isinstance(fields, Mapping | None):
         raise TypeError(f"fields must map names to dtypes, got {type(fields).__name__}")
     declared: Declared = {}
     kinds = flatten(fields or {}, lambda _, value: _is_shaped(value), positions=True)
     for key, kind in kinds.items():
         shape, dtype = (tuple(kind[0]), kind[1]) if _is_shaped(kind) else (None, kind)
-        declared[key] = shape, as_dtype(key, dtype)
+        declared[key] = shape, kind if isinstance(kind, Ragged) else as_dtype(key, dtype)
+        if isinstance(kind, Ragged) and (
+            isinstance(path(key)[-1], int) or length_key(key) in kinds
+        ):
+            raise ValueError(
+                f"the ragged field {label(key)} needs the name {label(length_key(key))} for its "
+                "lengths, so it cannot be part of a tuple, and no other field may have that name"
+            )
+        if isinstance(kind, Ragged) and device is not None:
+            require_host({key: ragged_field(kind, (), device)}, device)
     return declared
 
 
@@ -42,11 +62,18 @@ class Schema:
     ) -> None:
         self.fields, self.columns, self.reward, self.device = fields, columns, reward, device
         self.no_rows = Storage(fields, 0, device, packed=False)  # what kernels hold rows against
-        self.objects = list(self.no_rows.objects)
+        self.ragged = {key: length_key(key) for key, field in fields.items() if field.ragged}
+        self.objects = [key for key in self.no_rows.objects if key not in self.ragged]
+        self._converts = bool(self.objects or self.ragged)
 
     @staticmethod
     def infer(
-        data: Any, single: bool, declared: Declared, columns: Collection[str], reward: str
+        data: Any,
+        single: bool,
+        declared: Declared,
+        columns: Collection[str],
+        reward: str,
+        device: torch.device,
     ) -> dict[Key, Field]:
         """The fields that the first rows fix."""
 
@@ -56,14 +83,22 @@ class Schema:
         # A tuple of numbers comes from `zip(*rows)`, and then so do the tuples beside it.
         zipped = any(numbers_by_row(value) for _, value in _as_mapping(data).items())
 
+        lengths = {length_key(k) for k, (_, kind) in declared.items() if isinstance(kind, Ragged)}
+        if taken := lengths & set(columns):
+            raise ValueError(f"the column {taken.pop()!r} has the name of a ragged field's lengths")
+
         def is_leaf(key: Key, value: Any) -> bool:
             by_row = numbers_by_row(value) or (zipped and isinstance(value, tuple))
             return key in declared or key in columns or by_row
 
-        fields = {}
+        fields: dict[Key, Field] = {}
         for key, value in flatten(_as_mapping(data), is_leaf).items():
             shape, dtype = declared.get(key, (None, None))
-            if key in columns:
+            if key in columns or key in lengths:
+                continue
+            if isinstance(dtype, Ragged):
+                fields[key] = ragged_field(dtype, entry_shape(key, value, single), device)
+                fields[length_key(key)] = LENGTH
                 continue
             if key in declared and dtype is None:
                 fields[key] = Field((), None)
@@ -90,10 +125,18 @@ class Schema:
             values = flatten(_as_mapping(data), lambda key, _: key in fields or key in self.columns)
             carried = {name: values.pop(name) for name in self.columns if name in values}
             if values.keys() != fields.keys():
-                raise self._other_fields(values)
-        count = -1 if self.objects else kernels.count_rows(self.no_rows, values, single)
+                given = values.keys() | self.ragged.values()  # lengths may be left out
+                if given != fields.keys():
+                    raise self._other_fields([*values, *self.ragged.values()])
+        count = -1 if self._converts else kernels.count_rows(self.no_rows, values, single)
         if count < 0:
-            values = {key: self._convert(key, values[key], single) for key in fields}
+            made: dict[Key, Any] = {}
+            for key in self.ragged:
+                made |= parse_ragged(kernels, key, fields[key], values, 1 - single, self.device)
+            values = {
+                key: made[key] if key in made else self._convert(key, values[key], single)
+                for key in fields
+            }
             count, single = _common_length(values), False
         rows = Incoming(values, fields, count, self.device, single)
         if carried:

@@ -154,13 +154,22 @@ class Reading:
             key = next(key for key in values if key in shared)
             raise ValueError(f"{reader} and another write the same field, {label(key)}")
         returned.update(values)
+        if values is not result:  # whereas a path replaces only that entry of a nested field
+            window._replaced += tuple(name for name in result if type(name) is str)
 
     def _complete(
         self, returned: dict[Key, Any], window: Window, with_ids: bool
     ) -> tuple[dict[Key, Any], Any]:
         """With the fields that no reader has returned, and the ids."""
         steps = window._steps
-        wanted = (*returned, window._covered, window._prefix, window._end, *(window._changed or ()))
+        wanted = (
+            *returned,
+            window._replaced,
+            window._covered,
+            window._prefix,
+            window._end,
+            *(window._changed or ()),
+        )
         if self._left[0] != wanted or self._left[1] != steps.keys:
             left = wanted, steps.keys, self._left_to_read(steps, returned, window)
             if not torch.compiler.is_dynamo_compiling():
@@ -182,14 +191,14 @@ class Reading:
     def _left_to_read(self, steps: Steps, returned: Mapping[Key, Any], window: Window) -> Any:
         """The keys that no reader gave, and the window's step for each; the same in pairs for those
         that were relabelled; all of a row's keys in order; and whether none is nested."""
-        replaced, own, changed = set(map(root, returned)), self._before, window._changed or ()
+        replaced, own, changed = {*returned, *window._replaced}, self._before, window._changed or ()
         last = [key for name in window._covered for key in steps.keys_of(name)]
         if window._prefix is not None:
             last += [key for key in steps.keys if root(key).startswith(window._prefix)]
         rows = {
             k: own + window._end if k in last else own
             for k in steps.keys
-            if root(k) not in replaced
+            if k not in replaced and root(k) not in replaced
         }
         keys = tuple(key for key in rows if key not in changed)
         order = dict.fromkeys(key for key in steps.keys if key in rows or key in returned)
@@ -219,9 +228,9 @@ class Reading:
         paths = {
             key: values for key, values in result.items() if type(key) is tuple and key in window
         }
-        flat = (
-            flatten({k: v for k, v in result.items() if k not in paths}, lambda *_: False) | paths
-        )
+        flat = flatten({k: v for k, v in result.items() if k not in paths}, lambda *_: False)
+        for (*above, name), values in paths.items():
+            flat |= flatten({name: values}, lambda *_: False, tuple(above), positions=True)
         for key, values in flat.items():
             objects = isinstance(values, np.ndarray) and values.dtype.hasobject
             if not (objects or isinstance(values, Tensor)):

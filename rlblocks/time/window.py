@@ -17,7 +17,7 @@ from rlblocks.kernels.structures import ANY, FINAL, FUTURE
 from rlblocks.state.state import State
 from rlblocks.state.steps import Steps
 from rlblocks.state.time_fields import TimeFields
-from rlblocks.storage.indexing import can_look_at, pick, take
+from rlblocks.storage.indexing import can_look_at, take
 from rlblocks.storage.inputs import as_integers
 from rlblocks.storage.nesting import Key, flatten, is_flat, label, nest, path
 
@@ -40,8 +40,8 @@ class Window:
 
     __slots__ = (
         *("_centre", "_changed", "_count", "_covered", "_end", "_is_flat", "_kernels", "_lead"),
-        *("_made", "_places", "_prefix", "_read_rows", "_slice_ids", "_stacked", "_state"),
-        *("_steps", "after", "before", "names"),
+        *("_made", "_places", "_prefix", "_read_rows", "_replaced", "_slice_ids", "_stacked"),
+        *("_state", "_steps", "after", "before", "names"),
     )
 
     def __init__(
@@ -63,6 +63,7 @@ class Window:
         self.names = time
         self.before = self.after = self._end = self._lead = 0
         self._covered: tuple[str, ...] = ()
+        self._replaced: tuple[str, ...] = ()  # the nested fields that readers returned whole
         self._prefix: str | None = None
         self._stacked = self._is_flat = False  # the second: whether no field is nested
         self._made: Iterable[Key] = ()  # the fields that readers returned or relabelled
@@ -194,11 +195,11 @@ class Window:
             )
         self._end, self._covered, self._prefix = steps - 1, tuple(fields), prefix
 
-    def stack(self, name: str, steps: int) -> Any:
+    def stack(self, name: Key, steps: int) -> Any:
         """`[count, steps, ...]`: the field at the steps up to the row's own, oldest first."""
         return self._stacks(name, None, steps, 0)[0]
 
-    def stacks(self, name: str, next_name: str, steps: int) -> tuple[Any, Any]:
+    def stacks(self, name: Key, next_name: Key, steps: int) -> tuple[Any, Any]:
         """The `stack`, and the one a step after the row's end, with that step's `next_name` last.
 
         A row ends at its own step, unless a reader made it `cover` several.
@@ -266,9 +267,7 @@ class Window:
         if self._read_rows is None:
             raise ValueError("only a reader that has slice_ends can read rows")
         rows = self._read_rows(self)
-        return named(
-            rows if mask is None else {key: pick(mask, each) for key, each in rows.items()}
-        )
+        return named(rows if mask is None else self._steps.masked(rows, mask))
 
     def _picked(self, which: str | Tensor, discount: float | None) -> Tensor:
         state, links, offsets = self._state, self._steps.links, None
@@ -327,6 +326,7 @@ class Window:
         if any, in `rows`."""
         at = () if step is None else (step,) * (len(keys) + 1)
         values = self._steps.read(self._kernels, places, keys, at)[0]
+        values = self._steps.padded(values) if self._steps.ragged else values
         if (changed := self._changed) and steps is not None:
             values |= {key: changed[key][rows, steps].clone() for key in values if key in changed}
         return values
@@ -335,7 +335,7 @@ class Window:
         values = self._read_keys(places, self._steps.keys_of(name), *where)
         if name in values:
             return values[name]
-        return functools.reduce(operator.getitem, path(name), nest(values))
+        return _under(name, values)
 
     def _source(self, *keys: Key | None) -> tuple[ModuleType, Any, Tensor]:
         """The kernels, a storage and its places for `keys`: copies, if one was relabelled."""
@@ -350,7 +350,7 @@ class Window:
         storage = {key: values[key].flatten(0, 1) for key in keys if key}
         return torch_kernels, storage, numbers - numbers[self._centre] + own
 
-    def _stacks(self, name: str, next_name: str | None, steps: int, end: int) -> tuple[Any, Any]:
+    def _stacks(self, name: Key, next_name: Key | None, steps: int, end: int) -> tuple[Any, Any]:
         if type(steps) is not int or not 0 < steps <= self.before + 1:
             steps = whole_number("steps", steps)
             self._require(steps - 1, 0)
@@ -362,7 +362,11 @@ class Window:
             own[key], later[key] = kernels.stacks(
                 storage, stored, links, places, centre, centre + end, steps, next_key
             )
-        return (own[name], later[name]) if name in own else (nest(own)[name], nest(later)[name])
+        return (own[name], later[name]) if name in own else (_under(name, own), _under(name, later))
+
+
+def _under(name: Key, values: dict[Key, Any]) -> Any:
+    return functools.reduce(operator.getitem, path(name), nest(values))
 
 
 def named(values: dict[Key, Any]) -> dict[str, Any]:

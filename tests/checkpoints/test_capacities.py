@@ -7,14 +7,14 @@ import torch
 
 import rlblocks as rl
 from rlblocks import CheckpointError, presets
-from rlblocks.checkpoint import placement, saved
+from rlblocks.checkpoint import placement
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import INDEXED, KINDS, Run, both_backends, build, held, started
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
+    monkeypatch.setattr("rlblocks.checkpoint.rows.CHUNK_BYTES", 100)
     monkeypatch.setattr(placement, "_ROWS_AT_ONCE", 13)
 
 

@@ -2,6 +2,7 @@
 // run the same kernels and ask the same blocks. A call that is unusual returns NotImplemented
 // before it has asked or changed anything, and Python words every refusal of a block's answer.
 #pragma once
+#include "frames.h"
 #include "links.h"
 #include "placing.h"
 #include "rows.h"
@@ -25,7 +26,7 @@ struct State : Twin {
   Storage& storage = from_python<Storage&>(keep(attribute(steps, "storage")));
   std::vector<Ref> keys = items(attribute(steps, "keys"));
   std::vector<std::pair<PyObject*, PyObject*>> columns;  // each name and column
-  bool is_flat = !is_true(attribute(steps, "nested")) && !storage.has_others;
+  bool is_flat = !is_true(attribute(steps, "nested")) && storage.all_readable;
   bool shares_frames = is_true(attribute(steps, "frames")), is_staged = kept("stage") != Py_None;
   bool marks_steps = streams.reach || PyDict_GetItem(fields, attribute(time, "truncated"));
 
@@ -80,7 +81,8 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
   State& state = *found_state;
   Ledger& ledger = state.ledger;
   Streams& streams = state.streams;
-  if (!state.is_flat || state.is_staged || is_true(ATTRIBUTE(state_object, "rows_exposed")))
+  if (!state.is_flat || !state.storage.all_writable || state.is_staged ||
+      is_true(ATTRIBUTE(state_object, "rows_exposed")))
     return not_implemented();
   std::optional<Incoming> steps = parse(state, data, single);
   if (!steps) return not_implemented();
@@ -104,6 +106,11 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
       return not_implemented();
   } catch (Unusual&) {
     return not_implemented();
+  }
+
+  for (const SharedFrames& frames : state.storage.shared) {
+    call_python(ATTRIBUTE(IMPORTED("rlblocks.storage.blobs", "GROWTH"), "note"),
+                to_python(product(count, frames.obs->rows.row_bytes)));
   }
 
   // Ask the blocks.
@@ -141,6 +148,7 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
                 is_true(ATTRIBUTE(ATTRIBUTE(table, "_listeners"), "blocks")) ||
                 ATTRIBUTE(state_object, "freed") != Py_None ||
                 (!state.links && ATTRIBUTE(state_object, "drawable") != Py_None);
+  NewFrames frames(state.storage, state.no_rows, *steps, plan.slots);
 
   // Commit. No Python runs here, so nothing can interrupt it.
   assign(state_object, NAME("id_bound"),
@@ -148,6 +156,7 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
   if (in_ring_order && !plan.ring) assign(state_object, NAME("in_ring_order"), Py_False);
   assign(table, NAME("_committed"), Py_True);
   write_rows(state.storage, plan.slots, *steps);
+  frames.write();
   keep_frames(streams, marks, *steps);
   for (size_t at = 0; at < priorities.size(); at++) {
     set_priorities(ledger, Twin::of<Priorities>(state.columns[at].second), plan.slots,
@@ -249,9 +258,9 @@ inline Ref complete(State& state, PyObject* returned, PyObject* window, const Ne
         !given && last.data != own.data &&
         (PySequence_Contains(covered, key) > 0 ||
          (prefix != Py_None && PyUnicode_Tailmatch(key, prefix, 0, PY_SSIZE_T_MAX, -1) > 0));
-    if (PyDict_SetItem(
-            fields, key,
-            given ? borrow(given) : gathering.add(state.storage[key], from_last ? last : own)))
+    if (PyDict_SetItem(fields, key,
+                       given ? borrow(given)
+                             : gathering.add(state.storage.readable(key), from_last ? last : own)))
       throw Raised{};
   }
   ids = gathering.ids(state.ledger, own);
@@ -324,7 +333,8 @@ inline Ref sample(PyObject* state_object, PyObject* view, PyObject* reading, PyO
     Gathering gathering(Shape{&count, 1}, state->keys.size());
     fields = Ref(PyDict_New());
     for (PyObject* key : state->keys) {
-      if (PyDict_SetItem(fields, key, gathering.add(state->storage[key], places))) throw Raised{};
+      if (PyDict_SetItem(fields, key, gathering.add(state->storage.readable(key), places)))
+        throw Raised{};
     }
     ids = gathering.ids(state->ledger, places);
     gathering.copy();

@@ -14,6 +14,7 @@
 #include "tallies.h"
 
 // Writing and reading
+#include "blobs.h"
 #include "calls.h"
 #include "checks.h"
 #include "links.h"

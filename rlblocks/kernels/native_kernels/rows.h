@@ -1,6 +1,6 @@
 // The twin of torch_kernels/rows.py.
 #pragma once
-#include "storage.h"
+#include "blobs.h"
 
 namespace rlblocks {
 
@@ -11,10 +11,11 @@ class Gathering {
 
   // The tensor has its values after `copy`. Meanwhile the first rows are on their way.
   Ref add(const Field& field, Span<i64> slots) {
-    for (i64 i = 0; i < std::min(slots.size, ROWS_AT_ONCE); i++) field.prefetch_row(slots[i]);
+    for (i64 i = 0; i < std::min(slots.size, ROWS_AT_ONCE); i++)
+      field.blobs ? prefetch(field.blobs[slots[i]]) : field.prefetch_row(slots[i]);
     NewTensor made(field.rows.dtype, shape_, field.shape());
     check_bounds(made.bytes.size == slots.size * field.rows.row_bytes);
-    parts_.push_back({&field, slots, made.bytes.data});
+    (field.blobs ? blob_parts_ : parts_).push_back({&field, slots, made.bytes.data});
     bytes_ += made.bytes.size;
     return std::move(made.tensor);
   }
@@ -24,6 +25,7 @@ class Gathering {
     return std::move(ids.tensor);
   }
   void copy() {
+    if (!blob_parts_.empty()) copy_blobs();
     WithoutGil released(bytes_);
     i64 count = parts_.empty() ? 0 : parts_[0].slots.size;
     for (i64 start = 0; start < count; start += ROWS_AT_ONCE) {
@@ -47,8 +49,19 @@ class Gathering {
     char* target;
   };
   Shape shape_;
-  std::vector<Part> parts_;
+  std::vector<Part> parts_, blob_parts_;
   i64 bytes_ = 0;
+
+  // Row by row, as in a slice a step's `next_obs` is the next one's `obs`, and still in the cache.
+  void copy_blobs() const {
+    BlobCopies copies(blob_parts_.size() * size_t(blob_parts_[0].slots.size));
+    for (i64 i = 0; i < blob_parts_[0].slots.size; i++) {
+      for (auto& [field, slots, target] : blob_parts_)
+        copies.add(*field, slots[i], target + i * field->rows.row_bytes);
+    }
+    WithoutGil released(bytes_);
+    copies.run();
+  }
 };
 
 inline Ref gather_rows(Storage& storage, PyObject* keys, Ledger* ledger, Tensor<i64> slots,
@@ -61,7 +74,7 @@ inline Ref gather_rows(Storage& storage, PyObject* keys, Ledger* ledger, Tensor<
   Gathering gathering(by_row ? slots.shape.part(1, 1) : slots.shape, size_t(key_count));
   Ref values(PyDict_New());
   for (Py_ssize_t at = 0; at < key_count; at++) {
-    const Field& field = storage[PyTuple_GetItem(keys, at)];
+    const Field& field = storage.readable(PyTuple_GetItem(keys, at));
     if (PyDict_SetItem(values, field.key, gathering.add(field, slots_of(at)))) throw Raised{};
   }
   Ref ids = ledger ? gathering.ids(*ledger, slots_of(key_count)) : none();

@@ -57,12 +57,16 @@ void with_copier(i64 bytes, Use use) {
   use([bytes](char* to, const char* from) { std::memcpy(to, from, size_t(bytes)); });
 }
 
-// One of a storage's tensors.
+using Decoder = int (*)(const char*, char*, int, int);  // LZ4_decompress_safe
+
+// One of a storage's tensors. With `blobs` it has no rows itself, and only BlobCopies reads it.
 struct Field {
   PyObject *key, *numpy_dtype;
   View rows;
   i64 count, numbers;  // of rows, and in a row
   bool is_flag = holds<Flag>(), is_float = holds<float>();
+  Span<PyObject*> blobs = {};
+  Decoder decoder = nullptr;
 
   Shape shape() const { return rows.shape.part(1, rows.shape.size - 1); }
   char* at(i64 slot) const {
@@ -104,9 +108,26 @@ struct Field {
   }
 };
 
+// The memory of a numpy array, which its owner keeps.
+template <class T>
+Span<T> memory_of(PyObject* array) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array, &buffer, PyBUF_ND)) throw Raised{};
+  Span<T> memory{static_cast<T*>(buffer.buf), buffer.len / i64(sizeof(T))};
+  PyBuffer_Release(&buffer);
+  return memory;
+}
+
+struct SharedFrames {
+  const Field *obs, *next_obs;
+  Span<uint32_t> hints;
+  Span<u64> factors;
+};
+
 struct Storage : Twin {
-  std::vector<Field> fields;
-  bool has_others = get<bool>("others");
+  std::vector<Field> fields, blob_fields;
+  std::vector<SharedFrames> shared;  // those that are not compressed
+  bool has_others = get<bool>("others"), all_readable = false, all_writable = false;
 
   explicit Storage(PyObject* object) : Twin(object), places_(PyDict_New()) {
     PyObject *tensors = kept("tensors"), *dtypes = kept("numpy_dtypes"), *key, *tensor;
@@ -116,8 +137,31 @@ struct Storage : Twin {
       i64 numbers = rows.row_bytes / item_bytes(rows.dtype);
       fields.push_back({key, entry_of(dtypes, key), rows, rows.shape[0], numbers});
     }
+    PyObject *all = kept("blobs"), *compressed = kept("compressed"), *blobs;
+    for (Py_ssize_t at = 0; PyDict_Next(all, &at, &key, &blobs);) {
+      Field field{key, Py_None, view_of(keep(attribute(blobs, "no_rows"))), 0, 0};
+      field.decoder = reinterpret_cast<Decoder>(from_python<i64>(attribute(blobs, "decoder")));
+      field.blobs = memory_of<PyObject*>(keep(attribute(blobs, "blobs")));
+      if (field.decoder || !PyDict_GetItem(compressed, key)) blob_fields.push_back(field);
+    }
+    PyObject *pairs = kept("shared"), *pair, *frames;
+    for (Py_ssize_t at = 0; !PyDict_Size(compressed) && PyDict_Next(pairs, &at, &pair, &frames);) {
+      std::vector<Ref> keys = items(pair);
+      shared.push_back({&readable(keys.at(0)), &readable(keys.at(1)),
+                        memory_of<uint32_t>(keep(attribute(frames, "hints"))),
+                        memory_of<u64>(keep(attribute(frames, "factors")))});
+    }
+    i64 key_count = PyTuple_Size(kept("keys"));
+    all_readable = i64(fields.size() + blob_fields.size()) == key_count;
+    all_writable = i64(fields.size() + 2 * shared.size()) == key_count;
   }
-  // Objects and compressed rows are Python's to read.
+  // Objects are Python's to read, and blobs are for those who ask for what is `readable`.
+  const Field& readable(PyObject* key) const {
+    for (const Field& field : blob_fields) {
+      if (PyObject_RichCompareBool(field.key, key, Py_EQ) > 0) return field;
+    }
+    return (*this)[key];
+  }
   const Field& operator[](PyObject* key) const {
     PyObject* place = PyDict_GetItemWithError(places_, key);
     if (!place && PyErr_Occurred()) throw Raised{};
@@ -184,6 +228,12 @@ class Source {
     with_copier(field_.rows.row_bytes, [&](auto copy_row) {
       for (i64 i = 0; i < count; i++) copy_row(field_.at(slot_of(i)), at(i));
     });
+  }
+  // Copies all rows to `target`, one after another.
+  void copy_together(char* target) const {
+    i64 bytes = field_.rows.row_bytes;
+    if (!rounds_ && stride_ == bytes) return void(std::copy_n(data_, count * bytes, target));
+    for (i64 i = 0; i < count; i++) copy(i, target + i * bytes);
   }
   // Row `i` in the field's dtype, until the next call.
   const char* row(i64 i) {

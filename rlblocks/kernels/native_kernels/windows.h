@@ -1,6 +1,6 @@
 // The twin of torch_kernels/windows.py.
 #pragma once
-#include "storage.h"
+#include "blobs.h"
 
 namespace rlblocks {
 
@@ -115,19 +115,21 @@ KERNEL(discount);
 // Both stacks of a row are copied together, as they share most of their frames.
 inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> places, i64 start,
                   i64 end, i64 depth, PyObject* next_key) {
-  const Field &field = storage[key], *next = next_key == Py_None ? nullptr : &storage[next_key];
+  const Field &field = storage.readable(key),
+              *next = next_key == Py_None ? nullptr : &storage.readable(next_key);
   i64 count = places.shape[1], bytes = field.rows.row_bytes, shape[] = {count, depth};
   check_bounds(!next || next->rows.row_bytes == bytes);
   Steps all(places, 0, end + 1), covered(places, start, end + 1 - start);
-  auto frame = [&](i64 step, i64 row) {
+  auto slot = [&](i64 step, i64 row) {
     i64 place = all.at(step, row);
-    return field.at(links ? links->previous[place] : place);
+    return links ? links->previous[place] : place;
   };
   NewTensor own(field.rows.dtype, Shape{shape, 2}, field.shape());
   std::optional<NewTensor> later;
   if (next) later.emplace(field.rows.dtype, Shape{shape, 2}, field.shape());
   struct Copy {
-    const char* source;
+    const Field* from;
+    i64 slot;
     char *first, *second;
   };
   std::vector<Copy> copies;
@@ -135,30 +137,39 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
   for (i64 row = 0; row < count; row++) {
     size_t first = copies.size();
     for (i64 i = 0; i < depth; i++) {
-      copies.push_back(
-          {frame(start + 1 - depth + i, row), own.bytes.data + (row * depth + i) * bytes, nullptr});
+      char* target = own.bytes.data + (row * depth + i) * bytes;
+      copies.push_back({&field, slot(start + 1 - depth + i, row), target, nullptr});
     }
     for (i64 shift = covered.real(row), i = 0; next && i < depth; i++) {
       char* target = later->bytes.data + (row * depth + i) * bytes;
       if (i + shift < depth) {
         copies[first + size_t(i + shift)].second = target;
+      } else if (i + 1 < depth) {
+        copies.push_back({&field, slot(start + 1 - depth + i + shift, row), target, nullptr});
       } else {
-        copies.push_back(
-            {i + 1 < depth ? frame(start + 1 - depth + i + shift, row) : next->at(all.at(end, row)),
-             target, nullptr});
+        copies.push_back({next, all.at(end, row), target, nullptr});
       }
     }
   }
-  {
+  if (field.blobs || (next && next->blobs)) {
+    BlobCopies blobs(2 * copies.size());
+    for (const Copy& copy : copies) {
+      blobs.add(*copy.from, copy.slot, copy.first);
+      if (copy.second) blobs.add(*copy.from, copy.slot, copy.second);
+    }
+    WithoutGil released(own.bytes.size);
+    blobs.run();
+  } else {
     WithoutGil released(own.bytes.size);
     with_copier(bytes, [&](auto copy_row) {
       for (const Copy& copy : copies) {
         const Copy& soon = &copy == &copies.back() ? copy : (&copy)[1];
+        const char* source = copy.from->at(copy.slot);
         if (bytes >= FRAME_BYTES && own.bytes.size <= CACHED_BYTES) {
-          copy_frame(copy.first, copy.second, copy.source, soon.source, bytes);
+          copy_frame(copy.first, copy.second, source, soon.from->at(soon.slot), bytes);
         } else {
-          copy_row(copy.first, copy.source);
-          if (copy.second) copy_row(copy.second, copy.source);
+          copy_row(copy.first, source);
+          if (copy.second) copy_row(copy.second, source);
         }
       }
     });

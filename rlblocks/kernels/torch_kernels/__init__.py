@@ -1,6 +1,7 @@
 """The specification of every kernel: plain torch, any device, fixed shapes, no host reads."""
 
 # ruff: noqa: F401
+from rlblocks.kernels.torch_kernels.blobs import pad_blobs, ready_blobs
 from rlblocks.kernels.torch_kernels.checks import (
     are_integers,
     are_reals,
