@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import environment
 from benchmarks.environment import PEERS, ROOT
 
-SECTIONS = {  # in the order of docs/speed.md, each with its module in `benchmarks.sections`
+SECTIONS = {  # each with its module in `benchmarks.sections`
     **dict.fromkeys(
         ["agents", "rows", "episodes", "hindsight", "operations", "training"], "agents"
     ),
@@ -88,10 +88,10 @@ def _measure(options: argparse.Namespace, command: str, skipped: dict[str, str])
     print(f"Microseconds of {clock} time unless marked: median ± half the interquartile range.")
     print(conditions)
     if options.update_docs and not failed:
-        parts = {name: report.table(rows) for name, rows in results.items()}
-        parts["chart"] = "![Microseconds a step for each workload and contender](figures/speed.png)"
-        report.rewrite(ROOT / "docs/speed.md", parts | {"conditions": conditions})
-        report.chart(results["agents"] + results["peers"], ROOT / "docs/figures/speed.png")
+        page = ROOT / "docs/speed.md"
+        shown = [name for name in results if f"<!-- {name} -->" in page.read_text(encoding="utf-8")]
+        parts = {name: report.table(results[name]) for name in shown}
+        report.rewrite(page, parts | {"conditions": conditions})
     if failed:
         print(f"These sections FAILED: {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))

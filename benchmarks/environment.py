@@ -14,7 +14,7 @@ PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 _RECORD = HOME / "installed.json"  # requirement -> why it failed, or "" if it did not
 
 # TorchRL's C++ tree loads only with the torch that it was built against.
-_SHARED = ["torch==2.14.1", "numpy", "attrs", "matplotlib"]
+_SHARED = ["torch==2.14.1", "numpy", "attrs"]
 _FOR_FRAMES = "lz4 gymnasium ale-py==0.12.1 opencv-python-headless"
 
 

@@ -1,4 +1,4 @@
-"""Turns rows into Markdown tables and a chart, and puts them into the docs."""
+"""Turns rows into Markdown tables, and puts them into the docs."""
 
 import os
 import platform
@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.environment import PEERS
-from benchmarks.run import OURS
-from benchmarks.timing import Spread
 
 Rows = list[dict[str, Any]]
 
@@ -50,34 +48,6 @@ def rewrite(page: Path, parts: Mapping[str, str]) -> None:
             raise ValueError(f"{page} has no `<!-- {name} -->` and `<!-- /{name} -->` marks")
         text = f"{text[: found.start()]}\n{part}\n{text[found.end() :]}"
     page.write_text(text, encoding="utf-8")
-
-
-def chart(rows: Rows, path: Path) -> None:
-    """Draws steps beside the peers: a line a workload, a mark a contender, quartiles as bars."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 2.5 + 0.22 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    titles = [OURS, *(peer.title for peer in PEERS.values())]
-    colours = ["#D55E00", "#0072B2", "#009E73", "#333333", "#CC79A7", "#56B4E9"]
-    for title, colour, marker in zip(titles, colours, "os^vDP", strict=True):
-        times: dict[int, Spread] = {y: row[title] for y, row in enumerate(rows) if title in row}
-        if times:
-            medians = [time.median for time in times.values()]
-            axes.plot(medians, list(times), marker, color=colour, label=title)
-            lows, highs = [t.low for t in times.values()], [t.high for t in times.values()]
-            axes.hlines(list(times), lows, highs, color=colour)
-    axes.set_yticks(range(len(rows)), [row["Step"] for row in rows])
-    axes.set(xscale="log", xlabel="microseconds a step (left is faster)")
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(color="0.9")
-    right = axes.secondary_yaxis("right")
-    right.set_yticks(range(len(rows)), [row.get("Speed-up", "") for row in rows])
-    right.set_ylabel("speed-up over the fastest peer")
-    figure.legend(loc="outside upper center", ncols=len(titles), frameon=False)
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=110)
 
 
 def _version(package: str) -> str:

@@ -1,5 +1,6 @@
 """The benchmark runs and reports correctly. No peer is needed, and no real time is judged."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -184,8 +185,7 @@ def test_the_filling_fills_and_every_later_reward_wins():
         best = rows["reward"].max()
 
 
-def test_update_docs_rewrites_every_table_and_the_chart_and_keeps_the_prose(monkeypatch, tmp_path):
-    pytest.importorskip("matplotlib")
+def test_update_docs_rewrites_every_table_and_keeps_the_prose(monkeypatch, tmp_path):
     original = (environment.ROOT / "docs/speed.md").read_text(encoding="utf-8")
     page = tmp_path / "docs/speed.md"
     page.parent.mkdir()
@@ -199,11 +199,12 @@ def test_update_docs_rewrites_every_table_and_the_chart_and_keeps_the_prose(monk
 
     assert main(["--update-docs", "--here"]) == 0
     text = page.read_text(encoding="utf-8")
-    for name in SECTIONS:
+    shown = set(re.findall(r"<!-- (\w+) -->", original)) - {"conditions"}
+    assert "agents" in shown
+    for name in shown:
         table = text.split(f"<!-- {name} -->")[1].split(f"<!-- /{name} -->")[0]
         assert table.strip().splitlines()[2:] == [f"| new {name} | 20.0 ±5% |"]
     assert "`python -m benchmarks --update-docs --here`" in text
     assert all(line in text for line in original.splitlines() if line.startswith("#"))
-    assert (tmp_path / "docs/figures/speed.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="typo"):
         report.rewrite(page, {"typo": ""})

@@ -1,6 +1,7 @@
 """A numpy ring of the kind that single-file agents carry, with no checks and no ids.
 
-It stores each observation once, so it has no true `next_obs` at the end of an episode.
+It stores each observation once, so it has no true `next_obs` at the end of an episode, and
+its slices run across episodes.
 """
 
 from typing import Any

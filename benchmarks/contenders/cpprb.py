@@ -1,4 +1,7 @@
-"""cpprb: fields are declared with their dtypes, and samples become tensors without a copy."""
+"""cpprb: fields are declared with their dtypes, and samples become tensors without a copy.
+
+It stores whole stacks with `next_of`, or uses `Nstep`, which takes one stream only.
+"""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
 """Flashbax: jitted, with the state donated so that it is updated in place.
 
-Its batches stay JAX arrays, which spares it a conversion that the others pay.
+Its batches stay JAX arrays, which spares it a conversion that the others pay. Stacks and returns
+are cut from its sequences within the same jitted call, and its slices run across episodes.
 """
 
 import os

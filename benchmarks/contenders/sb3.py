@@ -1,4 +1,7 @@
-"""Stable-Baselines3, which has uniform replay only and returns one flag for the two."""
+"""Stable-Baselines3, which has uniform replay only and returns one flag for the two.
+
+It stores whole stacks with `optimize_memory_usage`, or uses `NStepReplayBuffer`.
+"""
 
 from itertools import cycle
 from typing import Any

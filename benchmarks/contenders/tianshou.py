@@ -1,4 +1,8 @@
-"""Tianshou: the plain buffers for one environment, the vector buffers for several."""
+"""Tianshou: the plain buffers for one environment, the vector buffers for several.
+
+It uses `ignore_obs_next`, `stack_num` for stacks and slices, and its compiled n-step return. A
+slice that reaches before its episode repeats the first step.
+"""
 
 from typing import Any
 

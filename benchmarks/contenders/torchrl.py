@@ -1,4 +1,8 @@
-"""TorchRL: a `ReplayBuffer` of TensorDicts, which is quicker than `TensorDictReplayBuffer`."""
+"""TorchRL: a `ReplayBuffer` of TensorDicts, which is quicker than `TensorDictReplayBuffer`.
+
+It uses its C++ tree, stores each observation once, and reads the steps around it with the
+`Sequence` sample unit. Its stacks are views of one gather.
+"""
 
 import logging
 import warnings

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import rlblocks
 from benchmarks import user_blocks
@@ -29,9 +28,9 @@ def presets(run: Run) -> Iterator[Row]:
 
 def blocks(run: Run) -> Iterator[Row]:
     """Built-in blocks beside a user's that do the same job, at 1,000,000 rows."""
-    for name, change in product(["dqn", "sac"], user_blocks.PAIRS):
-        if run.wants(cell := f"{name}, {change}"):
-            workload = run.workload(name)
+    for change in user_blocks.PAIRS:
+        if run.wants(cell := f"dqn, {change}"):
+            workload = run.workload("dqn")
             builders = {
                 title: partial(
                     ours.learning, make(workload.capacity), workload, workload.no_learner()
