@@ -77,6 +77,7 @@ struct Sample {
   std::vector<double> hashes, counts;  // the second: how many rows each stands for
   std::vector<float> axes, squares;
   std::vector<double> terms;
+  size_t pitch = 0;  // from one axis to the next
 
   explicit Sample(i64 most) { rows.reserve(most), hashes.reserve(most), counts.reserve(most); }
   void add(Span<float> row, double hash, double count) {
@@ -84,10 +85,14 @@ struct Sample {
   }
   void lay_out(i64 length) {
     size_t size = rows.size();
-    axes.resize(size * length), squares.resize(size), terms.resize(size);
-    for (size_t start = 0; start < size; start += 16) {  // a cache line of each axis at a time
+    pitch = (size + 15) / 16 * 16 + 16;  // or the axes would compete for a few sets of the cache
+    axes.resize(pitch * length), squares.resize(size), terms.resize(size);
+    for (size_t j = 0; j < size; j += 4) {  // four rows at a time, which the compiler transposes
+      const float* four[4];
+      for (size_t i = 0; i < 4; i++) four[i] = rows[std::min(j + i, size - 1)].part(0, length).data;
       for (i64 k = 0; k < length; k++) {
-        for (size_t j = start; j < std::min(start + 16, size); j++) axes[k * size + j] = rows[j][k];
+        float column[] = {four[0][k], four[1][k], four[2][k], four[3][k]};
+        std::memcpy(&axes[k * pitch + j], column, sizeof column);
       }
     }
   }
@@ -97,10 +102,10 @@ struct Sample {
     std::fill(squares.begin(), squares.end(), 0.f);
     const float* axis = axes.data();
     i64 k = 0;
-    for (; k + 4 <= vector.size; k += 4, axis += 4 * size) {
+    for (; k + 4 <= vector.size; k += 4, axis += 4 * pitch) {
       float own[] = {vector[k], vector[k + 1], vector[k + 2], vector[k + 3]};
       auto square = [&](size_t j, size_t at) {
-        return (axis[at * size + j] - own[at]) * (axis[at * size + j] - own[at]);
+        return (axis[at * pitch + j] - own[at]) * (axis[at * pitch + j] - own[at]);
       };
       for (size_t j = 0; j < size; j++) {
         squares[j] += (square(j, 0) + square(j, 1)) + (square(j, 2) + square(j, 3));
@@ -108,7 +113,7 @@ struct Sample {
     }
     for (float own : vector.part(k, vector.size - k)) {
       for (size_t j = 0; j < size; j++) squares[j] += (axis[j] - own) * (axis[j] - own);
-      axis += size;
+      axis += pitch;
     }
   }
   template <class Term>
@@ -161,16 +166,16 @@ inline New<double> rarity(Ledger& ledger, HashChains& chains, Tensor<float> vect
   for (i64 i = 0; step > 0 && i < hashes.size; i += step) {
     sample.add(vectors.row(i), hashes[i], double(step));
   }
-  sample.lay_out(vectors.shape[1]);
   double total = std::accumulate(sample.counts.begin(), sample.counts.end(), 0.0);
   double scale = double(ledger.capacity) / std::max(total - 1, 1.0);
   New<double> scores(hashes.size);
   widely([&] {
-    double radius = sample.rows.empty() ? 1 : radius_of(sample, total);
+    sample.lay_out(vectors.shape[1]);
+    double per_radius = sample.rows.empty() ? 1 : 1 / radius_of(sample, total);
     for (i64 i = 0; i < hashes.size; i++) {
       sample.measure(vectors.row(i));
       double neighbours = sample.sum([&, own = hashes[i]](size_t j) {
-        double edge = std::sqrt(sample.squares[j]) / radius;
+        double edge = std::sqrt(sample.squares[j]) * per_radius;
         edge *= edge, edge *= edge, edge *= edge, edge *= edge;
         double count = sample.counts[j];
         return (sample.hashes[j] != own ? count : 0) / (1 + edge);

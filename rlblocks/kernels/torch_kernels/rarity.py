@@ -86,7 +86,7 @@ def _neighbours(
             radius = nearest.sort().values[PROBES // 2].clamp(RADIUS[0] * mean, RADIUS[1] * mean)
             radius = radius.clamp_(min=1e-30)
         # A soft edge: a row counts fully well inside the radius, and by half on it.
-        edge = distances[PROBES:].div_(radius).clamp_(max=1e9)
+        edge = distances[PROBES:].mul_(1 / radius).clamp_(max=1e9)
         edge = edge.square_().square_().square_().square_().add_(1).reciprocal_()
         near.append(edge.mul_(own[:, None] != their_hashes) @ counts)
     return torch.cat(near)
