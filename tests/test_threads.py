@@ -133,3 +133,20 @@ def test_calls_on_different_cuda_streams_keep_their_order():
             buffer.extend({"k": torch.full((64, 1000), k, device="cuda")})
         with torch.cuda.stream(learner):
             assert (buffer.sample(64).k == k).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"gamma": 0.9, "frame_stack": 2}])
+def test_a_large_batch_that_two_threads_copy_has_its_rows(options):
+    frames = torch.arange(51.0)[:, None].repeat(1, 4096)
+    never = torch.zeros(50, dtype=torch.bool)
+    buffer = presets.fifo(64, **options)
+    steps = {"obs": frames[:-1], "next_obs": frames[1:], "reward": frames[:-1, 0]}
+    buffer.extend(steps | {"terminated": never, "truncated": never})
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        batch = buffer.sample(301)
+    finally:
+        torch.set_num_threads(before)
+    for name, step in ("obs", 0), ("next_obs", 1):
+        assert (batch[name].view(301, -1)[:, -4096:] == batch.reward[:, None] + step).all()

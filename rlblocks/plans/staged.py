@@ -55,7 +55,7 @@ def close_windows(
     count = windows.shape[1]
     if not count:
         return Closed(marks, None, windows)
-    at_once = max(4, _BYTES_AT_ONCE // max(stage.window_bytes, state.steps.row_bytes))
+    at_once = _windows_at_once(state, stage)
     if state.links is not None:
         closed = _segments(state, stage, marks, windows)
         real = real if real is None else real.repeat_interleave(stage.reach.width)
@@ -80,6 +80,24 @@ def close_windows(
         own = closed.places[closed.centre].clamp(min=0)
         closed.rows.carried = {name: take(values, own) for name, values in stage.carried.items()}
     return closed
+
+
+def _windows_at_once(state: State, stage: Stage) -> int:
+    return max(4, _BYTES_AT_ONCE // max(stage.window_bytes, state.steps.row_bytes))
+
+
+def usual_call(state: State) -> int:
+    """The most steps that the C++ twin takes: plain ones that fit, and are read at once."""
+    stage = state.stage
+    if (
+        not stage
+        or state.links
+        or stage.carried
+        or stage.storage.others
+        or state.steps.storage.others
+    ):
+        return 0
+    return min(stage.room // 2, _windows_at_once(state, stage) // (stage.reach.after + 2))
 
 
 def _repeat_last_steps(state: State, stage: Stage, cut: Tensor) -> Tensor:

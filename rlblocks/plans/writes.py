@@ -132,21 +132,25 @@ def _offer_closed(
     eviction: Any,
 ) -> Write:
     """Offers the rows of the windows that `steps` and the plan's cut close."""
-    waits = reading.reach.after
-    if steps and state.columns and waits and state.on_host:
+    if steps and state.columns and reading.reach.after and state.on_host:
         _refuse_bad_rewards(state, steps)
     try:
         cut = None if plan.cut is None else plan.cut.streams
         closed = plan.closed = close_windows(state, reading, steps, plan.marks, cut)
         plan.row_marks = closed.row_marks
         return plan if closed.rows is None else _offer(state, view, plan, closed.rows, eviction)
-    except (ValueError, TypeError) as error:
-        if waits and state.streams.in_use():
-            error.add_note(
-                f"The cause may be one of a stream's last {waits} steps, which blocks see only "
-                "now. end_episode(discard=True) drops the steps that wait."
-            )
+    except Exception as error:
+        _blame_waiting(error, state)
         raise
+
+
+def _blame_waiting(error: BaseException, state: State) -> None:
+    waits = state.stage and state.stage.reach.after
+    if isinstance(error, ValueError | TypeError) and waits and state.streams.in_use():
+        error.add_note(
+            f"The cause may be one of a stream's last {waits} steps, which blocks see only now. "
+            "end_episode(discard=True) drops the steps that wait."
+        )
 
 
 def _refuse_bad_rewards(state: State, steps: Incoming) -> None:

@@ -12,7 +12,6 @@ from rlblocks.state.state import State
 from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
-from rlblocks.storage.inputs import as_rows
 from rlblocks.storage.nesting import Key, keys_under, label, names, nest, path
 from rlblocks.storage.ragged import padded
 
@@ -152,7 +151,7 @@ def hash_fields(state: State, rows: Incoming | HeldRows, keys: Sequence[Key]) ->
                 "key that makes them"
             )
         if value is None or isinstance(value, Tensor):
-            parts.append(as_rows("a key", (rows.tensor(key),), state.device)[0][0])
+            parts.append(rows.tensor(key))
         else:
             parts.append(np.ascontiguousarray(value, NUMPY_DTYPES[dtype]))
     return state.kernels.hash_rows(state.ledger, parts, rows.count)

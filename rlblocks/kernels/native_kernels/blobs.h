@@ -23,7 +23,6 @@ class BlobCopies {
   // A field that is a tensor may be among them.
   void add(const Field& field, i64 slot, char* target) {
     i64 size = field.rows.row_bytes;
-    bytes_ += size;
     if (!field.blobs) return copies_.push_back({{field.at(slot), size}, target, size, nullptr});
     Span<char> bytes = bytes_of(held_.emplace_back(borrow(field.blobs[slot])));
     if (bytes && bytes.size != size) {  // stacks overlap and repeat frames
@@ -37,11 +36,6 @@ class BlobCopies {
     for (size_t at = 0; at < copies_.size(); at++) {
       auto& [bytes, target, size, decoder] = copies_[at];
       Span<char> next = copies_[std::min(at + 1, copies_.size() - 1)].bytes;
-      if (bytes.size == size && size >= FRAME_BYTES && next.size >= size &&
-          bytes_ <= CACHED_BYTES) {
-        copy_frame(target, nullptr, bytes.data, next.data, size);
-        continue;
-      }
       // A page at a time, as blobs lie in small ones.
       for (i64 offset = 0; offset < next.size; offset += 4096) prefetch(next.data + offset);
       if (!bytes) {
@@ -62,7 +56,6 @@ class BlobCopies {
     Decoder decoder;
   };
   std::vector<Copy> copies_;
-  i64 bytes_ = 0;
   std::vector<Ref> held_;
   std::unordered_map<const char*, char*> decoded_;
 };

@@ -7,6 +7,7 @@
 #include "placing.h"
 #include "rows.h"
 #include "steps.h"
+#include "waiting.h"
 #include "windows.h"
 
 namespace rlblocks {
@@ -27,7 +28,9 @@ struct State : Twin {
   std::vector<Ref> keys = items(attribute(steps, "keys"));
   std::vector<std::pair<PyObject*, PyObject*>> columns;  // each name and column
   bool is_flat = !is_true(attribute(steps, "nested")) && storage.all_readable;
-  bool shares_frames = is_true(attribute(steps, "frames")), is_staged = kept("stage") != Py_None;
+  bool shares_frames = is_true(attribute(steps, "frames"));
+  Stage* stage = get<Stage*>("stage");
+  i64 most_steps = INT64_MAX;  // in a usual call
   bool marks_steps = streams.reach || PyDict_GetItem(fields, attribute(time, "truncated"));
 
   explicit State(PyObject* object) : Twin(object) {
@@ -35,6 +38,10 @@ struct State : Twin {
     Ref all = attribute(object, "columns");
     for (Py_ssize_t at = 0; PyDict_Next(all, &at, &name, &column);)
       columns.emplace_back(name, column);
+    if (stage) {
+      Ref most = call_python(IMPORTED("rlblocks.plans.staged", "usual_call"), object);
+      most_steps = from_python<i64>(most);
+    }
   }
   static State* of(PyObject* state) {
     return ATTRIBUTE(state, "schema") == Py_None ? nullptr : &Twin::of<State>(state);
@@ -72,6 +79,67 @@ inline Ref first_priorities(PyObject* state, PyObject* view, PyObject* column, P
   return values;
 }
 
+// plans/staged.py: close_windows. Returns their places, and their rows if there are any.
+inline std::pair<Ref, Ref> close_windows(PyObject* table, PyObject* state, Stage& stage,
+                                         PyObject* steps, Marks marks) {
+  receive(stage, steps, marks, 0);
+  New<i64> windows = find_windows(stage, marks);
+  if (!windows.size) return {windows.tensor, Ref()};
+  Ref places = waiting_window(stage, marks, from_python<Tensor<i64>>(windows.tensor)).tensor;
+  return {places, call_python(IMPORTED("rlblocks.plans.staged", "_rows"), state,
+                              ATTRIBUTE(table, "_reading"), places)};
+}
+
+// Incoming.ready_for, as a block may have changed the rows.
+inline Incoming ready(PyObject* state, PyObject* incoming, PyObject* storage) {
+  Incoming rows(incoming);
+  if (count_rows(from_python<Storage&>(storage), rows.values, rows.single) == rows.count)
+    return rows;
+  return Incoming(
+      call_python(ATTRIBUTE(incoming, "ready_for"), ATTRIBUTE(state, "kernels"), storage));
+}
+
+// plans/writes.py: _offer.
+struct Offer {
+  std::vector<Ref> priorities;
+  std::vector<i64> numbers;
+  Admission plan;
+
+  Offer(PyObject* table, PyObject* state_object, State& state, PyObject* offered,
+        PyObject* eviction) {
+    Ledger& ledger = state.ledger;
+    i64 count = from_python<i64>(ATTRIBUTE(offered, "count"));
+    for (const SharedFrames& frames : state.storage.shared) {
+      call_python(ATTRIBUTE(IMPORTED("rlblocks.storage.blobs", "GROWTH"), "note"),
+                  to_python(product(count, frames.obs->rows.row_bytes)));
+    }
+    Ref view = ATTRIBUTE(table, "_view");
+    Ref rows = call_python(IMPORTED("rlblocks.state.rows", "Rows"), state_object, offered);
+    if (!state.columns.empty()) {
+      Ref by_name(PyDict_New());
+      assign(rows, NAME("_priorities"), by_name);
+      for (auto [name, column] : state.columns) {
+        assign(rows, NAME("column"), name);
+        priorities.push_back(first_priorities(state_object, view, column, rows, count));
+        if (PyDict_SetItem(by_name, name, priorities.back())) throw Raised{};
+      }
+      assign(rows, NAME("column"), NAME(""));
+    }
+    Ref named = call_python(eviction, rows, view);
+    numbers.resize(size_t(product(2, count)));
+    plan = {span_of(numbers).part(0, count), span_of(numbers).part(count, count)};
+    bool in_ring_order = is_true(ATTRIBUTE(state_object, "in_ring_order"));
+    bool fills_room =
+        ledger.size < ledger.capacity &&
+        is_true(call_python(IMPORTED("rlblocks.plans.writes", "_fills_room"), eviction));
+    if (!place(ledger, named, in_ring_order, fills_room, plan)) {
+      named =
+          call_python(IMPORTED("rlblocks.plans.writes", "_screened"), state_object, named, offered);
+      check_bounds(place(ledger, named, in_ring_order, fills_room, plan));
+    }
+  }
+};
+
 // Table._add_steps, with plan_write and Table._write_rows.
 inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* given_streams,
                      PyObject* mask, PyObject* eviction) {
@@ -81,15 +149,15 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
   State& state = *found_state;
   Ledger& ledger = state.ledger;
   Streams& streams = state.streams;
-  if (!state.is_flat || !state.storage.all_writable || state.is_staged ||
+  if (!state.is_flat || !state.storage.all_writable ||
       is_true(ATTRIBUTE(state_object, "rows_exposed")))
     return not_implemented();
   std::optional<Incoming> steps = parse(state, data, single);
-  if (!steps) return not_implemented();
+  if (!steps || steps->count > state.most_steps) return not_implemented();
   i64 count = steps->count;
 
   // Mark the steps.
-  std::vector<i64> numbers(size_t(product(MARKS + 2, count)));
+  std::vector<i64> numbers(size_t(product(MARKS, count)));
   Marks marks(span_of(numbers), count);
   if (PyLong_CheckExact(given_streams)) {
     int overflow;
@@ -108,63 +176,60 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
     return not_implemented();
   }
 
-  for (const SharedFrames& frames : state.storage.shared) {
-    call_python(ATTRIBUTE(IMPORTED("rlblocks.storage.blobs", "GROWTH"), "note"),
-                to_python(product(count, frames.obs->rows.row_bytes)));
-  }
+  Ref given = call_python(IMPORTED("rlblocks.storage.incoming", "Incoming"), steps->values,
+                          state.fields, to_python(count), state.device, to_python(single));
 
-  // Ask the blocks.
-  Ref view = ATTRIBUTE(table, "_view"), counted = to_python(count);
-  Ref offered = call_python(IMPORTED("rlblocks.storage.incoming", "Incoming"), steps->values,
-                            state.fields, counted, state.device, to_python(single));
-  Ref rows = call_python(IMPORTED("rlblocks.state.rows", "Rows"), state_object, offered);
-  std::vector<Ref> priorities;
-  if (!state.columns.empty()) {
-    Ref by_name(PyDict_New());
-    assign(rows, NAME("_priorities"), by_name);
-    for (auto [name, column] : state.columns) {
-      assign(rows, NAME("column"), name);
-      priorities.push_back(first_priorities(state_object, view, column, rows, count));
-      if (PyDict_SetItem(by_name, name, priorities.back())) throw Raised{};
-    }
-    assign(rows, NAME("column"), NAME(""));
+  // Close the windows, and ask the blocks about the rows.
+  Stage* stage = state.stage;
+  if (stage && stage->reach.after && !state.columns.empty())
+    call_python(IMPORTED("rlblocks.plans.writes", "_refuse_bad_rewards"), state_object, given);
+  Ref windows, offered = given;
+  std::optional<Offer> offer;
+  PyObject* blame = IMPORTED("rlblocks.plans.writes", "_blame_waiting");
+  try {
+    if (stage)
+      std::tie(windows, offered) = close_windows(table, state_object, *stage, given, marks);
+    if (offered) offer.emplace(table, state_object, state, offered, eviction);
+  } catch (Raised&) {
+    if (stage) annotate(blame, state_object);
+    throw;
   }
-  Ref named = call_python(eviction, rows, view);
-  Admission plan{marks.all.part(MARKS * count, count), marks.all.part((MARKS + 1) * count, count)};
-  bool in_ring_order = is_true(ATTRIBUTE(state_object, "in_ring_order"));
-  bool fills_room =
-      ledger.size < ledger.capacity &&
-      is_true(call_python(IMPORTED("rlblocks.plans.writes", "_fills_room"), eviction));
-  if (!place(ledger, named, in_ring_order, fills_room, plan)) {
-    named =
-        call_python(IMPORTED("rlblocks.plans.writes", "_screened"), state_object, named, offered);
-    check_bounds(place(ledger, named, in_ring_order, fills_room, plan));
-  }
-  if (count_rows(state.no_rows, steps->values, single) != count) {  // a block has changed them
-    steps.emplace(call_python(ATTRIBUTE(offered, "ready_for"), ATTRIBUTE(state_object, "kernels"),
-                              ATTRIBUTE(state.schema, "no_rows")));
-  }
+  steps = ready(state_object, given, ATTRIBUTE(state.schema, "no_rows"));
+  std::optional<Incoming> rows = steps;
+  if (stage && offer) rows = ready(state_object, offered, ATTRIBUTE(state.steps, "storage"));
+  Admission plan = offer ? offer->plan : Admission();
+  std::optional<NewFrames> frames;
+  if (offer) frames.emplace(state.storage, state.no_rows, *rows, plan.slots);
   bool report = is_true(ATTRIBUTE(ATTRIBUTE(state_object, "indexes"), "built")) ||
                 is_true(ATTRIBUTE(ATTRIBUTE(table, "_listeners"), "blocks")) ||
                 ATTRIBUTE(state_object, "freed") != Py_None ||
                 (!state.links && ATTRIBUTE(state_object, "drawable") != Py_None);
-  NewFrames frames(state.storage, state.no_rows, *steps, plan.slots);
+  auto spread = [&](i64 step) {
+    auto places = from_python<Tensor<i64>>(windows);
+    return spread_ids(nullptr, plan.ids, places, step, stage->base, count);
+  };
+  std::optional<New<i64>> newest;
+  if (stage && stage->last_flags) newest = spread(-1);
 
   // Commit. No Python runs here, so nothing can interrupt it.
-  assign(state_object, NAME("id_bound"),
-         Ref(PyNumber_Add(ATTRIBUTE(state_object, "id_bound"), to_python(ledger.capacity))));
-  if (in_ring_order && !plan.ring) assign(state_object, NAME("in_ring_order"), Py_False);
-  assign(table, NAME("_committed"), Py_True);
-  write_rows(state.storage, plan.slots, *steps);
-  frames.write();
-  keep_frames(streams, marks, *steps);
-  for (size_t at = 0; at < priorities.size(); at++) {
-    set_priorities(ledger, Twin::of<Priorities>(state.columns[at].second), plan.slots,
-                   from_python<Tensor<double>>(priorities[at]), true);
+  if (offer) {
+    assign(state_object, NAME("id_bound"),
+           Ref(PyNumber_Add(ATTRIBUTE(state_object, "id_bound"), to_python(ledger.capacity))));
+    if (!plan.ring) assign(state_object, NAME("in_ring_order"), Py_False);
+    write_rows(state.storage, plan.slots, *rows);
+    frames->write();
+    for (size_t at = 0; at < offer->priorities.size(); at++) {
+      set_priorities(ledger, Twin::of<Priorities>(state.columns[at].second), plan.slots,
+                     from_python<Tensor<double>>(offer->priorities[at]), true);
+    }
+    carry_out(ledger, plan);
   }
-  carry_out(ledger, plan);
-  if (state.marks_steps) remember_steps(streams, marks, plan.ids);
-  if (report) {
+  assign(table, NAME("_committed"), Py_True);
+  keep_frames(streams, marks, *steps);
+  if (stage) keep_waiting(*stage, marks);
+  if (state.marks_steps)
+    remember_steps(streams, marks, newest ? *newest : stage ? Span<i64>() : plan.ids);
+  if (report && offer) {
     with_indexes(table, [&] {
       Ref moved = state.links ? link(ledger, *state.links, plan.slots, marks, {}, true)
                               : tensor_of(plan.slots);
@@ -174,6 +239,7 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
     link(ledger, *state.links, plan.slots, marks, {}, false);
   }
   if (single) return none();
+  if (stage) return spread(stage->reach.centre).tensor;
   return state.shares_frames ? held_ids(*state.links, plan.slots, plan.ids).tensor
                              : tensor_of(plan.ids);
 }

@@ -52,10 +52,11 @@ inline New<double> hash_rows(PyObject*, PyObject* values, i64 count) {
       place = add_words(bytes, array.format && array.format[0] == '?', place, span_of(sums));
       PyBuffer_Release(&array);
     } else {
-      View view = view_of(value);
-      if (!view.is_contiguous()) fail(PyExc_TypeError, "only contiguous tensors are hashed");
-      Span<char> bytes{view.data, view.count * item_bytes(view.dtype)};
-      place = add_words(bytes, view.dtype == dtype_of<Flag>(), place, span_of(sums));
+      std::optional<View> view = View::of(value);
+      if (!view || !view->is_contiguous() || !view->shape.size || view->shape[0] != count)
+        throw Unusual{};
+      Span<char> bytes{view->data, view->count * item_bytes(view->dtype)};
+      place = add_words(bytes, view->dtype == dtype_of<Flag>(), place, span_of(sums));
     }
   }
   for (i64 i = 0; i < count; i++) hashes[i] = double(sums[i] >> 11);

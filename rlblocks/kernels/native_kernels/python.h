@@ -78,6 +78,15 @@ inline std::vector<Ref> items(PyObject* iterable) {
   return found;
 }
 
+// Calls `note(error, argument)` for the exception that is being raised.
+inline void annotate(PyObject* note, PyObject* argument) {
+  PyObject *kind, *error, *traceback;
+  PyErr_Fetch(&kind, &error, &traceback);
+  PyErr_NormalizeException(&kind, &error, &traceback);
+  Py_XDECREF(PyObject_CallFunctionObjArgs(note, error, argument, nullptr));
+  PyErr_Restore(kind, error, traceback);
+}
+
 // `dict[key]`, borrowed.
 inline PyObject* entry_of(PyObject* dict, PyObject* key) {
   PyObject* value = PyDict_GetItemWithError(dict, key);

@@ -26,20 +26,21 @@ class Gathering {
   }
   void copy() {
     if (!blob_parts_.empty()) copy_blobs();
-    WithoutGil released(bytes_);
-    i64 count = parts_.empty() ? 0 : parts_[0].slots.size;
-    for (i64 start = 0; start < count; start += ROWS_AT_ONCE) {
-      for (const Part& part : parts_) {
-        const Field field = *part.field;
-        i64 row_bytes = field.rows.row_bytes, stop = std::min(count, start + ROWS_AT_ONCE);
-        with_copier(row_bytes, [&, slots = part.slots, target = part.target](auto copy_row) {
-          for (i64 i = start; i < stop; i++) {
-            if (i + ROWS_AT_ONCE < count) field.prefetch_row(slots[i + ROWS_AT_ONCE]);
-            copy_row(target + i * row_bytes, field.at(slots[i]));
-          }
-        });
+    if (parts_.empty()) return;
+    copy_in_parts(bytes_, parts_[0].slots.size, [&](i64 first, i64 end) {
+      for (i64 start = first; start < end; start += ROWS_AT_ONCE) {
+        for (const Part& part : parts_) {
+          const Field field = *part.field;
+          i64 row_bytes = field.rows.row_bytes, stop = std::min(end, start + ROWS_AT_ONCE);
+          with_copier(row_bytes, [&, slots = part.slots, target = part.target](auto copy_row) {
+            for (i64 i = start; i < stop; i++) {
+              if (i + ROWS_AT_ONCE < end) field.prefetch_row(slots[i + ROWS_AT_ONCE]);
+              copy_row(target + i * row_bytes, field.at(slots[i]));
+            }
+          });
+        }
       }
-    }
+    });
   }
 
  private:

@@ -1,5 +1,7 @@
 // The twins of storage/arrays.py and storage/incoming.py.
 #pragma once
+#include <future>
+
 #include "structures.h"
 
 namespace rlblocks {
@@ -24,20 +26,6 @@ T load(const char* bytes) {
 
 constexpr i64 FRAME_BYTES = 1024;  // from here on a row takes longer to arrive than to copy
 
-constexpr i64 CACHED_BYTES = 1 << 21;  // beyond which memcpy wins, as it never reads its target
-
-// Copies a frame to one target or two, while the `next` is fetched.
-inline void copy_frame(char* first, char* second, const char* source, const char* next, i64 bytes) {
-  for (i64 start = 0; start < bytes; start += 64) {
-    i64 at = std::min(start, bytes - 64);
-    char line[64];
-    prefetch(next + at);
-    std::memcpy(line, source + at, 64);
-    std::memcpy(first + at, line, 64);
-    if (second) std::memcpy(second + at, line, 64);
-  }
-}
-
 // Calls `use` with a function that copies `bytes` bytes, and that is inlined for the usual sizes.
 template <class Use>
 void with_copier(i64 bytes, Use use) {
@@ -55,6 +43,19 @@ void with_copier(i64 bytes, Use use) {
     });
   }
   use([bytes](char* to, const char* from) { std::memcpy(to, from, size_t(bytes)); });
+}
+
+// Runs `copy(start, stop)` over `count` rows without the GIL, and a large one in two threads if
+// torch may use as many. Below that size, starting the second costs more than it saves.
+template <class Copy>
+void copy_in_parts(i64 bytes, i64 count, Copy copy) {
+  bool halves =
+      bytes >= 1 << 22 && from_python<i64>(call_python(IMPORTED("torch", "get_num_threads"))) > 1;
+  WithoutGil released(bytes);
+  if (!halves) return copy(0, count);
+  std::future<void> second = std::async(copy, count / 2, count);
+  copy(0, count / 2);
+  second.get();
 }
 
 using Decoder = int (*)(const char*, char*, int, int);  // LZ4_decompress_safe

@@ -43,6 +43,7 @@ struct Streams : Twin {
 struct Stage : Twin {
   Reach reach{kept("reach")};
   i64 depth = get<i64>("depth"), base = get<i64>("base"), stream_count = get<i64>("stream_count");
+  bool last_flags = get<bool>("last_flags");
   Storage& storage = get<Storage&>("storage");
   Span<i64> positions = get<Tensor<i64>>("positions");
   Span<Flag> ended = get<Tensor<Flag>>("ended");

@@ -5,7 +5,7 @@
 
 namespace rlblocks {
 
-inline void receive(Stage& stage, PyObject* incoming, Tensor<i64> marks, i64 start) {
+inline void receive(Stage& stage, PyObject* incoming, Marks marks, i64 start) {
   if (stage.storage.has_others) throw Unusual{};
   Incoming steps(incoming);
   i64 first = stage.base + start;
@@ -22,7 +22,8 @@ inline void receive(Stage& stage, PyObject* incoming, Tensor<i64> marks, i64 sta
 }
 KERNEL(receive);
 
-inline Ref closing_windows(PyObject*, Stage& stage, Tensor<i64> marks, i64) {
+// `[2, windows]`: the step that closes each, and how far back from it the row's own step lies.
+inline New<i64> find_windows(Stage& stage, Marks marks) {
   const Reach& reach = stage.reach;
   Span<i64> positions = marks.row(reach.crosses ? NUMBER : POSITION), numbers = marks.row(NUMBER);
   Span<i64> streams = marks.row(STREAM), endings = marks.row(ENDS), roles = marks.row(ROLE);
@@ -47,11 +48,15 @@ inline Ref closing_windows(PyObject*, Stage& stage, Tensor<i64> marks, i64) {
   i64 count = i64(found.size());
   New<i64> windows(2, count);
   for (i64 i = 0; i < count; i++) std::tie(windows[i], windows[count + i]) = found[size_t(i)];
-  return tuple_of(windows, none());
+  return windows;
+}
+
+inline Ref closing_windows(PyObject*, Stage& stage, Marks marks, i64) {
+  return tuple_of(find_windows(stage, marks), none());
 }
 KERNEL(closing_windows);
 
-inline New<i64> waiting_window(Stage& stage, Tensor<i64> marks, Tensor<i64> windows) {
+inline New<i64> waiting_window(Stage& stage, Marks marks, Tensor<i64> windows) {
   const Reach& reach = stage.reach;
   Span<i64> closers = windows.row(0), backs = windows.row(1), streams = marks.row(STREAM);
   Span<i64> positions = marks.row(reach.crosses ? NUMBER : POSITION), numbers = marks.row(NUMBER);
@@ -73,7 +78,7 @@ inline New<i64> waiting_window(Stage& stage, Tensor<i64> marks, Tensor<i64> wind
 }
 KERNEL(waiting_window);
 
-inline void keep_waiting(Stage& stage, Tensor<i64> marks) {
+inline void keep_waiting(Stage& stage, Marks marks) {
   if (stage.storage.has_others) throw Unusual{};
   Span<i64> streams = marks.row(STREAM), numbers = marks.row(NUMBER);
   for (i64 i = 0; i < streams.size; i++) {

@@ -160,18 +160,13 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
     WithoutGil released(own.bytes.size);
     blobs.run();
   } else {
-    WithoutGil released(own.bytes.size);
-    with_copier(bytes, [&](auto copy_row) {
-      for (const Copy& copy : copies) {
-        const Copy& soon = &copy == &copies.back() ? copy : (&copy)[1];
-        const char* source = copy.from->at(copy.slot);
-        if (bytes >= FRAME_BYTES && own.bytes.size <= CACHED_BYTES) {
-          copy_frame(copy.first, copy.second, source, soon.from->at(soon.slot), bytes);
-        } else {
-          copy_row(copy.first, source);
-          if (copy.second) copy_row(copy.second, source);
+    copy_in_parts(2 * own.bytes.size, i64(copies.size()), [&](i64 start, i64 stop) {
+      with_copier(bytes, [&](auto copy_row) {
+        for (const Copy& copy : span_of(copies).part(start, stop - start)) {
+          copy_row(copy.first, copy.from->at(copy.slot));
+          if (copy.second) copy_row(copy.second, copy.first);
         }
-      }
+      });
     });
   }
   return tuple_of(own.tensor, later ? later->tensor : none());

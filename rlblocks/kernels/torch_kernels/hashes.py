@@ -8,7 +8,7 @@ from torch import Tensor
 from rlblocks.kernels.structures import GOLDEN, MIX_1, MIX_2, HashChains, Ledger
 from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.storage.indexing import lexical_order, put, take
-from rlblocks.storage.inputs import as_tensor
+from rlblocks.storage.inputs import as_rows, as_tensor
 
 _WORDS_AT_ONCE = 2**18
 
@@ -21,7 +21,7 @@ def _split_mix(bits: Tensor) -> Tensor:
 
 
 def hash_rows(ledger: Ledger, values: list[Any], count: int) -> Tensor:
-    """float64 `[count]` below 2**53, of contiguous tensors or arrays that have `count` rows.
+    """float64 `[count]` below 2**53, of tensors or contiguous arrays that have `count` rows.
 
     This is tabulation hashing (Zobrist; Patrascu and Thorup, 2012): the sum of a random number for
     each word of 8 bytes at its place. That number is the place-th of a SplitMix64 stream, which
@@ -29,6 +29,8 @@ def hash_rows(ledger: Ledger, values: list[Any], count: int) -> Tensor:
     """
     parts: list[Any] = []
     for value in values:
+        if isinstance(value, Tensor):
+            (value,), _ = as_rows("a key", (value,), ledger.device)
         value = as_tensor(value, ledger.device)
         value = value.reshape(count, value.numel() // max(count, 1))
         if value.numel():
