@@ -27,5 +27,4 @@ class Column(Priorities):
         self.refreshed = zeros((), torch.int64, device)  # where the next partial refresh starts
         self.least = -FINITE  # 0 once a sampler draws by it
         self.ranked = False  # whether an index finds its lowest rows
-        self.retired: list[Any] = []  # settings whose sum tree went to others; see `weighted`
         self.salt = digest(name)

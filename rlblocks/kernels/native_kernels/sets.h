@@ -4,11 +4,6 @@
 
 namespace rlblocks {
 
-inline void set_members(SlotSet& members, Tensor<i64> slots, Tensor<Flag> flags) {
-  for (i64 i = 0; i < slots.size; i++) members.set(slots[i], flags[i]);
-}
-KERNEL(set_members);
-
 inline void mark_held(Ledger& ledger, SlotSet& members, Tensor<i64> slots, bool held) {
   for (i64 slot : slots) {
     members.set(slot, (ledger.arrivals[slot] >= 0) == held && slot < ledger.size);

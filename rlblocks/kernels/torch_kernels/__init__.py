@@ -69,7 +69,6 @@ from rlblocks.kernels.torch_kernels.sets import (
     random_drawable,
     random_members,
     select,
-    set_members,
     shuffled_members,
 )
 from rlblocks.kernels.torch_kernels.steps import keep_frames, mark_steps, remember_steps

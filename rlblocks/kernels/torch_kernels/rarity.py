@@ -8,7 +8,7 @@ from torch import Tensor
 from rlblocks.kernels.structures import PROBES, RADIUS, HashChains, Ledger
 from rlblocks.storage.indexing import take
 
-_PAIRS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE = 2**20  # of the distances, and of the vectors that they are for
 
 
 def evenly_spaced(ledger: Ledger, offsets: Tensor, count: int) -> Tensor:
@@ -74,7 +74,7 @@ def _neighbours(
     # One radius for all rows: a row's own would be larger in a rare region.
     parts = torch.arange(0.5, PROBES, dtype=torch.float64, device=ends.device) / PROBES
     probes = torch.searchsorted(ends, parts * ends[-1])
-    probed, chunk = take(others, probes), max(1, _PAIRS_AT_ONCE // len(others))
+    probed, chunk = take(others, probes), max(1, _NUMBERS_AT_ONCE // max(others.shape))
     near, radius = [], None
     for part, own in zip(vectors.split(chunk), hashes.split(chunk), strict=True):
         # Empty slots may hold anything, NaN included.
@@ -95,6 +95,7 @@ def _neighbours(
 def _euclidean(vectors: Tensor, others: Tensor) -> Tensor:
     # Centred, as the fast way to distances loses small ones far from the origin.
     ours, theirs = vectors - vectors[:1], others - vectors[:1]
-    squares = (ours * ours).sum(1, keepdim=True) + (theirs * theirs).sum(1)
-    squares = squares.addmm_(ours, theirs.T, alpha=-2).clamp_(min=0)
+    products = ours @ theirs.T
+    squares = ours.square_().sum(1, keepdim=True) + theirs.square_().sum(1)
+    squares = squares.sub_(products, alpha=2).clamp_(min=0)
     return squares.double().sqrt_().float()  # as float32 roots are not rounded alike everywhere
