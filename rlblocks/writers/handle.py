@@ -17,6 +17,7 @@ from torch import Tensor
 from rlblocks.blocks.evictions import FIFO
 from rlblocks.blocks.readers import FrameStack
 from rlblocks.checks import optional, whole_number
+from rlblocks.state.time_fields import TimeFields
 from rlblocks.writers.channel import Address
 from rlblocks.writers.sender import Sender
 from rlblocks.writers.server import serve
@@ -53,6 +54,8 @@ class Writer:
         self._capacity = getattr(buffer, "capacity", None)
         self._eviction = FIFO() if isinstance(getattr(buffer, "eviction", None), FIFO) else None
         readers = getattr(buffer, "readers", None)
+        self._time_fields = getattr(buffer, "time_fields", None) or TimeFields()
+        self._tracks_episodes = getattr(buffer, "tracks_episodes", True)
         self._readers = readers and tuple(each for each in readers if type(each) is FrameStack)
         self._address = serve(buffer, merges).address
 
@@ -80,6 +83,16 @@ class Writer:
     def readers(self) -> tuple[FrameStack, ...] | None:
         """The `FrameStack` among the buffer's readers, for a recorder; `None` if it shows none."""
         return self._readers
+
+    @property
+    def time_fields(self) -> TimeFields:
+        """The buffer's, which tell a loader whether observations must follow one another."""
+        return self._time_fields
+
+    @property
+    def tracks_episodes(self) -> bool:
+        """Whether the buffer joins steps."""
+        return self._tracks_episodes
 
     def add(self, row: Mapping[str, Any], stream: int = 0) -> None:
         """Queues one row: a mapping, nested or not, of tensors, arrays or numbers."""

@@ -1,5 +1,6 @@
 """What each library's rows and flags mean, and what must be said where the data does not."""
 
+import collections
 import math
 from types import SimpleNamespace
 
@@ -110,6 +111,30 @@ def test_dummies_that_are_not_certain_must_be_named():
     assert fill_from_dataset(presets.fifo(20), bare, dummy_first=False) == 13
 
 
+@pytest.mark.parametrize(
+    "names", ["obs action reward discount", "observations actions rewards discounts", "obs act rew"]
+)
+def test_dummies_under_other_names_must_be_named(names):
+    arrays = [[0.0, 1, 2, 3], [0, 0.5, 1.5, 2.5], [0, 1, 2, 3], [1, 1, 1, 1]]
+    episode = dict(zip(names.split(), map(np.array, arrays), strict=False))
+    refused([episode, episode], "pass dummy_first=True")
+    refused(end_to_end([episode] * 2), "pass dummy_first=True", dones="truncated", time_limit=4)
+    fill_from_dataset(buffer := presets.fifo(9), [episode], dummy_first=True)
+    assert buffer.contents().action.tolist() == [0.5, 1.5, 2.5]
+
+
+def test_a_discrete_action_may_be_zero_at_first():
+    episode = {"obs": np.arange(3.0), "actions": np.arange(3), "rewards": np.arange(3)}
+    assert fill_from_dataset(presets.fifo(9), [episode]) == 2
+
+
+def test_a_layout_is_known_in_any_letter_case():
+    for layout in exorl, rlds:
+        assert (
+            found([{k.upper(): v for k, v in layout(e).items()} for e in episodes()]) == expected()
+        )
+
+
 def test_episodes_without_dummies():
     made = [{"observation": e.obs, "action": e.action, "reward": e.reward} for e in episodes()]
     assert found(made) == expected(after_terminal=own_obs, terminal=False)
@@ -205,6 +230,21 @@ def test_a_data_frame_and_a_list_of_steps():
     )
 
 
+def test_steps_in_any_container():
+    arrays = joined(obs="obs", obs_next="next_obs", act="action", rew="reward")
+    arrays |= joined(terminated="terminated", truncated="truncated")
+    Step = collections.namedtuple("Step", arrays)
+    steps = [Step(*row) for row in zip(*arrays.values(), strict=True)]
+    by_episode = [steps[end - n : end] for n, end in zip(LENGTHS, np.cumsum(LENGTHS), strict=True)]
+    tensors = [{key: torch.tensor(v) for key, v in step._asdict().items()} for step in steps]
+    records = np.array(steps, [(key, v.dtype, v.shape[1:]) for key, v in arrays.items()])
+    for dataset in collections.deque(steps), by_episode, dict(enumerate(by_episode)), records:
+        assert found(dataset) == expected()
+    assert found(tuple(tensors)) == expected()
+    refused([arrays | {"next": {"done": arrays["terminated"]}}], "adapters.torchrl")
+    assert found(pytest.importorskip("tensordict").TensorDict(arrays, len(steps))) == expected()
+
+
 def test_an_id_ends_an_episode_where_the_observations_show_no_gap():
     arrays = dict.fromkeys(["obs", "new_obs", "actions"], np.zeros((4, 1)))
     arrays |= {"rewards": [0] * 4, "eps_id": [7, 7, 8, 8]}
@@ -282,6 +322,21 @@ def test_no_next_observations_and_no_timeouts(key):
     assert found(arrays, time_limit=3, **options) == limited
     # Where every step is terminal, no time limit can hide.
     assert len(found(arrays | {key: np.full(11, key != "masks")}, **options)) == 11
+
+
+def test_a_list_of_tables_hides_no_time_limit():
+    arrays = table(terminals="terminated")
+    refused([arrays], "pass time_limit=")
+    assert found([arrays], time_limit=math.inf) == found(arrays, time_limit=math.inf)
+
+
+def test_a_writer_is_filled_as_its_buffer_is():
+    arrays = table(terminals="terminated", timeouts="truncated", next_observations="next_obs")
+    arrays["next_observations"] += 0.25
+    for options in {}, {"n_step": 2, "gamma": 0.5, "time_fields": NOISY}:
+        direct, written = presets.fifo(20, **options), presets.fifo(20, **options)
+        assert fill_from_dataset(direct, arrays) == fill_from_dataset(written.writer(), arrays)
+        torch.testing.assert_close(written.contents().fields, direct.contents().fields)
 
 
 def test_next_observations_that_differ_on_purpose():

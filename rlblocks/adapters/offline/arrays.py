@@ -12,9 +12,9 @@ from rlblocks.adapters.offline.steps import Steps, named_leaves, require_rows, r
 # The names that each thing goes by. Of a field the first that is present counts, of a flag all.
 NAMES = {
     "obs": ("observations", "observation", "obs"),
-    "next_obs": ("next_observations", "next_observation", "next_obs", "new_obs"),
-    "action": ("actions", "action", "acts"),
-    "reward": ("rewards", "reward", "rews"),
+    "next_obs": ("next_observations", "next_observation", "next_obs", "new_obs", "obs_next"),
+    "action": ("actions", "action", "acts", "act"),
+    "reward": ("rewards", "reward", "rews", "rew"),
     "terminated": (
         "terminals",
         "terminations",
@@ -31,12 +31,13 @@ NAMES = {
 
 
 class Arrays:
-    """Arrays by what they are for. Each is read once, as an .npz unpacks it at every `[]`."""
+    """Arrays by their names in lower case. Each is read once: an .npz unpacks it at every `[]`."""
 
     def __init__(
         self, group: Mapping[str, Any], declared: Mapping[str, Any], one_episode: bool = False
     ) -> None:
-        self.names = top_names(group)
+        self._spelled = {name.lower(): name for name in top_names(group)}
+        self.names = list(self._spelled)
         self._group, self._declared, self._one_episode = group, declared, one_episode
         self._read: dict[str, Any] = {}
         self._count, self._reason = 0, ""  # The number of steps and its source; `steps` sets both.
@@ -45,7 +46,7 @@ class Arrays:
         return Arrays(self._group, self._declared, one_episode=True)
 
     def keys(self, role: str) -> list[str]:
-        return [key for name in NAMES[role] for key in self.names if key.lower() == name]
+        return [name for name in NAMES[role] if name in self._spelled]
 
     def has(self, *roles: str) -> bool:
         """Whether it has any of them."""
@@ -68,6 +69,11 @@ class Arrays:
         return one_a_step and bool(np.isin(masks, (0, 1)).all())
 
     def require(self, *roles: str, advice: str = "") -> None:
+        if "next" in self.names and isinstance(self._entry("next"), Mapping):
+            raise ValueError(
+                "the steps' outcomes lie under 'next', as TorchRL's do: pass them to the extend of "
+                "rlblocks.adapters.torchrl.ReplayBuffer"
+            )
         if missing := [NAMES[role][0] for role in roles if not self.has(role)]:
             shown = f"{self.names[:20]}{' and more' * (len(self.names) > 20)}"
             raise ValueError(f"the dataset lacks {missing}; it has {shown}{advice}")
@@ -174,7 +180,7 @@ class Arrays:
 
     def _entry(self, key: str) -> Any:
         if key not in self._read:
-            self._read[key] = entry(self._group, key)
+            self._read[key] = entry(self._group, self._spelled[key])
         return self._read[key]
 
 

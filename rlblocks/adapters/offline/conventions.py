@@ -24,7 +24,9 @@ class Conventions:
 
     ends: Ends
     dummy_first: bool | None
-    _may_be_dummies: list[bool] = attrs.field(init=False, factory=list)  # One for each episode.
+    # Of data in no known layout, and without flags.
+    _begin_with_zeros: list[bool] = attrs.field(init=False, factory=list)  # One for each episode.
+    _hints_at_dummies: bool = attrs.field(init=False, default=False)
 
     def table(self, arrays: Arrays) -> Steps:
         """Many episodes, end to end."""
@@ -67,7 +69,7 @@ class Conventions:
         if arrays.has("truncated", "began", "episode"):
             return True
         if self.ends.dones == "terminated" and not arrays.has("next_obs"):
-            return not all(key.lower().startswith("done") for key in arrays.keys("ended"))
+            return not all(key.startswith("done") for key in arrays.keys("ended"))
         return arrays.has("ended") or (arrays.has("terminated") and arrays.has_masks())
 
     def episode(self, arrays: Arrays, usual: str | None) -> Steps:
@@ -79,17 +81,25 @@ class Conventions:
             steps = attrs.evolve(
                 steps, terminated=ends & False, truncated=steps.truncated | ends, unexplained=ends
             )
-        plain = not (arrays.has_flags() or steps.final_obs or arrays.has("next_obs"))
-        if plain and len(steps) and set(arrays.names) >= _EXORL and not _is_exorl(arrays):
-            self._may_be_dummies.append(_are_dummies((steps.action, steps.reward), 0))
+        ended = steps.terminated | steps.truncated
+        if usual is None and not steps.final_obs and (ended[:-2] & ~ended[1:-1]).any():
+            return self._read(arrays, steps, None, self._marks_limits(arrays))  # It holds several.
         return self._read(arrays, steps, usual)
 
     def require_clear(self) -> None:
         """Raises `ValueError` if all episodes together leave open whether they have dummies."""
-        if self.dummy_first is None and self._may_be_dummies and all(self._may_be_dummies):
+        if self.dummy_first is None and self._hints_at_dummies and all(self._begin_with_zeros):
             raise ValueError(
                 f"every episode begins with an action and a reward of zero; {_PASS_DUMMY_FIRST}"
             )
+
+    def _look_for_dummies(self, arrays: Arrays, steps: Steps, first: np.ndarray) -> None:
+        """Zeros are a hint under dm_env's names, or if the actions are continuous."""
+        zeros = all(_are_dummies((steps.action, steps.reward), row) for row in first)
+        self._begin_with_zeros.append(zeros)
+        names = set(arrays.names)
+        if zeros and (names >= _EXORL or names & {"discount", "discounts"} or _are_real(steps)):
+            self._hints_at_dummies = True
 
     def _read(
         self, arrays: Arrays, steps: Steps, usual: str | None, marks_limits: bool = True
@@ -105,12 +115,15 @@ class Conventions:
             dummies = _is_exorl(arrays) if dummy_first is None else dummy_first
             steps = self.ends.with_time_limits(steps, extra_rows=dummies)
         last = steps.terminated | steps.truncated
-        if dummy_first and (steps.next_obs is not None or steps.final_obs):
-            raise ValueError("dummy_first is for data with one observation for each action")
+        if steps.next_obs is not None or steps.final_obs:
+            if dummy_first:
+                raise ValueError("dummy_first is for data with one observation for each action")
+        elif not (arrays.has_flags() or _is_exorl(arrays) or steps.reward is None):
+            self._look_for_dummies(arrays, steps, _first_rows(last))
         if _is_exorl(arrays) and not steps.final_obs:
             if "step_type" in arrays.names:  # dm_env's, where 0 begins an episode
                 last[:-1] |= arrays.column("step_type")[1:] == 0
-            first = np.flatnonzero(np.roll(last, 1) | (np.arange(len(steps)) == 0))
+            first = _first_rows(last)
             if dummy_first is None and not all(_are_dummies(steps.action, row) for row in first):
                 raise ValueError(
                     f"the keys are ExORL's, but a first action is no dummy; {_PASS_DUMMY_FIRST}"
@@ -176,6 +189,16 @@ def _is_exorl(arrays: Arrays) -> bool:
     """Each row is a `TimeStep` of dm_env with the action that led to it. No flag but `discount`."""
     others = arrays.has_flags() or arrays.has("next_obs") or "next_step_type" in arrays.names
     return set(arrays.names) >= _EXORL | {"discount"} and not others
+
+
+def _first_rows(last: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.roll(last, 1) | (np.arange(len(last)) == 0))
+
+
+def _are_real(steps: Steps) -> bool:
+    """Whether some action is no whole number."""
+    actions = leaves(read(steps.action, slice(None)))
+    return any(leaf.dtype.kind == "f" and (leaf % 1).any() for leaf in actions)
 
 
 def _has_later_dummies(steps: Steps, arrays: Arrays) -> bool:

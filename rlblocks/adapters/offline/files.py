@@ -34,9 +34,7 @@ def opened(source: Any) -> Iterator[Any]:
     # Minari's own file cannot be read without its spaces, which say what is a JPEG or a tuple.
     if (file := getattr(source, "filename", None)) and (folder := minari_folder(file)):
         source = folder
-    if hasattr(source, "iloc"):  # a DataFrame, which iterates over its columns' names
-        yield dict(source.items())
-    elif not is_path(source):
+    if not is_path(source):
         yield source
     elif folder := minari_folder(source):
         with naming_file(source):

@@ -1,6 +1,7 @@
 """Checks a whole dataset, and then writes it to a buffer."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import attrs
 import numpy as np
 
 from rlblocks import FIFO, claims
-from rlblocks.adapters.common import map_leaves, per_row, take, with_extra_fields
+from rlblocks.adapters.common import is_continuous, map_leaves, per_row, take, with_extra_fields
 from rlblocks.adapters.observations import as_field, declared_fields
 from rlblocks.adapters.offline.conventions import Conventions
 from rlblocks.adapters.offline.ends import Ends
@@ -22,7 +23,7 @@ from rlblocks.adapters.offline.files import (
 )
 from rlblocks.adapters.offline.layouts import Layouts
 from rlblocks.adapters.offline.steps import Steps, named_leaves, read, require_rows, require_shapes
-from rlblocks.checks import warn, whole_number
+from rlblocks.checks import whole_number
 from rlblocks.extras import import_extra
 
 
@@ -54,8 +55,8 @@ def fill_from_dataset(
     Files and Minari's episodes are read twice, to check and to write; an iterator is held in
     memory. Only these keys are read, in any letter case:
 
-    - `observations`, `observation` or `obs`; each with `next_` before it, or `new_obs`.
-    - `actions`, `action` or `acts`; `rewards`, `reward` or `rews`.
+    - `observations`, `observation` or `obs`; each with `next_` before it, `new_obs`, `obs_next`.
+    - `actions`, `action`, `acts` or `act`; `rewards`, `reward`, `rews` or `rew`.
     - Terminated: `terminals`, `terminations`, `terminated`, `terminateds`, `terminal`,
       `is_terminal`. `masks` of 0 and 1 overrules them, unless there is a key for "truncated" too.
     - Truncated: `timeouts`, `truncations`, `truncated`, `truncateds`, `timeout`.
@@ -65,8 +66,8 @@ def fill_from_dataset(
 
     Args:
         dataset: The path of an HDF5 or .npz file, of a folder of .npz files or of a Minari folder;
-            a mapping of arrays `[n, ...]` or a `DataFrame`; or a list of episodes, steps or
-            paths. Its layout is told by its keys.
+            a mapping of arrays `[n, ...]`, a structured array or a `DataFrame`; or a list of
+            episodes, steps or paths. Its layout is told by its keys.
         stream: By default, one that no recorder or writer holds.
         dones: `"terminated"` or `"truncated"`: what the ends are whose kind the data does not say.
         time_limit: The most steps of an episode, or `math.inf`. An episode is truncated there.
@@ -85,7 +86,7 @@ def fill_from_dataset(
     if not isinstance(dummy_first, bool | None):
         raise TypeError(f"dummy_first must be a bool, got {dummy_first!r:.60}")
     declared = declared_fields(buffer)
-    conventions = Conventions(Ends(dones, time_limit, _is_continuous(buffer)), dummy_first)
+    conventions = Conventions(Ends(dones, time_limit, is_continuous(buffer)), dummy_first)
     layouts, survey = Layouts(declared, conventions), _Survey(allow_nonfinite)
     with opened(dataset) as source:
         source = list(source) if isinstance(source, Iterator) else source
@@ -117,7 +118,7 @@ def fill_from_dataset(
             "was read again and written; pass list(dataset)"
         )
     if survey.gaps and getattr(buffer, "tracks_episodes", True):
-        warn(survey.gaps)
+        warnings.warn(survey.gaps, stacklevel=2)
     return written
 
 
@@ -197,10 +198,6 @@ def _require_finite(reward: np.ndarray | None, kept: np.ndarray) -> None:
         )
 
 
-def _is_continuous(buffer: Any) -> bool:
-    return getattr(getattr(buffer, "time_fields", None), "continuous", True)
-
-
 def _require_room(buffer: Any, survey: _Survey) -> None:
     """Other policies are there to choose among more rows than they hold."""
     if not isinstance(getattr(buffer, "eviction", None), FIFO):
@@ -219,7 +216,7 @@ def _stores_first_frames(buffer: Any) -> bool:
     """Whether each episode takes one more slot, as with frame stacks that are joined on read."""
     stacks = any(getattr(reader, "stacks_frames", False) for reader in buffer.readers or ())
     crosses = getattr(getattr(buffer, "sampler", None), "ends", None) == "cross"
-    if not stacks or crosses or not _is_continuous(buffer):
+    if not stacks or crosses or not is_continuous(buffer):
         return False
     try:
         next(iter(getattr(buffer, "episodes", tuple)()), None)  # A writer does not say.

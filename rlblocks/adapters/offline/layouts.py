@@ -1,7 +1,7 @@
 """How each library lays its episodes out."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,7 @@ from rlblocks.adapters.offline.conventions import Conventions
 from rlblocks.adapters.offline.files import entry, is_path, located, naming_file, opened, stacked
 from rlblocks.adapters.offline.steps import Steps, require_rows
 
-_EPISODE_GROUP = re.compile(r"(?:demo|episode|traj|trajectory)_(\d+)")
+_EPISODE_GROUP = re.compile(r"(?:demo|ep|episode|traj|trajectory)?_?(\d+)")
 
 
 @attrs.define
@@ -26,9 +26,7 @@ class Layouts:
 
     def steps(self, source: Any, of_many: bool = False) -> Iterator[Steps]:
         """Raises `ValueError`, naming the episode and the key, for what it cannot read."""
-        if isinstance(source, list) and source and self._is_one_step(source[0]):
-            source = stacked(source, "the steps")
-        if not isinstance(source, Mapping):
+        if not isinstance(source := _by_column(source), Mapping):
             if not isinstance(source, Iterable) or hasattr(source, "read"):
                 raise TypeError(
                     "a dataset must be a path, a mapping of arrays or a list of episodes, "
@@ -47,17 +45,13 @@ class Layouts:
             yield from self.steps(source["data"])
         elif "num_episodes" in source and "columns" in source:
             yield from self._d3rlpy(source)
-        elif groups := [found for name in source if (found := _EPISODE_GROUP.fullmatch(str(name)))]:
+        elif groups := {m: name for name in source if (m := _EPISODE_GROUP.fullmatch(str(name)))}:
             for group in sorted(groups, key=lambda found: int(found[1])):
                 with located(repr(group[0])):
-                    steps = self._episode(source[group[0]], repr(group[0]), group[0])
+                    steps = self._episode(source[groups[group]], repr(group[0]), group[0])
                 yield steps
         else:
             arrays.require("obs", "action")
-
-    def _is_one_step(self, item: Any) -> bool:
-        keys = Arrays(item, self.declared).keys("reward") if isinstance(item, Mapping) else []
-        return any(isinstance(item.get(key), Real) for key in keys[:1])
 
     def _listed(self, episodes: Iterable[Any]) -> Iterator[Steps]:
         remaining, number = iter(episodes), 0
@@ -117,7 +111,7 @@ class Layouts:
 
     def _episode(self, group: Any, where: str, name: Any = "") -> Steps:
         """One episode. Its flags may be absent, or be one value that speaks of its last step."""
-        if not isinstance(group, Mapping):
+        if not isinstance(group := _by_column(group), Mapping):
             raise ValueError("it is an array, and no group of arrays")
         if "steps" in group and not Arrays(group, self.declared).has("action"):  # RLDS
             group = group["steps"]
@@ -132,9 +126,33 @@ class Layouts:
         return attrs.evolve(steps, where=where, zeros_after_end=d3rlpy)
 
 
+def _by_column(source: Any) -> Any:
+    """A dict for a `DataFrame`, a `TensorDict`, a structured array or a sequence of steps."""
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        return dict(source.items())
+    if isinstance(source, Mapping) and hasattr(source, "to_dict"):
+        return source.to_dict()
+    if names := getattr(getattr(source, "dtype", None), "names", None):
+        return {name: source[name] for name in names}
+    if isinstance(source, Sequence) and source and _is_one_step(_by_name(source[0])):
+        return stacked(list(map(_by_name, source)), "the steps")
+    return source
+
+
+def _by_name(step: Any) -> Any:
+    return step._asdict() if hasattr(step, "_asdict") else step
+
+
+def _is_one_step(item: Any) -> bool:
+    """Whether it has one reward, where an episode has an array of them."""
+    keys = {str(key).lower(): key for key in (item.keys() if isinstance(item, Mapping) else ())}
+    reward = next((item[keys[name]] for name in NAMES["reward"] if name in keys), None)
+    return isinstance(reward, Real) or getattr(reward, "shape", None) == ()
+
+
 def _as_mapping(episode: Any) -> Mapping[str, Any]:
-    """An episode of Minari, d3rlpy, imitation or RLlib, or a dict."""
-    if isinstance(episode, Mapping):
+    """An episode of Minari, d3rlpy, imitation or RLlib, or any table."""
+    if isinstance(episode := _by_column(episode), Mapping):
         return episode
     if hasattr(episode, "get_observations"):  # RLlib's
         return {
