@@ -138,6 +138,11 @@ class Goals:
     sampled: int = 256
     length: int = 50  # of an episode, which a time limit ends
 
+    @staticmethod
+    def compute_reward(achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        """For every contender, in the form that Gymnasium-Robotics has."""
+        return (np.linalg.norm(achieved - desired, axis=-1) < REACHED) - np.float32(1)
+
     def episode(self) -> Rows:
         """[length, ...]"""
         random, count = np.random.default_rng(0), self.length

@@ -89,7 +89,7 @@ def _read(
         is_flat = not steps.nested
     else:
         places = kernels.window(links, slots, reading.centre, reading.reach.after)
-        window = Window(state, kernels, steps, state.time, places, reading.centre, len(slots))
+        window = Window(state, kernels, steps, state.time, places, reading.centre, slots.shape[0])
         values, ids = reading.read(window, links is not None and links.reach.crosses)
         is_flat = window._is_flat
     if steps.ragged:

@@ -6,11 +6,10 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.utils._pytree import tree_map
 
 import rlblocks
-from benchmarks.agents import GAMMA, REACHED, Agent, Goals
+from benchmarks.agents import GAMMA, Agent, Goals
 from benchmarks.workloads import ALPHA, BETA, Learn, Step, Workload
 from rlblocks import Buffer, presets
 
@@ -57,18 +56,14 @@ def stepping(buffer: Buffer, workload: Agent) -> Step:
 
 
 def hindsight(workload: Goals) -> Step:
-    def compute_reward(achieved: Tensor, desired: Tensor) -> Tensor:
-        return ((achieved - desired).norm(dim=-1) < REACHED).float() - 1
-
-    buffer, episode = (
-        presets.hindsight(workload.capacity, compute_reward, seed=0),
-        workload.episode(),
-    )
+    buffer = presets.hindsight(workload.capacity, workload.compute_reward, seed=0)
+    episode = workload.episode()
     buffer.extend(tree_map(lambda v: np.concatenate([v] * (workload.capacity // len(v))), episode))
-    feed = cycle(
+    steps = [
         tree_map(lambda v, t=t: v[t] if v.ndim > 1 else v[t].item(), episode)
         for t in range(workload.length)
-    )
+    ]
+    feed = cycle(steps)
 
     def step() -> Any:
         buffer.add(next(feed))

@@ -12,7 +12,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from torch.utils._pytree import tree_map
 
-from benchmarks.agents import GAMMA, REACHED, Agent, Goals
+from benchmarks.agents import GAMMA, Agent, Goals
 from benchmarks.contenders import Unable
 from benchmarks.workloads import Rows, Step, Workload, repeat_into
 
@@ -64,8 +64,8 @@ def uniform(workload: Workload) -> Step:
 
 def hindsight(workload: Goals) -> Step:
     class Env:  # all that the buffer asks of its vector environment
-        def env_method(self, name: str, achieved: Any, desired: Any, *_: Any, **__: Any) -> Any:
-            return [(np.linalg.norm(achieved - desired, axis=-1) < REACHED) - 1.0]
+        def env_method(self, name: str, *arguments: Any, **_: Any) -> Any:
+            return [workload.compute_reward(*arguments)]
 
     episode = workload.episode()
     spaces = Dict({name: Box(-1, 1, v.shape[1:]) for name, v in episode["obs"].items()})

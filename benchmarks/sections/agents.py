@@ -61,10 +61,18 @@ def episodes(run: Run) -> Iterator[Row]:
 
 
 def hindsight(run: Run) -> Iterator[Row]:
-    """One row added and 256 sampled with hindsight goals, from episodes of 50."""
-    if run.wants("hindsight"):
-        times = run.race(run.builders("hindsight", run.fitted(Goals()), only=("sb3",)))
-        yield {"Step": "hindsight", **times, **speed_up(times)}
+    """One row added and 256 sampled with hindsight goals, from episodes of 50 and of 5,000."""
+    if not run.wants("hindsight"):
+        return
+    short = run.fitted(Goals())
+    long = partial(ours.hindsight, replace(short, length=min(5000, short.capacity)))
+    builders = run.builders("hindsight", short, only=("sb3",))
+    times = run.race(builders | {"long": long} if OURS in builders else builders)
+    libraries = {title: time for title, time in times.items() if title != "long"}
+    yield {"Step": "hindsight", **libraries, **speed_up(libraries)}
+    if OURS in times:
+        row = {"Step": "hindsight, episodes of 5,000", OURS: times["long"]}
+        yield row | {"Over episodes of 50": ratio(times, "long", OURS)}
 
 
 def operations(run: Run) -> Iterator[Row]:

@@ -122,8 +122,12 @@ def _each(function: Callable[[Any], Any], goal: Any) -> Any:
     return function(goal) if type(goal) is Tensor else tree_map(function, goal)
 
 
+def _as_numpy(part: Tensor) -> np.ndarray:
+    return (part if part.is_cpu else part.cpu()).numpy()
+
+
 def _in_numpy(compute: Callable[..., Any], pairs: tuple[Any, Any], count: int) -> Tensor:
-    arrays = [_each(lambda part: part.cpu().numpy(), goals) for goals in pairs]
+    arrays = [_each(_as_numpy, goals) for goals in pairs]
     result = np.array(compute(*arrays, [{}] * count))
     if not result.ndim:
         pairs_by_row = (tree_map(operator.itemgetter(i), arrays) for i in range(count))

@@ -12,6 +12,7 @@ Key = str | tuple[str | int, ...]
 """A str names an entry of a mapping, an int a position in a tuple."""
 
 _LEAVES = {np.ndarray, Tensor, float, int, bool, np.float32, np.bool_}  # faster than asking Mapping
+_BRANCHES = dict, tuple, Mapping
 _FLAT = {str}
 _DEEPEST = 100
 
@@ -77,11 +78,12 @@ def flatten(
             f"field {label(above[:3])} contains itself, or is nested more than {_DEEPEST} deep"
         )
     flat: dict[Key, Any] = {}
-    for name, value in enumerate(tree) if isinstance(tree, tuple) else tree.items():
-        if not (isinstance(name, str) or isinstance(tree, tuple) or (positions and above)):
+    is_tuple = isinstance(tree, tuple)
+    for name, value in enumerate(tree) if is_tuple else tree.items():
+        if not (type(name) is str or is_tuple or isinstance(name, str) or (positions and above)):
             raise TypeError(f"field names must be strings, got {label((*above, name))}")
         key: Any = (*above, name) if above else name
-        if type(value) in _LEAVES or not isinstance(value, Mapping | tuple) or is_leaf(key, value):
+        if type(value) in _LEAVES or not isinstance(value, _BRANCHES) or is_leaf(key, value):
             flat[key] = value
         elif not (parts := flatten(value, is_leaf, path(key), positions)):
             raise ValueError(f"field {label(key)} is empty: leave it out, or declare it an object")

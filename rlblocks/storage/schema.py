@@ -198,6 +198,6 @@ def _is_real(dtype: torch.dtype) -> bool:
 def _as_mapping(data: Any) -> Mapping[str, Any]:
     if isinstance(data, Batch):
         return data.fields
-    if not isinstance(data, Mapping):
+    if not isinstance(data, (dict, Mapping)):
         raise TypeError(f"rows must be a mapping of names to values, got {type(data).__name__}")
     return data
