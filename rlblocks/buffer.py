@@ -55,7 +55,8 @@ class Buffer:
         seed: By default, taken from torch's global generator.
         backend: `"native"` (C++), `"torch"` or `"triton"`; `"auto"` is native on the CPU, and else
             torch.
-        fields: A dtype, `(shape, dtype)` or `object` for fields that the first row should not fix.
+        fields: A dtype, `(shape, dtype)`, a `Ragged` or `object` for fields that the first row
+            should not fix.
         copy_objects: Whether objects are copied on the way in and out. Without, they are far
             faster, and whoever changes one changes the buffer's too.
         directory: Keeps the rows in memory-mapped scratch files there.

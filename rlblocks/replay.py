@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlblocks.batch import Batch, mapped, reshaped
+from rlblocks.batch import Batch, reshaped
 from rlblocks.checks import whole_number
 from rlblocks.kernels.structures import MOST_WEIGHT
 from rlblocks.state.state import State
 from rlblocks.storage.free_memory import require_room_to_sample
-from rlblocks.storage.indexing import pick
 from rlblocks.time.reading import Reading
 from rlblocks.time.window import Window, named
 from rlblocks.view import TableView
@@ -81,8 +80,14 @@ def _screened(
 
 
 def _read(
-    state: State, reading: Reading | None, slots: Tensor, weights: Tensor, void: Tensor | None
+    state: State,
+    reading: Reading | None,
+    slots: Tensor,
+    weights: Tensor,
+    void: Tensor | None,
+    blanks: bool = False,
 ) -> Batch:
+    """Rows that are `void` get the id -1, and with `blanks` no values."""
     steps, kernels, links = state.steps, state.kernels, state.links
     if reading is None:
         values, ids = steps.read(kernels, slots, steps.keys, (), True)
@@ -92,8 +97,10 @@ def _read(
         window = Window(state, kernels, steps, state.time, places, reading.centre, slots.shape[0])
         values, ids = reading.read(window, links is not None and links.reach.crosses)
         is_flat = window._is_flat
+    if blanks and void is not None:
+        values, weights = steps.masked(values, ~void), weights.masked_fill(void, 0)
     if steps.ragged:
-        values = steps.padded(values, void)
+        values = steps.padded(values)
     fields: Any = values if is_flat else named(values)
     if void is not None:
         ids = ids.masked_fill_(void.view(-1, *[1] * (ids.ndim - 1)), -1)
@@ -112,9 +119,7 @@ def get(state: State, reading: Reading | None, ids: Any) -> Batch:
     if state.on_host and not void.any():
         batch = _read(state, reading, slots, weights, None)
     else:
-        batch = _read(state, reading, slots.masked_fill(void, 0), weights, void)
-        zeroed = mapped(batch, lambda values: pick(~void, values))
-        batch = Batch(zeroed.fields, batch.ids, zeroed.weights)
+        batch = _read(state, reading, slots.masked_fill(void, 0), weights, void, blanks=True)
     return batch if ids.ndim == 1 else reshaped(batch, tuple(ids.shape))
 
 

@@ -4,6 +4,7 @@ import collections
 import math
 import random
 import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tutorials.cookbook import (
     curious,
     dqfd,
     dreamer,
+    grpo,
     loss_adjusted,
     r2d2,
     rank_based,
@@ -262,6 +264,44 @@ def test_the_queue_gives_each_recent_rollout_once_and_in_order(options):
                 assert batch.obs[:, 0, 0].tolist() == [n for n, _ in recent[:4]]
                 taken, dropped, queue = taken + 4, dropped + len(queue) - len(recent), recent[4:]
     assert taken > 100 and dropped > 50
+
+
+def test_groups_are_drawn_whole_by_their_spread_until_they_are_stale(options):
+    buffer, kept, chance = grpo.make(6, 3, **options), [], random.Random(0)
+    assert grpo.sample(buffer, 4, 0) is None
+    for number in range(40):
+        rewards = [chance.choice([0.1, 0.1, 0.7, 2.0]) for _ in range(3)]
+        tokens = [[number + 1] * chance.randint(0, 5) for _ in range(3)]
+        logprobs = [[-1.0 - at] * len(each) for at, each in enumerate(tokens)]
+        added = grpo.add_group(buffer, [number], tokens, logprobs, rewards, number // 2)
+        assert added == (len(set(rewards)) > 1)
+        kept = (kept + [(number, rewards, tokens, logprobs)] * added)[-6:]
+        fresh = {group[0]: group[1:] for group in kept if group[0] // 2 >= number // 2 - 3}
+        batch = grpo.sample(buffer, 9, number // 2 - 3)
+        assert sorted(batch.prompt[:, 0, 0].tolist() if batch else []) == [*fresh]
+        for at in range(len(fresh)):
+            group = batch[at : at + 1]
+            rewards, *wanted = fresh[group.prompt[0, 0, 0].item()]
+            mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+            advantages = [(reward - mean) / deviation for reward in rewards]
+            assert group.advantage[0].tolist() == pytest.approx(advantages, abs=1e-5)
+            for name, rows in zip(("completion", "logprobs"), wanted, strict=True):
+                pairs = zip(group[name][0].tolist(), group[f"{name}_length"][0], strict=True)
+                assert [row[:length] for row, length in pairs] == rows
+    spreads = {n: sum(abs(r - statistics.mean(g[0])) for r in g[0]) for n, g in fresh.items()}
+    assert len(set(spreads.values())) > 1
+    assert_drawn_by(buffer.sample(1, batches=2000).prompt[:, 0, 0, 0], spreads)
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "rewards"),
+    [([[0.0], []], [0, 1]), ([[0.0], [0.0]], [0, math.nan]), ([[0.0], [0.0]], [0, 1, 2])],
+)
+def test_a_group_that_does_not_fit_is_refused(logprobs, rewards):
+    buffer = grpo.make(4, 2)
+    with pytest.raises(ValueError, match="needs"):
+        grpo.add_group(buffer, [1], [[2], [3]], logprobs, rewards, 0)
+    assert not len(buffer)
 
 
 def test_every_rule_is_in_the_manual_and_imports_only_public_names():

@@ -55,10 +55,10 @@ def test_each_agents_buffer_takes_steps_and_gives_a_batch(call):
     time = torch.arange(200)
     obs = {"achieved_goal": time[:, None], "desired_goal": time[:, None] * 0}
     steps = {"obs": obs, "next_obs": obs | {"achieved_goal": time[:, None] + 1}, "reward": time}
-    steps |= {"terminated": time == 149, "truncated": time < 0}
+    steps |= {"terminated": time == 149, "truncated": time < 0, "tokens": time[:, None]}
     given = {name: rlblocks.Buffer(200) for name in ("offline", "online")}
     given["compute_reward"] = lambda achieved, desired: (achieved == desired).all(-1).float()
-    buffer = eval(call, vars(rlblocks) | given)
+    buffer = eval(call, vars(rlblocks) | given | {"torch": torch})
     for part in getattr(buffer, "buffers", [buffer]):
         part.extend(steps)
     assert len(buffer.sample(8)) == 8

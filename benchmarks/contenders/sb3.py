@@ -6,7 +6,6 @@ It stores whole stacks with `optimize_memory_usage`, or uses `NStepReplayBuffer`
 from itertools import cycle
 from typing import Any
 
-import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer

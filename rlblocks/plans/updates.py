@@ -20,7 +20,7 @@ from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor
 from rlblocks.storage.nesting import Key, flatten, label, names, root
 from rlblocks.storage.objects import kept
-from rlblocks.storage.ragged import parse_ragged
+from rlblocks.storage.ragged import is_padded, parse_ragged
 from rlblocks.view import TableView
 
 _REDUCIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
@@ -186,19 +186,23 @@ def _align(
 
 def _parse_ragged(state: State, given: dict[Key, Any], slots: Tensor, reduce: str | None) -> None:
     """Turns the ragged ones among the `given` fields into their stored form and their lengths."""
+    fields = state.steps.fields
     for key, length in state.steps.ragged.items():
         if length in given and key not in given:
             raise ValueError(f"field {label(length)} can be updated only with {label(key)}")
-        if key in given and reduce is not None:
+        if key not in given:
+            continue
+        if reduce is not None:
             raise TypeError(f"field {label(key)} is ragged, and has no {reduce!r}")
-        if key in given:
-            field, axes = (
-                state.steps.fields[key],
-                slots.ndim + len(state.steps.fields[length].shape),
+        axes = slots.ndim + len(fields[length].shape)
+        made = parse_ragged(state.kernels, key, fields[key], given, axes, state.device)
+        if axes and length not in given and is_padded(given[key], axes):
+            raise ValueError(
+                f"the padding of {label(key)} would become part of its rows: also give "
+                f"{label(length)}, or a list of one array a row"
             )
-            made = parse_ragged(state.kernels, key, field, given, axes, state.device)
-            screen_lengths(state, made, [length])
-            given |= {k: v if axes else v.reshape(v.shape[1:]) for k, v in made.items()}
+        screen_lengths(state, made, [length])
+        given |= {k: v if axes else v.reshape(v.shape[1:]) for k, v in made.items()}
 
 
 def _plan_field(

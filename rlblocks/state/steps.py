@@ -22,7 +22,7 @@ from rlblocks.storage.nesting import (
     root,
 )
 from rlblocks.storage.objects import copied
-from rlblocks.storage.ragged import fill_entry, length_key, padded
+from rlblocks.storage.ragged import PaddedRows, fill_entry, length_key, padded
 
 
 class Steps:
@@ -61,6 +61,11 @@ class Steps:
         for key, length in self.ragged.items():  # which go wherever their rows do
             self.paths[key] = key, length
         self._kernels = kernels
+        self._padded = {
+            key: PaddedRows(kernels, fields[key].ragged, blobs)
+            for key, blobs in getattr(storage, "objects", {}).items()
+            if key in self.ragged and fields[key].ragged.width
+        }
         self._stacked: dict[Any, list[tuple[Any, ...]]] = {}
         self._summed: dict[Any, list[tuple[Any, ...]]] = {}
         objects = [key for key in fields if fields[key].dtype is None]
@@ -159,25 +164,27 @@ class Steps:
     def _read_apart(self, kernels: ModuleType, key: Key, slots: Tensor) -> Any:
         if self.links is not None and key in self.frames:
             key, slots = self.frames[key], take(self.links.previous, slots)
+        if key in self.ragged and self.fields[key].dtype is None and is_dynamo_compiling():
+            if key not in self._padded:
+                raise ValueError(f"to be compiled, {label(key)} needs Ragged(dtype, width=...)")
+            return take(self._padded[key], slots)
         if self.fields[key].dtype is None:
             return take(self.storage[key], slots)
         return kernels.gather_rows(self.storage, (key,), None, slots, ())[0][key]
 
-    def padded(self, values: dict[Key, Any], void: Tensor | None = None) -> dict[Key, Any]:
-        """`values` with ragged rows as tensors. Those that are `void` do not widen them."""
+    def padded(self, values: dict[Key, Any]) -> dict[Key, Any]:
+        """`values` with ragged rows as tensors."""
         for key in self.ragged:
             if key in values and not isinstance(rows := values[key], Tensor):
-                rows = rows if void is None else pick(~void, rows)
                 values = values | {key: padded(self._kernels, self.fields[key].ragged, rows)}
         return values
 
     def masked(self, values: dict[Key, Any], mask: Tensor) -> dict[Key, Any]:
         """`values` where `mask` holds, and elsewhere zeros, `None` or an empty ragged row."""
         fills = {
-            key: fill_entry(field.ragged, mask.device)
+            key: fill_entry(ragged, mask.device)
             for key in self.ragged
-            if (field := self.fields[key]).dtype
-            and getattr(values.get(key), "dtype", 0) == field.dtype
+            if getattr(values.get(key), "dtype", None) is (ragged := self.fields[key].ragged).dtype
         }
         return {key: pick(mask, each, fills.get(key)) for key, each in values.items()}
 

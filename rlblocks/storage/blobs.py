@@ -13,6 +13,7 @@ from torch import Tensor
 from rlblocks.extras import import_extra
 from rlblocks.storage.fields import Field
 from rlblocks.storage.free_memory import DoesNotFitError, require_room
+from rlblocks.storage.opaque import Opaque
 
 BLOB_BYTES = 41  # a bytes object's header, and its share of the allocator's rounding
 _CPU = torch.device("cpu")
@@ -66,7 +67,7 @@ def refusing_rows() -> Iterator[None]:
         ) from None
 
 
-class Blobs:
+class Blobs(Opaque):
     """Indexes like a tensor `[count, ...]`, and takes rows from `encode`. `None` reads as zeros.
 
     Attributes:
@@ -78,7 +79,7 @@ class Blobs:
     def __init__(self, field: Field, blobs: np.ndarray) -> None:
         assert field.dtype is not None
         self.blobs, self.dtype, self.shape = blobs, field.dtype, (len(blobs), *field.shape)
-        self.no_rows = torch.empty((0, *field.shape), dtype=field.dtype, device=_CPU)
+        super().__init__(torch.empty((0, *field.shape), dtype=field.dtype, device=_CPU))
         self.row_bytes = field.nbytes
 
     def __len__(self) -> int:

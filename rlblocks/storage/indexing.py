@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlblocks.storage.fields import OPAQUE_DTYPES
+from rlblocks.storage.opaque import Opaque
 
 # torch stores these dtypes but does not index them on every device.
 _SAME_BITS = {
@@ -31,7 +32,8 @@ def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def take(source: Any, index: Tensor) -> Any:
     """A copy of `source[index]`."""
     if not isinstance(source, Tensor):
-        return source[index.numpy()]
+        is_traced = isinstance(source, Opaque) and is_dynamo_compiling()
+        return source.traced(index) if is_traced else source[index.numpy()]
     if source.dtype in _SAME_BITS:
         return take(as_bits(source), index).view(source.dtype)
     if index.ndim == 1:

@@ -19,9 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from rlblocks.checks import whole_number
 from rlblocks.storage.blobs import GROWTH, as_array, as_bytes
 from rlblocks.storage.fields import NUMPY_DTYPES, Field, as_dtype, cast, dtype_name
+from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.storage.indexing import pick
 from rlblocks.storage.inputs import as_integers, as_numbers, as_tensor, plain
 from rlblocks.storage.nesting import Key, label
+from rlblocks.storage.opaque import Opaque
 
 LENGTH = Field((), torch.int64)
 _CPU = torch.device("cpu")
@@ -133,11 +135,17 @@ def parse_ragged(
     return {key: values, name: lengths.view(leading or 1)}
 
 
+def is_padded(value: Any, axes: int) -> bool:
+    """Whether the rows, after so many `axes`, come as one array of numbers."""
+    is_array = isinstance(value, Tensor | np.ndarray) and not getattr(value, "is_nested", False)
+    return is_array and value.dtype != object and value.ndim > axes
+
+
 def _by_row(key: Key, value: Any, axes: int) -> tuple[tuple[int, ...], Any]:
     """The shape of the leading axes, and the rows as a list or as one array."""
     if isinstance(value, Tensor) and value.is_nested and axes:
         value = value.unbind()
-    if isinstance(value, Tensor | np.ndarray) and value.dtype != object and value.ndim > axes:
+    if is_padded(value, axes):
         leading = tuple(value.shape[:axes])
         value = plain(key, value) if isinstance(value, Tensor) else value
         return leading, value.reshape(math.prod(leading), *value.shape[axes:])
@@ -161,7 +169,8 @@ def _checked(key: Key, ragged: Ragged, row: Any, axes: int = 0) -> Any:
     if values.ndim <= axes or tuple(values.shape[axes + 1 :]) != shape:
         raise ValueError(
             f"each row of {label(key)} must have shape [{', '.join(['length', *map(str, shape)])}]"
-            f", got {list(values.shape[axes:])} (add takes one array, and extend a list of them)"
+            f", got {list(values.shape[axes:])} (add takes one array, and extend a list of them; "
+            "Ragged(dtype, shape) declares the other axes)"
         )
     return values
 
@@ -256,6 +265,19 @@ def padded(kernels: ModuleType, ragged: Ragged, values: Any) -> Tensor:
     """Rows in the form that they are stored in, as a tensor `[..., width, *shape]`."""
     if isinstance(values, Tensor):
         return values
-    blobs = values.ravel().tolist()
-    rows = kernels.pad_blobs(blobs, fill_entry(ragged)[None], ragged.width or 0)
+    blobs, entry = values.ravel().tolist(), fill_entry(ragged)[None]
+    width = ragged.width or max(map(len, filter(None, blobs)), default=0) // entry.nbytes
+    require_room_to_sample(len(blobs), len(blobs) * width * entry.nbytes, _CPU)
+    rows = kernels.pad_blobs(blobs, entry, width)
     return rows if values.ndim == 1 else rows.view(*values.shape, *rows.shape[1:])
+
+
+class PaddedRows(Opaque):
+    """The blobs of a field with a width, as a compiled graph reads them."""
+
+    def __init__(self, kernels: ModuleType, ragged: Ragged, blobs: np.ndarray) -> None:
+        self._kernels, self._ragged, self._blobs = kernels, ragged, blobs
+        super().__init__(self[:0])
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return padded(self._kernels, self._ragged, self._blobs[index])

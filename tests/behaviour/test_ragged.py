@@ -14,6 +14,7 @@ from tests.behaviour.kit import no_host_reads, walk
 from tests.behaviour.own_blocks import anywhere
 
 WIDTH, FILL = 12, -7
+ON_CPU = {"device": "cpu"}
 KINDS = {
     "plain": {},
     "reservoir": {"eviction": rl.Reservoir()},
@@ -151,9 +152,27 @@ def test_updates_removals_and_copies_of_rows(build, width):
     for each in buffer, other:
         assert each.contents().tokens.tolist() == padded(rows, width)
         assert each.contents().tokens_length.tolist() == [*map(len, rows)]
-    assert buffer.get(ids[[4, 1]]).tokens.tolist() == [[0] * (width or 2), *padded([[6, 7]], width)]
+    assert buffer.get(ids[[4, 1]]).tokens.tolist() == padded([[], [6, 7]], width)
     assert buffer.table.rows([1], "tokens")["tokens"].tolist() == padded([[6, 7]], width)
     assert buffer.table["tokens_length"][:4].tolist() == [0, 2, 0, 3]
+
+
+def test_an_update_never_takes_padding_for_tokens(build, width):
+    buffer = build()
+    batch = buffer.get(buffer.extend(steps(3)))
+    with pytest.raises(ValueError, match="also give 'tokens_length'"):
+        buffer.update_items(batch.ids, {"tokens": batch.tokens + 1})
+    buffer.update_items(batch.ids, {"tokens": batch.tokens + 1, "tokens_length": [0, 5, 10]})
+    wanted = [[token + 1 for token in tokens_of(k)] for k in range(3)]
+    assert buffer.contents().tokens.tolist() == padded(wanted, width)
+
+
+def test_a_batch_that_its_longest_row_makes_too_large_is_refused(kit, monkeypatch):
+    buffer = rl.Buffer(9, fields={"tokens": rl.Ragged(torch.int32)}, **kit.options | ON_CPU)
+    buffer.add({"tokens": np.ones(250_000, np.int32)})
+    monkeypatch.setattr("rlblocks.storage.free_memory.free_host_memory", lambda: 10**8)
+    with pytest.raises(MemoryError, match="lower batch_size"):
+        buffer.sample(200)
 
 
 def test_a_reader_sees_padded_steps(build, width):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlblocks import presets
+from rlblocks import Ragged, presets
 from rlblocks.checkpoint.file import FORMAT_VERSION
 from tests.checkpoints.raw import assert_same
 from tests.checkpoints.runs import both_backends, held
@@ -23,7 +23,15 @@ LAYOUTS = {
     "shared_frames": partial(presets.fifo, frame_stack=2, **N_STEP),
     "staged_rows": partial(presets.reward, frame_stack=2, **N_STEP),
     "segments": partial(presets.reservoir_slices, length=2, ends="avoid"),
+    "images": partial(presets.fifo, **N_STEP),
+    "ragged_rows": partial(presets.reward, fields={"tokens": Ragged(torch.int32)}, **N_STEP),
 }
+KEPT = [
+    (version, layout)
+    for version in range(1, FORMAT_VERSION + 1)
+    for layout in LAYOUTS
+    if version >= 3 or layout != "ragged_rows"
+]
 
 
 def feed(buffer, layout, start, stop):
@@ -33,6 +41,10 @@ def feed(buffer, layout, start, stop):
     rows |= {"terminated": k % 12 == 10, "truncated": k % 12 == 11}
     if layout == "plain_rows":
         rows |= {"note": [f"step {i}" for i in k], "surprise": k % 3 + 1}
+    if layout == "images":
+        rows |= {n: rows[n].byte().view(-1, 1, 1).repeat(1, 24, 24) for n in ("obs", "next_obs")}
+    if layout == "ragged_rows":
+        rows["tokens"] = [[i] * (i % 4) for i in k.tolist()]
     buffer.extend(rows, streams=k % 2)
     return buffer
 
@@ -52,8 +64,7 @@ def drawable(buffer):
 
 
 @both_backends
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("version", "layout"), KEPT)
 def test_a_kept_file_loads_and_its_episodes_go_on(version, layout, backend):
     loaded, expected = LAYOUTS[layout](16, backend=backend), as_saved(layout)
     loaded.load(path(version, layout))
@@ -63,6 +74,13 @@ def test_a_kept_file_loads_and_its_episodes_go_on(version, layout, backend):
         for buffer in (loaded, expected):
             buffer.end_episode(0)
             feed(buffer, layout, start, start + 3)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_kept_files_images_are_stored_once(version):
+    loaded = LAYOUTS["images"](16)
+    loaded.load(path(version, "images"))
+    assert loaded.nbytes == pytest.approx(as_saved("images").nbytes, abs=24**2)
 
 
 @pytest.mark.parametrize("capacity", [16, 40])

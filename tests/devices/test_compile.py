@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from rlblocks import presets
+from rlblocks import FrameStack, Ragged, Slice, presets
 from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain
 
 
@@ -44,6 +44,40 @@ def test_the_default_compiler_reads_windows_in_a_large_batch(device):
         each.extend(*feed(0, device))
     batch = torch.compile(lambda: buffer.sample(32768), fullgraph=True)()
     assert_same(plain(batch), plain(twin.sample(32768)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gamma": 0.9, "n_step": 2},
+        {"readers": [Slice(2, ends="cross"), FrameStack(2)]},
+        {"readers": [Slice(3, ends="pad")], "join": "write"},
+        {"frame_stack": 2, "compress": ["obs", "next_obs"]},
+    ],
+)
+@pytest.mark.usefixtures("device")
+def test_images_and_ragged_rows_with_a_width_compile_on_the_cpu(options):
+    pytest.importorskip("lz4.block" if "compress" in options else "torch")
+    fields = {"tokens": Ragged(torch.int32, fill=-1, width=5)}
+    buffer, twin = (presets.prioritized(30, fields=fields, seed=0, **options) for _ in range(2))
+    step = torch.compile(lambda: learn(buffer), fullgraph=True, backend="aot_eager")
+    for call in range(3):
+        rows, streams = feed(call)
+        rows |= {name: rows[name].repeat(1, 200).view(-1, 20, 20) for name in ("obs", "next_obs")}
+        rows["tokens"] = [[call] * (n % 5) for n in range(len(streams))]
+        buffer.extend(rows, streams), twin.extend(rows, streams)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            batch = step()
+        assert_same(plain(batch), plain(learn(twin)))
+
+
+@pytest.mark.usefixtures("device")
+def test_a_ragged_field_without_a_width_says_that_it_needs_one():
+    buffer = presets.fifo(9, fields={"tokens": Ragged(torch.int32)})
+    buffer.add({"tokens": [1]})
+    with pytest.raises(Exception, match="width="):
+        torch.compile(lambda: buffer.sample(2), fullgraph=True, backend="eager")()
 
 
 def test_a_bad_priority_is_counted_as_on_a_device(device):

@@ -23,6 +23,7 @@ from rlblocks import (
     CheckpointError,
     MixedSampler,
     PrioritizedSampler,
+    Ragged,
     SurprisePriority,
     TimeFields,
     UniformSampler,
@@ -762,3 +763,27 @@ def test_shards_of_a_lost_node_return_on_the_other(shards, cluster, tmp_path):
         until(recovered)
     assert any("empty, as its checkpoint cannot be read" in str(w.message) for w in caught)
     assert shards.sizes() == [0 if i == doomed[0] else 3 for i in range(3)]
+
+
+def test_ragged_rows_are_padded_over_all_shards(cluster, tmp_path):
+    def factory(shard):
+        fields = {"tokens": Ragged(torch.int32, fill=-1)}
+        return presets.prioritized(20, fields=fields, seed=shard)
+
+    def assert_right(batch):
+        rows = [[k] * k for k in batch.k.tolist()]
+        longest = max(map(len, rows))
+        assert batch.tokens.tolist() == [row + [-1] * (longest - len(row)) for row in rows]
+        assert batch.tokens_length.equal(batch.k)
+
+    with Shards(factory, 2, address=cluster.address, seed=0) as shards:
+        shards.extend({"k": [0, 5, 2], "tokens": [[], torch.full([5], 5), np.full(2, 2)]})
+        shards.add({"k": 3, "tokens": [3, 3, 3]})
+        shards.save(tmp_path)
+        held = shards.contents()
+        shards.update_items(held.ids[:2], {"k": [1, 7], "tokens": [[1], [7] * 7]})
+        assert sorted(shards.contents().k.tolist()) == [1, 3, 5, 7]
+        for batch in shards.contents(), shards.sample(50), Mix([shards, shards]).sample(8):
+            assert_right(batch)
+        shards.load(tmp_path)
+        assert shards.contents().tokens.equal(held.tokens)

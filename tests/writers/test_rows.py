@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
-from rlblocks import Buffer, NStep, SurprisePriority, TimeFields, presets
+from rlblocks import Buffer, NStep, Ragged, SurprisePriority, TimeFields, presets
 from rlblocks.writers import Writer
 from rlblocks.writers.pickling import pickled
 from tests.writers.children import Child, Gate, joined_steps, stacked, step, until, walk
@@ -89,6 +89,20 @@ def test_each_task_of_a_spawned_worker_has_its_own_episode():
     assert joined_steps(buffer) == {0: 3, 1: 2, 2: 1, 3: 3, 4: 2, 5: 1}
 
 
+def add_completions(target):
+    for n in range(1, 30):
+        target.extend({"tokens": [np.arange(n), [], torch.arange(99)[: n % 4]]}, mask=[1, n % 2, 1])
+        target.extend({"tokens": np.full((2, 3), n), "tokens_length": [n % 4, 1]})
+        target.extend({"tokens": np.full((2, 3), n)})
+
+
+def test_a_child_adds_rows_of_any_length():
+    buffer, expected = (Buffer(150, fields={"tokens": Ragged(torch.int32)}) for _ in range(2))
+    Child(add_completions, buffer.writer()).result()
+    add_completions(expected)
+    assert_same(buffer, expected)
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -117,6 +131,9 @@ Pair = collections.namedtuple("Pair", "left right")
         ({"x": object}, lambda i: Pair(i, i)),
         ({"x": object}, lambda i: np.arange(i)),
         ({"x": object}, lambda i: torch.tensor([i])),
+        ({"x": Ragged(torch.int32)}, lambda i: [i] * (i % 3)),
+        ({"x": Ragged(torch.int32)}, lambda i: np.arange(i // 2 % 4)),
+        ({"x": Ragged(torch.float32, fill=-1)}, lambda i: torch.ones(9, 2)[: i // 4] * i),
     ],
 )
 def test_values_of_every_kind_arrive_as_they_were_given(fields, value):

@@ -86,7 +86,7 @@ inline NewTensor pad_blobs(PyObject* given, PyObject* entry, i64 width) {
   check_bounds(fill.shape[0] == 1 && fill.row_bytes > 0);
   i64 longest = 0;
   for (Ref& blob : blobs) longest = std::max(longest, rows.emplace_back(bytes_of(blob)).size);
-  i64 shape[] = {i64(rows.size()), width ? width : longest / fill.row_bytes};
+  i64 shape[] = {i64(rows.size()), width};
   i64 row_bytes = product(shape[1], fill.row_bytes);
   check_bounds(longest <= row_bytes);
   NewTensor padded(fill.dtype, Shape{shape, 2}, fill.shape.part(1, fill.shape.size - 1));

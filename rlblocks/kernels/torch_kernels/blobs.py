@@ -22,8 +22,7 @@ def ready_blobs(rows: list[Any], entry: Tensor, numpy_dtype: np.dtype | None) ->
 
 
 def pad_blobs(blobs: list[Any], entry: Tensor, width: int) -> Tensor:
-    """`[len(blobs), width, *shape]`, with `entry` beyond each row. Width 0 is the longest's."""
-    width = width or max(map(len, filter(None, blobs)), default=0) // entry.nbytes
+    """`[len(blobs), width, *shape]`, with `entry` beyond each row."""
     rows = entry.new_empty(len(blobs), width, *entry.shape[1:]).copy_(entry)
     target, row_bytes = as_bytes(rows).data, width * entry.nbytes
     for at, blob in enumerate(blobs):
