@@ -107,7 +107,8 @@ def test_a_users_sampler_stores_each_frame_once_on_read(kit):
     )
     for buffer in on_read, on_write:
         buffer.extend(steps)
-    assert on_read.nbytes / 400 < 7300 and on_write.nbytes / 400 > 8 * 84 * 84
+    stacks = 1 if kit.on_cpu else 2  # a row's `obs` is the last one's `next_obs`
+    assert on_read.nbytes / 400 < 7300 and on_write.nbytes / 400 > stacks * 4 * 84 * 84
     assert 'join="read"' in on_write.describe()
 
 
