@@ -1,5 +1,7 @@
 """What a table holds, as it is stored: by age, episode or stream. These wait for the device."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -31,7 +33,7 @@ def _links(state: State, call: str) -> Links:
     return state.links
 
 
-def episode_ids(state: State) -> list[Tensor]:
+def episode_ids(state: State) -> Iterator[Tensor]:
     """The ids of each unbroken run of an episode's steps, oldest first."""
     links = _links(state, "episodes()")
     if state.steps.keys:
@@ -46,7 +48,8 @@ def episode_ids(state: State) -> list[Tensor]:
     firsts = take(firsts, runs)
     order = lexical_order(firsts)
     lengths = take(firsts, order).cpu().unique_consecutive(return_counts=True)[1]
-    return list(take(state.ledger.ids, take(slots, order)).split(lengths.tolist()))
+    ids, edges = take(state.ledger.ids, take(slots, order)), [0, *lengths.cumsum(0).tolist()]
+    return (ids[start:stop] for start, stop in itertools.pairwise(edges))
 
 
 def episode_parts(state: State, ids: Tensor) -> list[Episode]:

@@ -1,5 +1,6 @@
 """How many held rows are like some others."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -67,13 +68,14 @@ def rarity(
     slots = kernels.evenly_spaced(ledger, rows.random(), min(max_compared, state.capacity))
     held = steps.read(kernels, slots, twins.compared)[0]
     if embedding is None and not twins.has_objects:
-        vectors = kernels.join_vectors([rows._source.tensor(key) for key in twins.compared])
-        others = kernels.join_vectors([held[key] for key in twins.compared])
+        vectors = [rows._source.tensor(key) for key in twins.compared]
+        others = [held[key] for key in twins.compared]
     else:
         vectors = _embedded(state, rows, field, rows.count, embedding)
         others = _embedded(state, steps.as_given(held), field, len(slots), embedding)
-        if others.shape[1] != vectors.shape[1]:
-            got = f"{vectors.shape[1]} and {others.shape[1]}"
+        ours, theirs = ([math.prod(p.shape[1:]) for p in parts] for parts in (vectors, others))
+        if ours != theirs:
+            got = f"{sum(ours)} and {sum(theirs)}"
             raise ValueError(f"an embedding must give each row a vector of one length, got {got}")
     step = 0 if rows.refreshing else -(-rows.count // max_compared)
     alike = kernels.count_twins(ledger, twins, hashes, rows.mask, step > 0)
@@ -88,8 +90,8 @@ def rarity(
 
 def _embedded(
     state: State, rows: Mapping[str, Any], field: str | tuple[str, ...], count: int, embedding: Any
-) -> Tensor:
-    """Contiguous float32 `[count, d]`."""
+) -> list[Tensor]:
+    """Tensors `[count, ...]`."""
     values = rows[field] if isinstance(field, str) else {name: rows[name] for name in field}
     if embedding is not None:
         with torch.no_grad():
@@ -100,7 +102,7 @@ def _embedded(
     parts, given = as_rows("an embedding", leaves, state.device)
     if given != count:
         raise ValueError(f"an embedding must have one value for each row, got {given} for {count}")
-    return state.kernels.join_vectors(parts)
+    return parts
 
 
 def _checked(distance: Distance) -> Distance:

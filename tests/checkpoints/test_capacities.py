@@ -29,8 +29,13 @@ def move(tmp_path):
 
 
 def by_age(buffer):
-    """Each held row's fields and priorities, by its age."""
-    leaves = torch.utils._pytree.tree_leaves(held(buffer)["fields"])
+    """Each held row's fields and priorities, by its age.
+
+    Steps that are counted within the short-term memory follow its size; see test_frequencies.py.
+    """
+    fields = held(buffer)["fields"]
+    fields = {name: fields[name] for name in fields if name not in ("merged_steps", "recent_steps")}
+    leaves = torch.utils._pytree.tree_leaves(fields)
     return {age: [x[i].tolist() for x in leaves] for i, age in enumerate(buffer.ages().tolist())}
 
 

@@ -23,36 +23,45 @@ inline New<i64> evenly_spaced(Ledger& ledger, Tensor<double> offsets, i64 count)
 }
 KERNEL(evenly_spaced);
 
-inline Ref join_vectors(PyObject* given) {
-  std::vector<Ref> tensors = items(given);
-  std::vector<Field> parts;
-  i64 length = 0, start = 0;
-  for (Ref& tensor : tensors) {
-    std::optional<View> view = View::of(tensor);
-    if (!view) throw Unusual{};
-    i64 numbers = view->row_bytes / item_bytes(view->dtype);
-    parts.push_back({nullptr, nullptr, *view, view->shape[0], numbers});
-    if (!parts.back().holds_reals()) throw Unusual{};
-    length += numbers;
-  }
-  const Field& first = span_of(parts)[0];
-  if (parts.size() == 1 && first.rows.holds<float>() && first.rows.shape.size == 2)
-    return tensors[0];
-  New<float> vectors(first.count, length);
-  for (const Field& part : parts) {
+// float32 `[n, d]`, of all the numbers in each row of tensors `[n, ...]`.
+class Vectors {
+ public:
+  i64 length = 0;
+
+  explicit Vectors(PyObject* tensors) : tensors_(items(tensors)) {
+    std::vector<Field> parts;
+    for (Ref& tensor : tensors_) {
+      std::optional<View> view = View::of(tensor);
+      if (!view || !view->shape.size) throw Unusual{};
+      i64 numbers = view->row_bytes / item_bytes(view->dtype);
+      parts.push_back({nullptr, nullptr, *view, view->shape[0], numbers});
+      length += numbers;
+      if (!parts.back().holds_reals() || length > LONGEST) throw Unusual{};
+    }
+    const Field& first = span_of(parts)[0];
+    if (parts.size() == 1 && first.rows.holds<float>()) {
+      values_ = Tensor<float>(first.rows);
+      return;
+    }
+    joined_.resize(size_t(product(first.count, length)));
+    values_ = span_of(joined_);
     for (i64 i = 0; i < first.count; i++) {
-      float* to = vectors.part(i * length + start, part.numbers).data;
-      if (part.holds<float>()) {
-        std::memcpy(to, part.at(i), 4 * part.numbers);
-      } else {
-        for (i64 k = 0; k < part.numbers; k++) to[k] = float(part.real(part.at(i), k));
+      float* to = row(i).data;
+      for (const Field& part : parts) {
+        if (part.is_float) std::memcpy(to, part.at(i), size_t(4 * part.numbers));
+        for (i64 k = 0; !part.is_float && k < part.numbers; k++)
+          to[k] = float(part.real(part.at(i), k));
+        to += part.numbers;
       }
     }
-    start += part.numbers;
   }
-  return vectors.tensor;
-}
-KERNEL(join_vectors);
+  Span<float> row(i64 at) const { return values_.part(at * length, length); }
+
+ private:
+  std::vector<Ref> tensors_;
+  std::vector<float> joined_;
+  Span<float> values_;
+};
 
 // Runs `loops` on vectors of twice the width where the processor has them, with the same results.
 #if defined(__x86_64__) && defined(__linux__)
@@ -152,11 +161,12 @@ inline double radius_of(Sample& sample, double total) {
   return std::max(std::clamp(usual, RADIUS[0] * mean, RADIUS[1] * mean), 1e-30);
 }
 
-inline New<double> rarity(Ledger& ledger, HashChains& chains, Tensor<float> vectors,
+inline New<double> rarity(Ledger& ledger, HashChains& chains, PyObject* own_parts,
                           Tensor<double> hashes, Tensor<i64> twins, PyObject*, i64 step,
-                          Tensor<i64> slots, Tensor<float> others, PyObject* distance) {
-  if (distance != Py_None || vectors.shape[1] > LONGEST) throw Unusual{};
-  check_bounds(vectors.shape[1] == others.shape[1]);
+                          Tensor<i64> slots, PyObject* their_parts, PyObject* distance) {
+  if (distance != Py_None) throw Unusual{};
+  Vectors vectors(own_parts), others(their_parts);
+  check_bounds(vectors.length == others.length);
   Sample sample(slots.size + 1);
   for (i64 slot : slots) prefetch(&ledger.arrivals[slot]), prefetch(&chains.keys[slot]);
   double stride = stride_of(ledger, slots.size);
@@ -170,7 +180,7 @@ inline New<double> rarity(Ledger& ledger, HashChains& chains, Tensor<float> vect
   double scale = double(ledger.capacity) / std::max(total - 1, 1.0);
   New<double> scores(hashes.size);
   widely([&] {
-    sample.lay_out(vectors.shape[1]);
+    sample.lay_out(vectors.length);
     double per_radius = sample.rows.empty() ? 1 : 1 / radius_of(sample, total);
     for (i64 i = 0; i < hashes.size; i++) {
       sample.measure(vectors.row(i));

@@ -55,7 +55,7 @@ from rlblocks.kernels.torch_kernels.randomness import (
     shuffled_slots,
 )
 from rlblocks.kernels.torch_kernels.ranks import fair_drops, lowest, place_by_rank, rank
-from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, join_vectors, rarity
+from rlblocks.kernels.torch_kernels.rarity import evenly_spaced, rarity
 from rlblocks.kernels.torch_kernels.rows import (
     combine,
     gather_rows,
