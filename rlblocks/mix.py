@@ -255,11 +255,12 @@ class Mix:
             self.buffers[part].remove(own)
 
     def _routes(self, method: str, ids: Tensor) -> list[tuple[int, Tensor]]:
-        """Each part that `ids` name, or off the CPU each part, with its ids and -1 for the rest."""
+        """Each part that `ids` name, or off the CPU may name, with its ids and -1 for the rest."""
         routes = []
         for part, buffer in enumerate(self.buffers):
             own = routing.inner_ids(ids, part, len(self.buffers))
-            if not own.is_cpu or (own >= 0).any():
+            had_rows = getattr(getattr(buffer, "table", None), "fields", True)
+            if (own >= 0).any() if own.is_cpu else had_rows:
                 if not hasattr(buffer, method):
                     raise TypeError(f"buffers[{part}], a {type(buffer).__name__}, has no {method}")
                 routes.append((part, own))

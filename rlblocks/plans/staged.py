@@ -89,13 +89,7 @@ def _windows_at_once(state: State, stage: Stage) -> int:
 def usual_call(state: State) -> int:
     """The most steps that the C++ twin takes: plain ones that fit, and are read at once."""
     stage = state.stage
-    if (
-        not stage
-        or state.links
-        or stage.carried
-        or stage.storage.others
-        or state.steps.storage.others
-    ):
+    if not stage or state.links or stage.carried or stage.storage.others:
         return 0
     return min(stage.room // 2, _windows_at_once(state, stage) // (stage.reach.after + 2))
 

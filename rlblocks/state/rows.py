@@ -13,7 +13,7 @@ from rlblocks.storage.fields import NUMPY_DTYPES, Field
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import take
 from rlblocks.storage.nesting import Key, keys_under, label, names, nest, path
-from rlblocks.storage.ragged import padded
+from rlblocks.storage.ragged import length_key, padded
 
 
 class HeldRows:
@@ -99,8 +99,10 @@ class Rows(Mapping[str, Any]):
             keys = [key for key in source.fields if path(key)[0] == name]
             leaves = {key: source.tensor(key) for key in keys} or {name: self[name]}
             values |= sorted(leaves.items(), key=lambda leaf: [*map(repr, path(leaf[0]))])
+        keys, ragged = [*values], self._state.steps.ragged
+        values |= {ragged[key]: source.tensor(ragged[key]) for key in keys if key in ragged}
         fields = {key: source.fields.get(key) or Field.of(value) for key, value in values.items()}
-        return hash_fields(state, Incoming(values, fields, self.count, state.device), [*values])
+        return hash_fields(state, Incoming(values, fields, self.count, state.device), keys)
 
     def __getitem__(self, name: str) -> Any:
         source = self._source
@@ -135,15 +137,21 @@ class Rows(Mapping[str, Any]):
         return len(names(self._source.fields))
 
 
+def _ragged_parts(state: State, rows: Incoming | HeldRows, key: Key) -> list[Any]:
+    """What tells ragged rows apart, whatever others come with them, and alike on every device."""
+    ragged, values = rows.fields[key].ragged, rows.tensor(key)
+    if ragged.width:
+        return [padded(state.kernels, ragged, values), rows.tensor(length_key(key))]
+    digests = (blake2b(blob or b"", digest_size=8).digest() for blob in values.flat)
+    return [np.frombuffer(bytearray().join(digests), np.int64)]
+
+
 def hash_fields(state: State, rows: Incoming | HeldRows, keys: Sequence[Key]) -> Tensor:
     parts: list[Any] = []
     for key in keys:
         dtype, value = rows.fields[key].dtype, rows.values.get(key)
-        if rows.fields[key].ragged and dtype is None:  # whatever they would be padded to
-            digests = (
-                blake2b(blob or b"", digest_size=8).digest() for blob in rows.tensor(key).flat
-            )
-            parts.append(np.frombuffer(bytearray().join(digests), np.int64))
+        if rows.fields[key].ragged:
+            parts += _ragged_parts(state, rows, key)
             continue
         if dtype is None:
             raise TypeError(

@@ -86,8 +86,7 @@ class Incoming:
         """
         rows = self
         if kernels.count_rows(storage, self.values, self.single) != self.count:
-            values = {key: self._checked(key) for key in self.fields}
-            rows = Incoming(values, self.fields, self.count, self.device)
+            rows = self.checked()
         if storage.blobs:
             rows = Incoming(rows.values.copy(), self.fields, self.count, self.device, rows.single)
             given = {key: self._on_host(key) for key in storage.blobs}
@@ -98,6 +97,11 @@ class Incoming:
                 wanted = slots.numpy() < storage.count - 1
                 rows.values[key] = storage.blobs[key].encode(values, wanted)
         return rows
+
+    def checked(self) -> "Incoming":
+        """As contiguous tensors. Raises `ValueError` if a block has changed a field's shape."""
+        values = {key: self._checked(key) for key in self.fields}
+        return Incoming(values, self.fields, self.count, self.device)
 
     def _on_host(self, key: Key) -> Any:
         """As `_checked`, but leaves a numpy array that is right as it is."""

@@ -52,6 +52,7 @@ def on_cpu(kit):
 
 
 @pytest.mark.filterwarnings("ignore:the checkpoint had dropped", "ignore:a step's 'obs'")
+@pytest.mark.filterwarnings("ignore:saved, but .* steps had an obs")
 @pytest.mark.parametrize("kind", KINDS)
 def test_images_are_those_of_a_buffer_of_their_numbers(kit, kind, tmp_path):
     def build(capacity=24):
@@ -68,7 +69,7 @@ def test_images_are_those_of_a_buffer_of_their_numbers(kit, kind, tmp_path):
         model.add(row), buffer.add(pictured(row))
         model.remove(ids[:1]), buffer.remove(ids[:1])
         for name, new in ("obs", ids[-2:-1]), ("next_obs", ids[-4:-3]):
-            model.update_items(new, {name: [7]}), buffer.update_items(new, {name: image([7])})
+            model.update_items(new, {name: [7.0]}), buffer.update_items(new, {name: image([7])})
         if turn in (1, 3):
             model.save(tmp_path / "model"), buffer.save(tmp_path / "buffer")
             model, buffer = build(28 - 4 * turn), build(28 - 4 * turn)
@@ -105,6 +106,26 @@ def test_a_step_takes_little_more_than_one_frame(on_cpu, kind, tmp_path):
     for size in buffer.nbytes, loaded.nbytes, (tmp_path / "file").stat().st_size:
         assert 400 * FRAME < size < slack * 400 * FRAME
     assert taken < (slack + 0.1) * 400 * FRAME
+
+
+@pytest.mark.parametrize("contiguous", [True, False])
+def test_blocks_are_asked_once_about_stacks_that_are_joined_on_write(on_cpu, contiguous):
+    def stacked(window):
+        stacks = window.stacks("obs", "next_obs", 2)
+        stacks = stacks if contiguous else [each.transpose(-1, -2) for each in stacks]
+        return dict(zip(("obs", "next_obs"), stacks, strict=True))
+
+    def note(rows, table):
+        asked.extend(rows["k"].tolist())
+        return rows["reward"]
+
+    stacked.before, stacked.after, asked = 1, 0, []
+    buffer = rl.Buffer(9, priorities={"p": note}, readers=[stacked], join="write", **on_cpu)
+    for k in range(4):
+        buffer.extend(pictured(walk(k + 1, k)))
+    wanted = image([[0, 1], [1, 2], [2, 3], [3, 4]])
+    assert asked == [0, 1, 2, 3]
+    assert_same(buffer.contents().next_obs, wanted if contiguous else wanted.transpose(-1, -2))
 
 
 def test_files_and_compression_load_into_one_another(on_cpu, tmp_path):

@@ -202,17 +202,21 @@ def test_ragged_observations_are_compared_for_gaps(kit, width):
     assert batch.next_obs.tolist() == padded([[1, 2, 3], [1, 2, 3], [4]], width, 0)
 
 
-def test_equal_rows_hash_alike_whatever_comes_with_them(kit, width):
-    buffer = rl.Buffer(
-        9,
-        fields={"tokens": rl.Ragged(torch.int64, width=width)},
-        priorities={"hash": lambda rows, table: rows.hashes("tokens")},
-        **kit.options,
-    )
-    buffer.extend({"tokens": [[1, 2], [1, 2, 0]]})
-    buffer.extend({"tokens": [[1, 2], [1] * 9]})
-    hashes = buffer.contents().hash.tolist()
-    assert hashes[0] == hashes[2] and len(set(hashes)) == 3
+@pytest.mark.parametrize("names", [["tokens"], ["tokens", "info"]])
+def test_equal_rows_hash_alike_whatever_comes_with_them(kit, width, names):
+    def hashes(**options):
+        buffer = rl.Buffer(
+            9,
+            fields={"tokens": rl.Ragged(torch.int64, width=width)},
+            priorities={"hash": lambda rows, table: rows.hashes(*names)},
+            **kit.options | options,
+        )
+        for rows in [[1, 2], [1, 2, 0]], [[1, 2], [1] * 9]:
+            buffer.extend({"tokens": rows, "info": {"task": [0, 0]}})
+        return buffer.contents().hash.tolist()
+
+    found = hashes()
+    assert found[0] == found[2] and len(set(found)) == 3 and found == hashes(**ON_CPU)
 
 
 def test_a_mix_pads_its_parts_to_one_width(build, width):

@@ -32,8 +32,16 @@ class BlobCopies {
     }
     copies_.push_back({bytes, target, size, field.decoder});
   }
-  void run() const {
-    for (size_t at = 0; at < copies_.size(); at++) {
+  void run(i64 bytes) const {
+    if (decoded_.empty())
+      return copy_in_parts(bytes, i64(copies_.size()), [&](i64 a, i64 b) { run_part(a, b); });
+    WithoutGil released(bytes);  // in order, as a frame is copied from where it was decoded
+    run_part(0, i64(copies_.size()));
+  }
+
+ private:
+  void run_part(i64 first, i64 end) const {
+    for (size_t at = size_t(first); at < size_t(end); at++) {
       auto& [bytes, target, size, decoder] = copies_[at];
       Span<char> next = copies_[std::min(at + 1, copies_.size() - 1)].bytes;
       // A page at a time, as blobs lie in small ones.
@@ -48,7 +56,6 @@ class BlobCopies {
     }
   }
 
- private:
   struct Copy {
     Span<char> bytes;
     char* target;

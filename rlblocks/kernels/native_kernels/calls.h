@@ -91,12 +91,12 @@ inline std::pair<Ref, Ref> close_windows(PyObject* table, PyObject* state, Stage
 }
 
 // Incoming.ready_for, as a block may have changed the rows.
-inline Incoming ready(PyObject* state, PyObject* incoming, PyObject* storage) {
+inline Incoming ready(PyObject* incoming, Storage& storage) {
   Incoming rows(incoming);
-  if (count_rows(from_python<Storage&>(storage), rows.values, rows.single) == rows.count)
-    return rows;
-  return Incoming(
-      call_python(ATTRIBUTE(incoming, "ready_for"), ATTRIBUTE(state, "kernels"), storage));
+  bool is_ready = count_rows(storage, rows.values, rows.single) == rows.count;
+  for (const Field& field : storage.blob_fields)
+    is_ready &= Source(field, entry_of(rows.values, field.key), rows.single).count == rows.count;
+  return is_ready ? rows : Incoming(call_python(ATTRIBUTE(incoming, "checked")));
 }
 
 // plans/writes.py: _offer.
@@ -194,12 +194,12 @@ inline Ref add_steps(PyObject* table, PyObject* data, bool single, PyObject* giv
     if (stage) annotate(blame, state_object);
     throw;
   }
-  steps = ready(state_object, given, ATTRIBUTE(state.schema, "no_rows"));
+  steps = ready(given, state.no_rows);
   std::optional<Incoming> rows = steps;
-  if (stage && offer) rows = ready(state_object, offered, ATTRIBUTE(state.steps, "storage"));
+  if (stage && offer) rows = ready(offered, state.storage);
   Admission plan = offer ? offer->plan : Admission();
   std::optional<NewFrames> frames;
-  if (offer) frames.emplace(state.storage, state.no_rows, *rows, plan.slots);
+  if (offer) frames.emplace(state.storage, *rows, plan.slots);
   bool report = is_true(ATTRIBUTE(ATTRIBUTE(state_object, "indexes"), "built")) ||
                 is_true(ATTRIBUTE(ATTRIBUTE(table, "_listeners"), "blocks")) ||
                 ATTRIBUTE(state_object, "freed") != Py_None ||

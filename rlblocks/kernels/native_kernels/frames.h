@@ -7,10 +7,9 @@ namespace rlblocks {
 // The blobs of a call's images. They are all made first, so that writing them cannot fail.
 class NewFrames {
  public:
-  // `no_rows` has the fields that `rows` were checked against.
-  NewFrames(Storage& storage, Storage& no_rows, const Incoming& rows, Span<i64> slots) {
+  NewFrames(Storage& storage, const Incoming& rows, Span<i64> slots) {
     for (const SharedFrames& frames : storage.shared) {
-      Values obs(rows, no_rows[frames.obs->key]), next_obs(rows, no_rows[frames.next_obs->key]);
+      Values obs(rows, *frames.obs), next_obs(rows, *frames.next_obs);
       Span<PyObject*> held = frames.next_obs->blobs;
       std::unordered_map<i64, PyObject*> coming;
       i64 size = frames.obs->rows.row_bytes;

@@ -60,8 +60,7 @@ class Gathering {
       for (auto& [field, slots, target] : blob_parts_)
         copies.add(*field, slots[i], target + i * field->rows.row_bytes);
     }
-    WithoutGil released(bytes_);
-    copies.run();
+    copies.run(bytes_);
   }
 };
 

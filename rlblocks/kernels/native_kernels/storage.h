@@ -140,7 +140,8 @@ struct Storage : Twin {
     }
     PyObject *all = kept("blobs"), *compressed = kept("compressed"), *blobs;
     for (Py_ssize_t at = 0; PyDict_Next(all, &at, &key, &blobs);) {
-      Field field{key, Py_None, view_of(keep(attribute(blobs, "no_rows"))), 0, 0};
+      View rows = view_of(keep(attribute(blobs, "no_rows")));
+      Field field{key, entry_of(dtypes, key), rows, 0, rows.row_bytes / item_bytes(rows.dtype)};
       field.decoder = reinterpret_cast<Decoder>(from_python<i64>(attribute(blobs, "decoder")));
       field.blobs = memory_of<PyObject*>(keep(attribute(blobs, "blobs")));
       if (field.decoder || !PyDict_GetItem(compressed, key)) blob_fields.push_back(field);

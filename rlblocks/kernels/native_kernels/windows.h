@@ -157,8 +157,7 @@ inline Ref stacks(Storage& storage, PyObject* key, Links* links, Tensor<i64> pla
       blobs.add(*copy.from, copy.slot, copy.first);
       if (copy.second) blobs.add(*copy.from, copy.slot, copy.second);
     }
-    WithoutGil released(own.bytes.size);
-    blobs.run();
+    blobs.run(own.bytes.size);
   } else {
     copy_in_parts(2 * own.bytes.size, i64(copies.size()), [&](i64 start, i64 stop) {
       with_copier(bytes, [&](auto copy_row) {
