@@ -15,8 +15,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that everything runs")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
-HIGHEST, versions = (5, 30) if args.quick else (9, 80)
-END, PROMPTS, GROUP, OLDEST = 0, 8, 8, 4
+HIGHEST, versions = (4, 45) if args.quick else (9, 100)
+END, PROMPTS, GROUP, OLDEST, UPDATES = 0, 8, 8, 4, 4
 torch.set_num_threads(1)
 recipe = runpy.run_path(str(Path(__file__).parent / "cookbook" / "grpo.py"))
 
@@ -64,10 +64,10 @@ def loss(model, batch):
 
 # 3. Each version generates a few groups. Those whose rewards are all equal teach nothing, and are
 # dropped. With replay, recent groups take their place, and each is learned from several times.
-def train(oldest, updates):
+def train():
     torch.manual_seed(args.seed)
     model, buffer = Model(), recipe["make"](64, GROUP, seed=args.seed)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.003, fused=True)
     for version in range(versions):
         prompts = torch.randint(1, HIGHEST + 1, (PROMPTS, 1))
         completions, logprobs = generate(model, prompts.repeat_interleave(GROUP, 0))
@@ -75,8 +75,8 @@ def train(oldest, updates):
             own = slice(at * GROUP, (at + 1) * GROUP)
             rewards = [reward(int(prompt), each) for each in completions[own]]
             recipe["add_group"](buffer, prompt, completions[own], logprobs[own], rewards, version)
-        for _ in range(updates):
-            if (batch := recipe["sample"](buffer, PROMPTS, version - oldest)) is not None:
+        for _ in range(UPDATES):
+            if (batch := recipe["sample"](buffer, PROMPTS, version - OLDEST)) is not None:
                 optimizer.zero_grad()
                 loss(model, batch).backward()
                 optimizer.step()
@@ -90,5 +90,4 @@ def share_right(model):
 
 
 print(f"Untrained: {share_right(Model()):.0%} of the answers are right")
-for name, oldest, updates in ("Fresh groups only", 0, 1), ("With replay", OLDEST, 4):
-    print(f"{name}: {share_right(train(oldest, updates)):.0%} of the answers are right")
+print(f"With replay: {share_right(train()):.0%} of the answers are right")

@@ -94,3 +94,15 @@ def test_the_cpu_takes_no_pass(sampler, monkeypatch):
     )
     buffer.extend({"k": np.arange(5000)})
     assert len(buffer.sample(256).k.unique()) == 256
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_loaded_buffer_draws_the_same_distinct_rows(kit, sampler):
+    (saved, _), (loaded, _) = (
+        holding(kit, np.arange(1.0, 13), sampler),
+        holding(kit, [1.0], sampler),
+    )
+    saved.sample(5)
+    loaded.load_state_dict(saved.state_dict())
+    drawn = loaded.sample(9).k.tolist()
+    assert drawn == saved.sample(9).k.tolist() and len(set(drawn)) == 9
