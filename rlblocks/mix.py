@@ -14,7 +14,14 @@ from torch.compiler import is_dynamo_compiling
 
 from rlblocks import routing
 from rlblocks.batch import Batch, reshaped
-from rlblocks.blocks.mixed import FEWEST_TO_SCALE, SCALING_DRAWS, TINY, draw_part, innermost
+from rlblocks.blocks.mixed import (
+    FEWEST_TO_SCALE,
+    SCALING_DRAWS,
+    TINY,
+    can_spare_draws,
+    draw_part,
+    innermost,
+)
 from rlblocks.blocks.protocols import Reader, Sampler
 from rlblocks.blocks.samplers import UniformSampler
 from rlblocks.checks import (
@@ -166,14 +173,37 @@ class Mix:
             self._is_captured = True
         batches: list[Any] = [None] * len(counts)
         means: list[Any] = [1.0 if alone else None] * len(counts)
+        absent = []
         for part, count in enumerate(counts):
             try:
                 if count >= FEWEST_TO_SCALE or alone:
                     batches[part] = self.buffers[part].sample(count, **blocks)
                 elif count:
                     batches[part], means[part] = self._draw_few(part, count, blocks)
+                elif self._shares[part]:
+                    absent += self._largest_weights(part, blocks)
             except ValueError as error:
                 raise ValueError(f"buffers[{part}] of the mix: {error}") from error
+        batch, mean = self._join(batches, counts, means)
+        for largest in absent:  # or the batches that lack a rare part would outweigh the others
+            scale = (1 / (mean * torch.as_tensor(largest).to(batch.weights))).clamp(max=1)
+            batch, mean = Batch(batch.fields, batch.ids, batch.weights * scale), mean * scale
+        return batch, mean
+
+    def _largest_weights(self, part: int, blocks: dict[str, Any]) -> list[Any]:
+        """The largest weight that each buffer within the part would bring, had it given a row."""
+        buffer, factor = self.buffers[part], self._factors[part]
+        if type(buffer) is Mix:
+            drawn = [inner for inner, share in enumerate(buffer.shares) if share]
+            return [factor * w for inner in drawn for w in buffer._largest_weights(inner, blocks)]
+        sampler = blocks.get("sampler", getattr(buffer, "sampler", None))
+        is_uniform = type(sampler) is UniformSampler or not (sampler or hasattr(buffer, "columns"))
+        if is_uniform or not can_spare_draws(sampler):
+            return [factor]
+        mean = self._draw_few(part, 1, blocks)[1]
+        return [factor if mean is None else factor / mean.clamp(min=TINY)]
+
+    def _join(self, batches: list[Any], counts: list[int], means: list[Any]) -> tuple[Batch, Any]:
         if self._ragged:
             return self._join_unusual(batches, counts, means)
         kernels = torch_kernels if is_dynamo_compiling() else _kernels()

@@ -150,8 +150,15 @@ class MixedSampler:
         return self._draw([end - start for start, end in itertools.pairwise([0, *ends])], table)
 
     def _draw(self, counts: list[int], table: TableView) -> Part:
-        asked = zip(self.samplers, counts, strict=True)
-        return _joined([draw_part(sampler, count, table) for sampler, count in asked if count])
+        parts = []
+        for sampler, count, share in zip(self.samplers, counts, self._shares, strict=True):
+            if count:
+                parts.append(draw_part(sampler, count, table))
+            elif share and can_spare_draws(sampler):
+                # Or the batches that lack a rare sampler would outweigh those that have it.
+                slots, weights, largest = draw_part(sampler, 1, table)
+                parts.append((slots[:0], None if weights is None else weights[:0], largest))
+        return _joined(parts)
 
     def _draw_on_device(
         self, size: int, counts: list[int], offset: Tensor, table: TableView
@@ -231,10 +238,14 @@ class MixedSampler:
         return f"MixedSampler({list(self.samplers)}, shares={shares})"
 
 
+def can_spare_draws(sampler: Any) -> bool:
+    """Whether a call that goes unused is not missed later. Masses are settings, and no state."""
+    return all(hasattr(s, "total_mass") or not hasattr(s, "state_dict") for s in innermost(sampler))
+
+
 def _keeps_its_place(sampler: Any) -> bool:
-    """Whether draws that go unused would be missed. Masses are settings, and no place."""
-    has_state = hasattr(sampler, "state_dict") and not hasattr(sampler, "total_mass")
-    return has_state or not getattr(sampler, "replace", True)
+    """Whether draws that go unused would be missed, later or within the batch."""
+    return not (can_spare_draws(sampler) and getattr(sampler, "replace", True))
 
 
 def _joined(parts: list[Part]) -> Part:

@@ -75,6 +75,29 @@ def test_a_mix_corrects_a_part_of_any_size(kit, sampler, wrap, rows):
     assert_corrected(batch.weights[:, :rows], batch.k[:, :rows], batch.weights[:, rows:])
 
 
+@pytest.mark.parametrize("how", ["sampler", "mix", "nested", "loss_shares"])
+def test_a_part_that_most_batches_lack_keeps_its_share_of_the_loss(kit, how):
+    def marker(batch_size, table):
+        return torch.full((batch_size,), 99, device=table.device), None
+
+    skewed, shares = SKEWED["built in"](), [0.1, 0.9]
+    rows = {"k": np.arange(100) == 99, "surprise": np.append(EITHER["surprise"][:99], 0)}
+    other = holding(kit, marker, rows).buffer
+    if how == "sampler":
+        source = holding(kit, rl.MixedSampler([skewed, marker], shares), rows).buffer
+    elif how == "loss_shares":
+        rare = holding(kit, rl.UniformSampler(), {"k": [False]}).buffer
+        source = rl.Mix([rare, other], shares, loss_shares=[0.5, 0.5], seed=0)
+    else:
+        rare = holding(kit, skewed, rows).buffer
+        rare = rl.Mix([rare, rare], seed=0) if how == "nested" else rare
+        source = rl.Mix([rare, other], shares, seed=0)
+    batch = source.sample(3, batches=30).to("cpu")
+    # The other part's rows weigh the same with and without the rare one.
+    expected = 1 / 9 if how == "loss_shares" else 0.2
+    assert batch.weights[batch.k].numpy() == pytest.approx(expected, rel=0.25)
+
+
 def test_a_prioritized_half_is_half_of_the_loss(kit):
     sampler = rl.MixedSampler([rl.UniformSampler(), rl.PrioritizedSampler("surprise", 1, 1)])
     buffer = holding(kit, sampler, {"k": np.arange(100), "surprise": np.arange(1.0, 101)})
