@@ -123,7 +123,7 @@ def named_streams(state: State, streams: Any) -> Tensor:
     streams = sorted(streams) if isinstance(streams, set | frozenset) else streams
     chosen = _numbers(state, streams, None)[0]
     if isinstance(chosen, int):
-        return every[chosen : chosen + 1]
+        return every.new_full((1,), min(chosen, count))
     named = torch.zeros(count + 1, dtype=torch.bool, device=state.device)
     return every.masked_fill(~named.index_fill_(0, chosen.clamp(max=count), True)[:-1], count)
 

@@ -119,6 +119,16 @@ def test_end_episode_marks_the_newest_rows_of_a_plain_buffer(kit):
     assert buffer.held("truncated") == [False, False, True, False, False]
 
 
+@BOTH_LAYOUTS
+@pytest.mark.parametrize("streams", [[], 7])
+def test_ending_no_open_episode_changes_nothing(kit, name, streams):
+    buffer = kit.preset(name, 9, gamma=1, n_step=3, max_streams=8)
+    buffer.extend(episode(2, end=None))
+    buffer.end_episode(streams)
+    buffer.extend(episode(1, start=2))
+    assert by_step(buffer, "reward") == {0: 3, 1: 2, 2: 1}
+
+
 def test_slices_cross_the_end_of_the_ring_and_reach_last_steps(kit):
     buffer = kit.preset("slices", 1000, 4)
     for start in (0, 999):
