@@ -22,6 +22,7 @@ Layout = tuple[bool, tuple[Leaf, ...]]
 
 _PYTHON_DTYPES = {float: np.dtype("f8"), int: np.dtype("i8"), bool: np.dtype("?")}
 _ALIGNMENT = 64
+_DEEPEST = 32  # deeper rows are pickled, and so is one that contains itself
 
 
 def split(arguments: dict[str, Any], single: bool) -> tuple[Layout, list[Any], int] | None:
@@ -45,7 +46,7 @@ def _collect(
 ) -> bool:
     for name, value in tree.items():
         kind, path = type(value), (*above, name)
-        if type(name) is not str:
+        if type(name) is not str or len(path) > _DEEPEST:
             return False
         if kind is dict:
             if not _collect(value, path, single, leaves, values):

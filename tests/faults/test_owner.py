@@ -141,6 +141,9 @@ def test_a_row_that_contains_itself_is_named():
     row["obs"]["again"] = row["obs"]
     with pytest.raises(ValueError, match=r"'obs\.again.*contains itself"):
         rl.Buffer(4).add(row)
+    buffer = rl.Buffer(4)
+    with pytest.raises(ValueError, match=r"'obs\.again.*contains itself"), buffer.writer() as sent:
+        sent.add(row)
 
 
 @pytest.mark.parametrize(("size", "batches"), [(10**12, None), (1, 10**12), (10**6, 10**6)])
