@@ -32,7 +32,8 @@ from rlblocks.writers.target import Target
 
 _SETTINGS = """alpha beta eps stratified shares share length burn_in stride ends gamma n_step
     n_steps frame_stack seed join deliver_to priorities backend fields copy_objects directory
-    compress max_streams normalize short_term short_term_share keep max_tasks""".split()  # noqa: SIM905
+    compress max_streams normalize short_term short_term_share keep max_tasks refresh replace by
+    segment strategy ignore""".split()  # noqa: SIM905
 
 
 class Buffer:

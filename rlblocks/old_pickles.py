@@ -58,7 +58,7 @@ def _load_prioritized_slice_sampler(self: Any, state: dict[str, Any]) -> None:
     vars(self).update(state)
     if old := vars(self).pop("slicing", None):
         ends = "pad_short" if old.pad else "avoid"
-        self.slice_reader = slices.Slice(old.length, old.burn_in, ends=ends)
+        vars(self)["slice_reader"] = slices.Slice(old.length, old.burn_in, ends=ends)
 
 
 def _load_view(self: Any, state: tuple[None, dict[str, Any]]) -> None:

@@ -24,6 +24,7 @@ FIXED = [
     (rl.DualSampler(3), "share"),
     (rl.TaskSampler(), "field"),
     (rl.CountSampler("count"), "alpha"),
+    (rl.PrioritizedSliceSampler("p", 4), "slice_reader"),
     (rl.MixedSampler([rl.UniformSampler()]), "samplers"),
     (rl.Mix([rl.Buffer(2)]), "buffers"),
 ]
@@ -49,6 +50,17 @@ def test_a_setting_of_a_part_names_the_part():
         rl.Mix([rl.Buffer(2)]).beta = 0.7
     with rl.prefetch([]) as batches, pytest.raises(AttributeError, match=r"prefetch\(source, dep"):
         batches.depth = 4
+
+
+def test_a_prioritized_slice_sampler_takes_the_settings_of_its_starts():
+    buffer = rl.presets.prioritized_slices(20, 1, ends="pad", seed=0)
+    buffer.extend({"x": torch.arange(20), "terminated": [True] * 20, "truncated": [False] * 20})
+    buffer.sampler.stratified = False
+    assert len(buffer.sample(20).x.unique()) < 20
+    buffer.sampler.replace = False
+    assert len(buffer.sample(20).x.unique()) == 20
+    with pytest.raises(AttributeError, match="build a new PrioritizedSliceSampler"):
+        buffer.sampler.length = 2
 
 
 def test_a_subclass_keeps_its_own_attributes():

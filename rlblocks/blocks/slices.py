@@ -6,7 +6,7 @@ import attrs
 from torch import Tensor
 
 from rlblocks.blocks.samplers import PrioritizedSampler
-from rlblocks.checks import one_of, optional, setting, whole_number
+from rlblocks.checks import one_of, optional, require_setting, setting, whole_number
 from rlblocks.time.window import Window
 from rlblocks.view import TableView
 
@@ -120,9 +120,13 @@ class PrioritizedSliceSampler:
     `options` are those of `PrioritizedSampler`. Weights have shape `[batch]`.
     """
 
+    slice_reader: Slice
+    name = _setting_of_starts("name")
     alpha = _setting_of_starts("alpha")
     beta = _setting_of_starts("beta")
     eps = _setting_of_starts("eps")
+    stratified = _setting_of_starts("stratified")
+    replace = _setting_of_starts("replace")
 
     def __init__(
         self,
@@ -137,8 +141,13 @@ class PrioritizedSliceSampler:
         ends: str | None = None,
         **options: Any,
     ) -> None:
-        self.name, self.slice_reader = name, Slice(length, burn_in, stride, ends)
+        vars(self)["slice_reader"] = Slice(length, burn_in, stride, ends)
         self._starts = PrioritizedSampler(name, alpha, beta, eps, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        advice = "to change anything but how it weighs starts, build a new PrioritizedSliceSampler"
+        require_setting(self, PrioritizedSliceSampler, name, advice)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"PrioritizedSliceSampler({self._starts}, {self.slice_reader})"

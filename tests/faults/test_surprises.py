@@ -126,7 +126,7 @@ def test_a_forked_child_never_changes_its_parents_rows(change, mapped, tmp_path)
         *[(name, f"buffer.sampler.{name}") for name in ("alpha", "beta", "eps")],
         *[(name, "readers=") for name in ("gamma", "n_step", "frame_stack")],
         *[(name, f"{name}=") for name in ("seed", "join", "compress", "directory", "max_streams")],
-        *[(name, "sampler") for name in ("stratified", "share", "length")],
+        *[(name, "sampler") for name in ("stratified", "share", "length", "replace", "refresh")],
     ],
 )
 def test_a_setting_on_the_buffer_names_the_call_that_works(name, advice):
