@@ -10,7 +10,8 @@ BUILD_EXTENSION = $(BIN)/python setup.py --quiet build_ext --inplace
 # In a make of its own, which sees what pip has just built.
 UPDATE_EXTENSION = $(MAKE) --silent $(EXTENSION)
 
-.PHONY: demo test docs bench test-versions test-lowest test-newest test-trainers test-sanitizers
+.PHONY: demo test docs bench test-versions test-lowest test-newest test-trainers test-sanitizers \
+	test-cuda
 
 demo: .venv/demo.installed
 	@$(UPDATE_EXTENSION)
@@ -57,6 +58,20 @@ test-sanitizers: .venv/test.installed
 	cd $(SANITIZED) && LD_PRELOAD="$(RUNTIME)" PYTHONMALLOC=malloc PYTHONPATH=$$PWD OMP_NUM_THREADS=1 \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(abspath $(BIN))/python -m pytest --capture=sys --backend native $(SANITIZED_TESTS)
+
+# Torch's CUDA build on a stand-in for the CUDA runtime, on Linux. Its environment takes 5.5 GB.
+CUDA_VENV ?= .venv-cuda
+ON_STAND_IN = PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m tests.cuda_stand_in
+
+test-cuda: $(CUDA_VENV)/installed
+	$(CUDA_VENV)/bin/python setup.py --quiet build_ext --inplace
+	$(ON_STAND_IN) pytest tests/behaviour --device cuda
+	$(ON_STAND_IN) benchmarks.gpu --rounds 1 --turn 0.001 --minutes 120
+
+$(CUDA_VENV)/installed: requirements/cuda.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
 
 # The core, on the lowest versions that pyproject.toml claims and on the newest of everything.
 # uv fetches a Python that is not on PATH. On Linux each environment takes 5 GB, for torch.
