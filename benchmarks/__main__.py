@@ -13,9 +13,7 @@ from benchmarks import environment
 from benchmarks.environment import PEERS, ROOT
 
 SECTIONS = {  # each with its module in `benchmarks.sections`
-    **dict.fromkeys(
-        ["agents", "rows", "episodes", "hindsight", "operations", "training"], "agents"
-    ),
+    **dict.fromkeys(["agents", "rows", "episodes", "hindsight", "training"], "agents"),
     **dict.fromkeys(["presets", "blocks", "mix"], "blocks"),
     "cookbook": "cookbook",
     **dict.fromkeys(["frames", "games", "compressed"], "memory"),

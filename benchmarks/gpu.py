@@ -1,210 +1,147 @@
-"""Checks rlblocks on a GPU with both back ends, and then times it there.
+"""Checks rlblocks on a GPU, then times whatever passed and counts its launches.
 
 Needs only torch, Triton, numpy, attrs, pytest and hypothesis, and no network.
 """
 
 import argparse
+import contextlib
 import platform
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+import traceback
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import cycle
 from pathlib import Path
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from benchmarks.agents import AGENTS, Agent
-from benchmarks.contenders import ours
-from benchmarks.operations import adding, on_device, operations_a_step, operations_an_agents_step
+from benchmarks.gpu_steps import MOST_LAUNCHES, STAND_IN, WORKLOADS, contenders, launches, stand_in
 from benchmarks.report import table
 from benchmarks.timing import race
-from benchmarks.workloads import ALPHA, BETA, WORKLOADS, Rows, Step, Workload
-from rlblocks import Buffer, presets
-from rlblocks.extras import import_extra
+from benchmarks.workloads import Step
 from rlblocks.storage.devices import usable_device
 
 ROOT = Path(__file__).resolve().parents[1]
-TIMED = {"rainbow": AGENTS["Rainbow"], "fasttd3": AGENTS["FastTD3"]} | {
-    name: WORKLOADS[name] for name in ("dqn", "sac", "massive", "pixels")
+_SUITE = "tests/behaviour tests/devices/on_device.py tests/devices/test_cuda.py"
+CHECKS = {  # pytest's arguments
+    "torch": f"{_SUITE} --backend torch",
+    "triton": f"{_SUITE} tests/devices/triton_results.py --backend triton",
+    "graphs": "tests/devices/captured.py",
+    "compiled": "tests/devices/test_compile.py",
 }
+_FOR_CHECKS, _FOR_BUILDING = 0.5, 0.85  # by when each must end, as a share of the time
 
 
-def failed_checks(device: str, backends: Sequence[str]) -> list[str]:
-    """Runs the suite once for each back end. Returns those with which it failed."""
-    failed = []
-    for backend in backends:
-        files = ["test_compile.py"] * (backend == "torch")  # a compiled step uses no other
-        if device == "cuda":
-            files += ["on_device.py", "test_cuda.py"] + ["triton_results.py"] * (
-                backend == "triton"
+def failed_checks(names: Sequence[str], device: str, deadline: float) -> list[str]:
+    """Runs them side by side, as each is bound by the host. One that runs out of time fails."""
+    failed, running = [], []
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            command = ["pytest", *CHECKS[name].split(), "--device", device, "--tb=short"]
+            command += ["-p", "tests.devices.thinned", "-p", "no:cacheprovider"]
+            log = stack.enter_context(tempfile.TemporaryFile("w+"))
+            process = subprocess.Popen(
+                [sys.executable, "-m", *command], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT
             )
-        command = ["pytest", "tests/behaviour", *(f"tests/devices/{name}" for name in files)]
-        command += ["--device", device, "--backend", backend]
-        print("$", *command, flush=True)
-        if subprocess.run([sys.executable, "-m", *command], cwd=ROOT).returncode:
-            failed.append(backend)
+            stack.callback(process.kill)
+            running.append((name, command, log, process))
+        for name, command, log, process in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - monotonic()))
+            late = "\nOut of time: give more --minutes." * (process.poll() is None)
+            failed += [name] * (process.poll() != 0)
+            process.kill()
+            process.wait()
+            log.seek(0)
+            print(f"\n$ {' '.join(command)}\n{log.read().strip()}{late}", flush=True)
     return failed
 
 
-class MultinomialBuffer:
-    """The prioritized buffer that one would write in plain torch: no tree, ids or checks."""
-
-    def __init__(self, capacity: int, device: str) -> None:
-        self.mass = torch.zeros(capacity, device=device)
-        self.highest = torch.ones((), device=device)
-        self.fields: Rows = {}
-        self.next = 0
-
-    def extend(self, rows: Rows) -> None:
-        capacity, count = len(self.mass), len(rows["reward"])
-        self.fields = self.fields or {
-            name: values.new_zeros(capacity, *values.shape[1:]) for name, values in rows.items()
-        }
-        slots = torch.arange(self.next, self.next + count, device=self.mass.device) % capacity
-        for name, values in rows.items():
-            self.fields[name][slots] = values
-        self.mass[slots] = self.highest
-        self.next = (self.next + count) % capacity
-
-    def learn(self, priorities: Tensor) -> tuple[Rows, Tensor]:
-        slots = torch.multinomial(self.mass, len(priorities), replacement=True)
-        drawn, mass = self.mass[slots], (priorities + 1e-6) ** ALPHA
-        self.mass[slots] = mass
-        self.highest = torch.maximum(self.highest, mass.max())
-        return _select(self.fields, slots), (drawn.min() / drawn) ** BETA
+def built(
+    options: argparse.Namespace, usable: set[str], deadline: float
+) -> tuple[dict[str, dict[str, Step]], list[str]]:
+    """The steps by workload and title, and those that failed. Compiling is slow, so comes last."""
+    steps: dict[str, dict[str, Step]] = {name: {} for name in options.workloads}
+    wanted, failed = [], []
+    for name in options.workloads:
+        agent = replace(WORKLOADS[name], capacity=options.capacity or WORKLOADS[name].capacity)
+        for title, (needs, build) in contenders(agent, options.device).items():
+            wanted += [("compiled" in needs, name, title, build)] * (needs <= usable)
+    for _, name, title, build in sorted(wanted, key=lambda each: each[0]):
+        try:
+            if monotonic() > deadline:
+                raise TimeoutError("out of time: give more --minutes")
+            step = build()
+            step()
+            steps[name][title] = step
+        except Exception:
+            traceback.print_exc()
+            failed.append(f"{title} on {name}")
+    return steps, failed
 
 
-def learn(buffer: Buffer, priorities: Tensor) -> Any:
-    batch = buffer.sample(len(priorities))
-    if buffer.columns:
-        buffer.update_items(batch.ids, {"surprise": priorities})
-    return batch
+def measure(options: argparse.Namespace, usable: set[str], deadline: float) -> list[str]:
+    """Prints the tables. Returns what failed, or took more launches than it may."""
 
-
-def agents_contenders(workload: Agent, device: str, backends: Sequence[str]) -> dict[str, Step]:
-    """As `contenders`, for a buffer with readers."""
-    kind = "prioritized" if workload.prioritized else "uniform"
-    priorities = workload.priorities.to(device)
-
-    def stepping(graph: bool, **options: Any) -> Step:
-        buffer = ours.filled(ours.agents_buffer(workload, **options), workload)
-        add, rest = adding(buffer, workload), partial(learn, buffer, priorities)
-        replay = _graphed(rest) if graph else rest
-        return lambda: (add(), replay())
-
-    return {
-        f"{kind}, {backend}" + ", CUDA graph" * graph: stepping(
-            graph, device=device, backend=backend
-        )
-        for backend in backends
-        for graph in ((False, True) if device == "cuda" else (False,))
-    } | {f"{kind}, delivered from the host": stepping(False, deliver_to=device)}
-
-
-def contenders(workload: Workload, device: str, backends: Sequence[str]) -> dict[str, Step]:
-    """A step of each full buffer. New rows are on the buffer's device already."""
-    priorities = workload.no_learner()(None, None).to(device)
-
-    def stepping(buffer: Any, replay: Callable[[Any], Step], home: str = device) -> Step:
-        for rows in workload.filling():
-            buffer.extend(on_device(home, rows))
-        feed, rest = (
-            workload.feed(lambda rows: on_device(home, rows), squeeze=False),
-            replay(buffer),
-        )
-        return lambda: (buffer.extend(next(feed)), rest())
-
-    def sampled(buffer: Buffer) -> Step:
-        return lambda: buffer.sample(workload.sampled)
-
-    def learned(buffer: Buffer) -> Step:
-        return lambda: learn(buffer, priorities)
-
-    steps = {}
-    for backend in backends:
-        for graph in (False, True) if device == "cuda" else (False,):
-            buffer = presets.prioritized(
-                workload.capacity, ALPHA, BETA, device=device, backend=backend, seed=0
-            )
-            title = f"prioritized, {backend}" + ", CUDA graph" * graph
-            steps[title] = stepping(buffer, (lambda b: _graphed(learned(b))) if graph else learned)
-    plain = MultinomialBuffer(workload.capacity, device)
-    steps["torch.multinomial"] = stepping(plain, lambda b: lambda: b.learn(priorities))
-    uniform = presets.fifo(workload.capacity, device=device, backend="torch", seed=0)
-    steps["uniform, torch"] = stepping(uniform, sampled)
-    on_host = presets.fifo(workload.capacity, deliver_to=device, seed=0)
-    steps["uniform, delivered from the host"] = stepping(on_host, sampled, "cpu")
-    slots = cycle(torch.randint(workload.capacity, (64, workload.sampled), device=device))
-    steps["index_select alone"] = lambda: _select(plain.fields, next(slots))
-    return steps
-
-
-def _select(fields: Rows, slots: Tensor) -> Rows:
-    return {name: values.index_select(0, slots) for name, values in fields.items()}
-
-
-def _graphed(step: Step) -> Step:
-    step()  # loads the kernels, which a capture cannot
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
-
-
-def timings(options: argparse.Namespace, backends: Sequence[str]) -> str:
     def clock() -> float:
-        if options.device == "cuda":
+        if "cuda" in usable:
             torch.cuda.synchronize()  # a turn ends when the device has done its work
         return perf_counter()
 
-    rows: dict[str, dict[str, Any]] = {}
-    for name in options.workloads:
-        workload = TIMED[name]
-        workload = replace(workload, capacity=options.capacity or workload.capacity)
-        build = agents_contenders if isinstance(workload, Agent) else contenders
-        steps = build(workload, options.device, backends)
-        for title, time in race(steps, options.rounds, options.turn, clock).items():
-            rows.setdefault(title, {"Microseconds a step": title})[name] = time
-        del steps  # before the next workload takes its memory
-    return table(list(rows.values()))
+    def show(heading: str, cells: dict[str, dict[str, Any]]) -> None:
+        rows: dict[str, dict[str, Any]] = {}
+        for name, column in cells.items():
+            for title, cell in column.items():
+                rows.setdefault(title, {heading: title})[name] = cell
+        print(f"\n{table(list(rows.values()))}", flush=True)
+
+    steps, failed = built(options, usable, deadline)
+    times = {name: race(each, options.rounds, options.turn, clock) for name, each in steps.items()}
+    show("Microseconds a step" + " (the host's alone)" * bool(STAND_IN), times)
+    if "cuda" in usable:  # last, as the profiler slows every later launch
+        counts = {
+            name: {title: launches(step) for title, step in each.items() if "captured" not in title}
+            for name, each in steps.items()
+        }
+        show("Launches a step", counts)
+        for (name, title), most in MOST_LAUNCHES.items():
+            if counts.get(name, {}).get(title, 0) > most:
+                failed.append(f"at most {most} launches for {title} on {name}")
+    return failed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", choices=["checks", "timings"])
-    parser.add_argument("--backends", nargs="+", choices=["torch", "triton"])
-    parser.add_argument("--workloads", nargs="+", choices=TIMED, default=list(TIMED))
+    parser.add_argument("--parts", nargs="+", choices=CHECKS, help="what is checked and timed")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--capacity", type=int, help="in place of each workload's own")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--turn", type=float, default=0.1, help="seconds for one contender")
-    options = parser.parse_args(arguments)
-    on_gpu = options.device == "cuda"
-    backends = options.backends or ["torch"] + ["triton"] * on_gpu
-    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--turn", type=float, default=0.05, help="seconds for one contender")
+    parser.add_argument("--minutes", type=float, default=10, help="for the whole command")
+    options, start = parser.parse_args(arguments), monotonic()
     try:
-        usable_device(options.device)
-        if "triton" in backends:
-            versions += f", Triton {import_extra('triton', 'triton').__version__}"
-    except (ValueError, ImportError) as error:
+        on_gpu = usable_device(options.device).type == "cuda"
+    except ValueError as error:
         parser.error(str(error))
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU, no GPU'}; {versions}", flush=True)
-    failed = [] if options.only == "timings" else failed_checks(options.device, backends)
+    parts = options.parts or (list(CHECKS) if on_gpu else ["torch", "compiled"])
+    hardware = torch.cuda.get_device_name() if on_gpu else "CPU, no GPU"
+    print(f"{hardware}; Python {platform.python_version()}, torch {torch.__version__}", flush=True)
+    failed, seconds = [], 60 * options.minutes
+    if options.only != "timings":
+        # Triton's kernels give no values on the stand-in.
+        names = [name for name in parts if not (STAND_IN and name == "triton")]
+        failed = failed_checks(names, options.device, start + _FOR_CHECKS * seconds)
     if options.only != "checks":
-        steps = {
-            name: operations_an_agents_step(AGENTS[name], "meta") for name in ("Rainbow", "FastTD3")
-        }
-        steps["prioritized sac"] = operations_a_step(WORKLOADS["sac"], "meta")
-        counts = [{"Torch operations": n, **c, "In all": sum(c.values())} for n, c in steps.items()]
-        print(f"\n{table(counts)}\n")
-        print(timings(options, [backend for backend in backends if backend not in failed]))
+        with stand_in().without_values() if STAND_IN else contextlib.nullcontext():
+            usable = {options.device, *parts}.difference(failed)
+            failed += measure(options, usable, start + _FOR_BUILDING * seconds)
     if failed:
-        print(f"\nThe checks FAILED with: {', '.join(failed)}", file=sys.stderr)
+        print(f"\nFAILED: {'; '.join(failed)}", file=sys.stderr)
     return bool(failed)
 
 

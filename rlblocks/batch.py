@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from rlblocks.checks import not_among
+from rlblocks.checks import is_capturing, not_among
 
 
 class Batch:
@@ -86,10 +86,15 @@ class Batch:
         target = torch.device(device)
 
         def move(tensor: Tensor) -> Tensor:
+            if tensor.is_cpu and target.type != "cpu" and is_capturing():
+                raise ValueError(
+                    "a captured graph would repeat this batch from the host for ever: keep the "
+                    f'buffer on the GPU with device="{target.type}", or sample outside the graph'
+                )
             pins = non_blocking and not torch.compiler.is_dynamo_compiling()  # a graph cannot
             if pins and target.type == "cuda" and tensor.device.type == "cpu":
-                return tensor.pin_memory().to(target, non_blocking=True)
-            return tensor.to(target)
+                tensor = tensor.pin_memory()
+            return tensor.to(target, non_blocking=non_blocking and tensor.is_cpu)
 
         moved: Batch = _pytree.tree_map_only(Tensor, move, self)
         return moved

@@ -40,7 +40,7 @@ class Buffer:
     """A replay buffer. Every method may be called from any thread.
 
     Bad input raises `ValueError` or `TypeError` and changes nothing. Off the CPU, bad values are
-    left out and counted instead, for `check` to report.
+    left out and counted instead, and a later call raises.
 
     Args:
         capacity: How many rows it holds at most. Each is a step, or a slice joined on write.
@@ -365,12 +365,22 @@ class Buffer:
     def __repr__(self) -> str:
         return f"Buffer({self.capacity}, eviction={self.eviction}, sampler={self.sampler})"
 
-    def check(self) -> None:
-        """Raises `ValueError` for what the device has counted since the last check."""
+    def check(self, *, wait: bool = True) -> None:
+        """Raises `ValueError` for bad values that the device has counted, and no call has raised.
+
+        Without `wait` it does not stall, and hears of them up to nine such calls later. That is for
+        a loop that only replays a graph or a compiled step, which cannot raise.
+        """
         if self._writers is not None:
             self._writers.check()
-        if faults := self._table._look(lambda state: state.faults.collect()):
-            raise ValueError(f"on {self.device}, {faults}")
+        self._table.check(wait=wait)
+
+    def forget_graphs(self) -> None:
+        """Promises that no CUDA graph with calls of this buffer is replayed again.
+
+        Until then, what such a graph would miss is refused: see the manual's page on devices.
+        """
+        self._table.forget_graphs()
 
     def clear(self) -> None:
         """Drops every row and open episode. The fields stay fixed, and no id is used again."""

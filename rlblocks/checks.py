@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import attrs
 import torch
 
 Class = TypeVar("Class", bound=type)
+_graphs: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -55,8 +57,12 @@ def explains_settings(kind: Class) -> Class:
     """Has an attrs class say what to do about a setting that cannot be assigned."""
     assign: Any = kind.__setattr__
     known = list(inspect.signature(kind).parameters)
+    # A setting with a hook of its own is fixed, or lives in a tensor that a graph sees.
+    on_the_host = [field.name for field in attrs.fields(kind) if field.on_setattr is None]
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name in on_the_host and name in known and value != getattr(self, name, value):
+            refuse_under_graphs(self, f"set {name}")
         try:
             assign(self, name, value)
         except AttributeError as error:
@@ -67,6 +73,22 @@ def explains_settings(kind: Class) -> Class:
 
     kind.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
     return kind
+
+
+def guard_settings(block: Any, graphs: Any) -> None:
+    """Notes that the `graphs` of a table may repeat calls of `block`."""
+    if _can_guard(block):
+        _graphs.setdefault(block, weakref.WeakSet()).add(graphs)
+
+
+def refuse_under_graphs(block: Any, change: str) -> None:
+    """Raises `ValueError` if a graph would go on without this `change` of a block's setting."""
+    for graphs in _graphs.get(block, ()) if _can_guard(block) else ():
+        graphs.refuse(change)
+
+
+def _can_guard(block: Any) -> bool:
+    return type(block).__hash__ is object.__hash__ and hasattr(block, "__weakref__")
 
 
 def require_setting(owner: Any, kind: type, name: str, advice: str) -> None:
@@ -129,10 +151,22 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+def stays_put(tensor: torch.Tensor) -> torch.Tensor:
+    """Tells `torch.compile` that a CUDA graph may use `tensor` where it lies, and write to it."""
+    if tensor.is_cuda and not torch.compiler.is_dynamo_compiling():
+        torch._dynamo.mark_static_address(tensor, guard=False)
+    return tensor
+
+
 def state_tensor(values: Any, dtype: torch.dtype = torch.float64, device: Any = "cpu") -> Any:
-    """A copy that can be written in any autograd mode."""
+    """A copy that can be written in any autograd mode, and by a graph."""
+    if is_capturing():  # each replay would begin with these values again
+        raise ValueError(
+            "a captured step cannot set a block up: run the same step once outside the graph first"
+        )
     with torch.inference_mode(False):
-        return torch.as_tensor(values, dtype=dtype, device=device).clone()
+        given = torch.as_tensor(values, dtype=dtype)
+        return stays_put(given.to(device, non_blocking=given.is_cpu, copy=True))
 
 
 def warn(message: str) -> None:

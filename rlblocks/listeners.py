@@ -19,6 +19,7 @@ class Listeners:
         """From now on `block` hears of every change, and first of the rows that are held."""
         if id(block) in self.blocks and self.blocks[id(block)]() is block:
             return
+        state.graphs.refuse("tell a new block of changes", reads_miss_it=False)
         if state.steps.keys:
             count = int(state.ledger.size) if state.on_host else state.capacity
             self.untold.append((block, torch.arange(count, device=state.device)))

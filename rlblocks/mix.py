@@ -117,8 +117,8 @@ class Mix:
         same = given == before or (given and before and all(map(math.isclose, given, before)))
         if self._is_captured and not same:
             raise ValueError(
-                f"a captured graph repeats the {name} that it was captured with: capture a step "
-                "with Mix(mix.buffers, shares), or use a MixedSampler"
+                f"a compiled or captured step repeats the {name} that it was made with: make "
+                "another with Mix(mix.buffers, shares), or use a MixedSampler"
             )
         return given
 
@@ -167,9 +167,10 @@ class Mix:
         """The batch, and what its weights average over many batches. A buffer `alone` has no
         other to be weighed against."""
         counts = self._exact_counts.get(size) or self._split(size)
-        if is_capturing():
+        # A compiled step on a device can be captured without our knowing.
+        if is_capturing() or (is_dynamo_compiling() and any(map(_is_on_a_device, self.buffers))):
             if size not in self._exact_counts:
-                raise ValueError("a captured graph repeats one split: use shares of whole rows")
+                raise ValueError("a graph repeats one split: use shares of whole rows")
             self._is_captured = True
         batches: list[Any] = [None] * len(counts)
         means: list[Any] = [1.0 if alone else None] * len(counts)
@@ -421,6 +422,10 @@ class _Scaling:
             return slots, None
         self.mean = 1 / largest.clamp(min=1)
         return slots, weights / largest.clamp(min=1)
+
+
+def _is_on_a_device(buffer: Any) -> bool:
+    return getattr(getattr(buffer, "device", None), "type", "cpu") != "cpu"
 
 
 def _accepts(method: Any, name: str) -> bool:

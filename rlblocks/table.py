@@ -24,7 +24,7 @@ from rlblocks.checkpoint.blocks import block_states, copied, load_blocks
 from rlblocks.checkpoint.file import CheckpointError
 from rlblocks.checkpoint.loading import Load, plan_load, was_joined_on_write
 from rlblocks.checkpoint.snapshot import snapshot
-from rlblocks.checks import is_capturing, whole_number
+from rlblocks.checks import whole_number
 from rlblocks.composition import Composition
 from rlblocks.joins import reading_for_call
 from rlblocks.kernels import torch_kernels
@@ -45,6 +45,7 @@ from rlblocks.view import TableView
 
 T = TypeVar("T")
 _ONLY_INDEXES = (lambda _: None), None  # what is left of a change that has run
+_IN_A_STEP = "_write", "_extend", "_sample", "_update"  # which raise for what a device counted
 
 
 class Table:
@@ -107,6 +108,8 @@ class Table:
         set_up(self._view)
         for block in composition.having("on_change").values():
             self._listeners.add(state, block)
+        for block in composition.blocks().values():
+            state.graphs.guard(block)
 
     # What users call
 
@@ -151,6 +154,7 @@ class Table:
         """As `Buffer.sample`."""
         readers = self._composition.readers_for_call(sampler, readers)
         self._listen(sampler)
+        self._state.graphs.guard(sampler)
         return self._alone(self._sample, batch_size, sampler, readers, batches)
 
     def get(self, ids: Any) -> Batch:
@@ -168,6 +172,15 @@ class Table:
     def contents(self) -> Batch:
         """As `Buffer.contents`."""
         return self._look(held.contents)
+
+    def check(self, *, wait: bool = True) -> None:
+        """As `Buffer.check`."""
+        self._look(lambda state: state.faults.check(wait))
+
+    def forget_graphs(self) -> None:
+        """As `Buffer.forget_graphs`."""
+        with self._lock:
+            self._state.graphs.forget()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows, priorities and random state."""
@@ -210,8 +223,11 @@ class Table:
             self._committed, draws = False, self._state.draws.item()
             try:
                 self._busy = True
-                if self._unfinished is not None or self._cuda_stream is not None:
+                if self._unfinished is not None or not self._state.on_host:
                     self._catch_up(True)
+                    looks = not (self._state.on_host or self._state.graphs.note_call())
+                    if looks and method.__name__ in _IN_A_STEP:
+                        self._state.faults.look()
                 result = method(*arguments)
                 self._busy = False
             except BaseException:  # unlike `finally`, this also meets an interrupt of that line
@@ -233,15 +249,21 @@ class Table:
     def _traced(self, function: Callable[..., T], *arguments: Any) -> T:
         """A graph can hold no lock, no C++ call and no look at a value."""
         state = self._state
-        usual = state.kernels, state.on_host
-        state.kernels, state.on_host = torch_kernels, False
+        if self._unfinished is not None:
+            raise ValueError("the last change was interrupted: call len(buffer) to complete it")
+        usual = state.kernels, state.on_host, state.graphs.tracing
+        state.kernels, state.on_host, state.graphs.tracing = torch_kernels, False, True
         try:
+            state.graphs.note_call()
             return function(*arguments)
         finally:
-            state.kernels, state.on_host = usual
+            state.kernels, state.on_host, state.graphs.tracing = usual
+            state.ledger.traced_ring = None
 
     def _catch_up(self, indexes: bool) -> None:
         """Follows the last call's CUDA stream, and completes a change that was interrupted."""
+        if self._state.graphs.read:
+            self._state.graphs.refuse_other_threads()
         if self._cuda_stream is not None:
             stream = torch.cuda.current_stream(self._state.device)
             if stream != self._cuda_stream and not torch.cuda.is_current_stream_capturing():
@@ -299,6 +321,7 @@ class Table:
         state, earlier = self._state, None
         schema = state.schema
         if schema is None:
+            state.graphs.refuse_if_recording("take a buffer's first rows")
             fields = Schema.infer(
                 data, single, state.declared, state.columns, state.time.reward, state.device
             )
@@ -326,7 +349,7 @@ class Table:
                 self._adopt(earlier)
             raise
         ids = None if single else writes.step_ids(state, plan, order, count)
-        if state.stage is not None and new.count * state.stage.row_bytes > MOST_IDLE_BYTES:
+        if state.on_host and state.stage and new.count * state.stage.row_bytes > MOST_IDLE_BYTES:
             self._widen(0, 0, False)
         return ids
 
@@ -425,6 +448,7 @@ class Table:
 
     def _replace(self, composition: Composition, device: torch.device, tree: Any) -> None:
         """Becomes a new table that has loaded `tree`."""
+        self._state.graphs.refuse("move the rows to new memory")
         new, state, earlier = object.__new__(Table), self._state, block_states(composition)
         try:
             new._start(composition, device, 0, composition.set_up)
@@ -441,8 +465,8 @@ class Table:
 
     def _commit(self, change: Callable[[Any], Tensor | None], plan: Any) -> None:
         """Runs `change(plan)`, which returns the slots where rows came or went, if any."""
-        if self._cuda_stream is not None and is_capturing():
-            self._state.indexes.writes_are_captured = True
+        if not self._state.on_host:
+            self._state.graphs.note_call(writes=True)
         try:
             self._unfinished, self._committed = (change, plan), True
             moved = change(plan)
@@ -479,8 +503,12 @@ class Table:
         moved = None
         if admission is not None:
             slots = admission[0]
-            state.id_bound += state.capacity
-            state.in_ring_order &= admission[2]
+            if state.on_host:  # a graph counts nothing in Python
+                state.id_bound += state.capacity
+            elif not state.graphs.write:  # a ring takes every row that is not masked
+                state.has_rows = admission[2] and admission[5] is None
+            if not admission[2]:
+                state.in_ring_order = False
             for column, values in plan.priorities:
                 kernels.set_priorities(ledger, column, slots, values, True)
             kernels.stamp(ledger, admission)
@@ -575,7 +603,8 @@ class Table:
         ledger.fills_slowly = False
         state.steps.storage.forget()
         self._blank()
-        state.id_bound, state.in_ring_order = state.id_bound + state.capacity, True
+        state.id_bound += state.capacity
+        state.in_ring_order |= not state.graphs.write  # whose rows may follow no ring
         self._rebuild()
         while clear_blocks:
             try:
@@ -594,6 +623,7 @@ class Table:
 
     def _blank(self) -> None:
         state = self._state
+        state.has_rows = False
         state.ledger.ids.fill_(NO_ID)
         state.ledger.arrivals.fill_(-1)
         for name, array in state.streams.arrays.items():

@@ -154,7 +154,10 @@ class TableView:
 
         Those are the held ones or, where steps are joined on read, those whose whole window is.
         """
-        return _by_slot(self._state.drawable_set().flags)
+        state = self._state
+        if state.drawable is None and state.graphs.recording:  # which cannot build the set
+            return self.held
+        return _by_slot(state.drawable_set().flags)
 
     @property
     def drawable_count(self) -> Tensor:

@@ -26,6 +26,13 @@ def kit(request, backend):
     return Kit(request.config.getoption("--device"), backend)
 
 
+@pytest.fixture
+def device(request):
+    """The name of a device that is not the CPU."""
+    name = request.config.getoption("--device")
+    return pytest.skip("needs --device sim or --device cuda") if name == "cpu" else name
+
+
 def pytest_collection_modifyitems(items):
     """The files that take longest go first, so that neither worker is left alone with one."""
     slow = "test_in_own_process.py", "test_shards.py", "test_tutorials.py", "test_benchmarks.py"

@@ -65,12 +65,6 @@ def test_noise_does_not_compress():
     assert 84**2 <= number(row["fifo"]) < number(row["reservoir"])
 
 
-def test_operations_are_counted_for_each_call():
-    (row,) = section("operations")(tiny("operations of rainbow"))
-    assert row["extend"] >= 4 * 5 and row["sample"] >= 5 and row["update_items"] >= 1
-    assert row["In all"] == row["extend"] + row["sample"] + row["update_items"]
-
-
 def test_ours_and_the_ring_by_hand_return_the_same_rows():
     rows = list(section("rows")(tiny()))
     assert [(row["rlblocks"], row["By hand"]) for row in rows] == [("100.0%",) * 2] * len(AGENTS)

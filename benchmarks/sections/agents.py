@@ -7,10 +7,9 @@ from functools import partial
 from benchmarks import baselines, same_rows
 from benchmarks.agents import AGENTS, Goals
 from benchmarks.contenders import Unable, by_hand, ours
-from benchmarks.operations import operations_a_step, operations_an_agents_step
 from benchmarks.run import OURS, Row, Run, ratio, speed_up
 from benchmarks.timing import Spread
-from benchmarks.workloads import WORKLOADS, Step
+from benchmarks.workloads import Step
 
 BY_HAND, COPY = "By hand", "Copy"
 # Peers also draw the few steps at the ends of their ring, whose stack or horizon is incomplete.
@@ -73,17 +72,6 @@ def hindsight(run: Run) -> Iterator[Row]:
     if OURS in times:
         row = {"Step": "hindsight, episodes of 5,000", OURS: times["long"]}
         yield row | {"Over episodes of 50": ratio(times, "long", OURS)}
-
-
-def operations(run: Run) -> Iterator[Row]:
-    """Torch operations, views aside, in a step on a device. Each is at least one launch."""
-    for name in "Rainbow", "Rainbow, in one call", "FastTD3", "prioritized sac":
-        if run.wants(cell := f"operations of {name}"):
-            if agent := AGENTS.get(name.partition(",")[0]):
-                counts = operations_an_agents_step(agent, "meta", together="one call" in name)
-            else:
-                counts = operations_a_step(WORKLOADS["sac"], "meta")
-            yield {"Step": cell, **counts, "In all": sum(counts.values())}
 
 
 def training(run: Run) -> Iterator[Row]:

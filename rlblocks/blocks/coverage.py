@@ -7,7 +7,7 @@ import attrs
 from torch import Tensor
 
 from rlblocks.blocks.merging import HashPriority
-from rlblocks.checks import explains_settings, flag, setting, whole_number
+from rlblocks.checks import explains_settings, flag, refuse_under_graphs, setting, whole_number
 from rlblocks.state.rows import Rows
 from rlblocks.view import TableView
 
@@ -71,4 +71,7 @@ class ActionCoveragePriority:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from a `state_dict`."""
-        self._counts_action = flag("counts_action", state["counts_action"])
+        counts_action = flag("counts_action", state["counts_action"])
+        if counts_action != self._counts_action:
+            refuse_under_graphs(self, "load scores of other fields")
+        self._counts_action = counts_action

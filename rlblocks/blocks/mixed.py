@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from rlblocks.blocks.protocols import Sampler
-from rlblocks.checks import fractions, is_capturing, on_host, require_setting
+from rlblocks.checks import (
+    fractions,
+    is_capturing,
+    on_host,
+    refuse_under_graphs,
+    require_setting,
+    state_tensor,
+)
 from rlblocks.view import TableView
 
 FEWEST_TO_SCALE = 32
@@ -93,11 +100,10 @@ class MixedSampler:
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
         given = fractions("shares", shares, len(self.samplers), "sampler")
-        if self._is_pinned and not all(map(math.isclose, given, self._shares)):
-            raise ValueError(
-                "a captured graph takes a fixed number of rows from a sampler that keeps its "
-                "place, so shares cannot change: capture a step with a new MixedSampler"
-            )
+        # A graph takes a fixed number of rows from a sampler that keeps its place.
+        changed = not all(map(math.isclose, given, self._shares))
+        if changed and any(map(_keeps_its_place, innermost(self))):
+            refuse_under_graphs(self, "set the shares of a sampler that keeps its place")
         self._shares: tuple[float, ...] = given
         self._write_edges()
 
@@ -171,10 +177,7 @@ class MixedSampler:
         spares = table.device.type != "cpu" and (
             table.device.type != "cuda" or torch.compiler.is_dynamo_compiling() or is_capturing()
         )
-        if any(map(_keeps_its_place, innermost(self))):
-            spares = False
-            if is_capturing():
-                self._is_pinned = True
+        spares = spares and not any(map(_keeps_its_place, innermost(self)))
         rows = picked = torch.arange(size, device=table.device)
         parts, start = [], 0
         for sampler, count, end in zip(self.samplers, counts, ends, strict=True):
@@ -188,9 +191,7 @@ class MixedSampler:
         return slots[picked], None if weights is None else weights[picked], largest
 
     def _move_edges(self, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self._edges: Any = torch.zeros(len(self._shares), dtype=torch.float64, device=device)
-        self._write_edges()
+        self._edges: Any = state_tensor([*itertools.accumulate(self._shares)], device=device)
 
     def _having(self, name: str) -> list[Any]:
         return [sampler for sampler in self.samplers if hasattr(sampler, name)]
@@ -218,10 +219,10 @@ class MixedSampler:
             sampler.load_state_dict(own)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_edges": None, "_is_pinned": False}
+        return vars(self) | {"_edges": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._edges, self._is_pinned = None, False
+        self._edges = None
         vars(self).update(state)
         if self._having("on_change"):
             vars(self)["on_change"] = functools.partial(_tell, self.samplers)

@@ -12,7 +12,6 @@ from torch import Tensor
 from rlblocks.checks import (
     explains_settings,
     flag,
-    is_capturing,
     on_host,
     one_of,
     real_number,
@@ -21,6 +20,8 @@ from rlblocks.checks import (
     whole_number,
 )
 from rlblocks.view import TableView
+
+_CPU = torch.device("cpu")
 
 
 @explains_settings
@@ -147,18 +148,6 @@ def _chances(probabilities: Tensor, time: Tensor) -> Tensor:
     return (-(-probabilities * time).expm1()).masked_fill(probabilities == 0, 1)
 
 
-def _unless_captured(sampler: "PrioritizedSampler", field: Any, value: Any) -> Any:
-    if sampler._is_captured and value != getattr(sampler, field.name):
-        raise ValueError(
-            f"a captured graph repeats the {field.name} that it was captured with: only beta can "
-            "change under it. Capture a step with another sampler, as in sample(n, sampler)"
-        )
-    return value
-
-
-_FIXED_IN_A_GRAPH = [attrs.setters.convert, _unless_captured]
-
-
 def _share_beta(sampler: "PrioritizedSampler", field: Any, beta: float) -> float:
     sampler._beta.fill_(beta)
     return beta
@@ -183,15 +172,14 @@ class PrioritizedSampler:
     """
 
     name: str
-    alpha: float = setting(real_number, default=0.6, on_setattr=_FIXED_IN_A_GRAPH)
+    alpha: float = setting(real_number, default=0.6)
     beta: float = setting(real_number, default=0.4, on_setattr=[attrs.setters.convert, _share_beta])
-    eps: float = setting(real_number, default=1e-6, on_setattr=_FIXED_IN_A_GRAPH)
+    eps: float = setting(real_number, default=1e-6)
     normalize: str = setting(
         one_of, "batch", "buffer", default="batch", on_setattr=attrs.setters.frozen
     )
-    stratified: bool = setting(flag, default=True, on_setattr=_FIXED_IN_A_GRAPH)
-    replace: bool = setting(flag, default=True, kw_only=True, on_setattr=_FIXED_IN_A_GRAPH)
-    _is_captured: bool = attrs.field(default=False, init=False, repr=False)
+    stratified: bool = setting(flag, default=True)
+    replace: bool = setting(flag, default=True, kw_only=True)
     # A tensor, so that a new beta reaches a compiled or captured step.
     _beta: Tensor = attrs.field(init=False, repr=False)
 
@@ -202,7 +190,6 @@ class PrioritizedSampler:
     def setup(self, table: TableView) -> None:
         """Builds the sum tree."""
         self._beta = state_tensor(self.beta, torch.float64, table.device)
-        self._is_captured = False
         self._weighted(table)
 
     def __call__(self, batch_size: int, table: TableView) -> tuple[Tensor, Tensor]:
@@ -265,8 +252,8 @@ class PrioritizedSampler:
         return self._weighted(table).masses(table.locate(ids))
 
     def _weighted(self, table: TableView) -> Any:
-        if not self._beta.is_cpu and is_capturing():
-            self._is_captured = True
+        if table.device != _CPU and self._beta.is_cpu:  # it came with a call, and was not set up
+            self._beta = state_tensor(self._beta, torch.float64, table.device)
         return table.weighted(self.name, self.alpha, self.eps, self.normalize)
 
     def state_dict(self) -> dict[str, Any]:
@@ -275,7 +262,7 @@ class PrioritizedSampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from a `state_dict`."""
-        self.alpha, self.beta, self.eps = state["alpha"], state["beta"], state["eps"]
+        self.alpha, self.eps, self.beta = state["alpha"], state["eps"], state["beta"]
 
 
 @explains_settings

@@ -15,6 +15,7 @@ from rlblocks.checkpoint.saved import Saved, refusing_damage
 from rlblocks.composition import Composition
 from rlblocks.kernels.structures import FILLER, REMOVED
 from rlblocks.plans.fields import Room, widened
+from rlblocks.plans.updates import refuse_first_holes
 from rlblocks.state.state import State
 from rlblocks.storage.blobs import Blobs, Compressed, as_array
 from rlblocks.storage.indexing import take
@@ -75,7 +76,7 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
     counters["least_new_id"] = max(counters["id_floor"], _above_undone_ids(state, saved, placement))
     numbers: list[Any] = [(getattr(state.ledger, name), value) for name, value in counters.items()]
     numbers.append((state.ledger.fill_rate, _fill_rate(state, saved)))
-    numbers += [(count, saved.faults.get(kind, 0)) for kind, count in state.faults.counts.items()]
+    numbers += state.faults.loaded(saved.faults)
     for name, column in state.columns.items():
         numbers += [
             (column.highest, saved.columns[name].highest),
@@ -83,6 +84,13 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
         ]
     if state.links is not None:  # the spare slot took the rows that had to leave
         numbers.append((state.links.roles[-1:], FILLER))
+    has_holes = bool(saved.size and saved.arrivals.min() < 0)
+    if has_holes and state.freed is None:
+        refuse_first_holes(state)
+    if state.in_ring_order and not in_ring_order:
+        state.graphs.refuse("load rows that are not in the order of a ring")
+    if _fill_rate(state, saved) < 1 and not state.ledger.fills_slowly:
+        state.graphs.refuse("load a smaller reservoir", reads_miss_it=False)
     hashed = [n for n, block in composition.priorities.items() if isinstance(block, HashPriority)]
     stale = hashed if tree["version"] <= 2 else []  # whose hash was another
     return Load(
@@ -90,8 +98,8 @@ def plan_load(composition: Composition, state: State, tree: Any, new_table: Any)
         lambda: _rows(state, room, saved, placement),
         lambda: _others(state, room, saved, placement),
         numbers,
-        in_ring_order,
-        bool(saved.size and saved.arrivals.min() < 0),
+        in_ring_order and (state.in_ring_order or not state.graphs.write),
+        has_holes,
         max(state.id_bound, max(saved.highest_id, counters["least_new_id"]) + state.capacity),
         [*stale, *getattr(eviction, "stale_columns", ())],
     )

@@ -42,7 +42,7 @@ def snapshot(composition: Composition, state: State) -> dict[str, Any]:
             {key: take(frames[key], open_streams) for key in frames.keys}, frames.fields
         ),
         "waiting": _waiting(state, lengths, streams["steps"].cpu()),
-        "faults": {kind: int(count) for kind, count in state.faults.counts.items()},
+        "faults": state.faults.untold(),
         "block_states": block_states(composition),
     }
 

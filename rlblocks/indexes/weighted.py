@@ -35,6 +35,8 @@ class Mass(SumTree):
             highest = (held if state.gate is None else held * state.gate[:-1]).max().item() + eps
             if highest and abs(alpha * math.log10(highest)) > 190:
                 self.unit = highest
+        if column.least:
+            state.graphs.refuse(f"refuse negative values of {name!r}", reads_miss_it=False)
         column.least = 0.0
         fan_out = state.kernels.fan_out(state.capacity, state.device)
         super().__init__(state.capacity, fan_out, state.device, minima, column.values)
@@ -74,10 +76,10 @@ class Weighted:
                 state.indexes.drop((Mass, self._settings))
                 mass = state.indexes.get(state, Mass, self._settings)
         else:
-            most = mass.sums[-1].max()
-            beyond = most >= MOST_MASS
+            beyond = mass.sums[-1] >= MOST_MASS
             if mass.unit != 1 or min(mass.eps, 1) ** mass.alpha < _LEAST_TOTAL:
-                beyond |= (most >= FAINT_MASS) & (most < _LEAST_TOTAL)
+                most = mass.sums[-1].max()
+                beyond = beyond.any() | ((most >= FAINT_MASS) & (most < _LEAST_TOTAL))
             state.faults.count("priority", beyond)
         return mass
 

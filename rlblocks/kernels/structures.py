@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from rlblocks.checks import stays_put
 from rlblocks.storage.free_memory import require_room
 from rlblocks.storage.memory import Twinned, filled, zeros
 
@@ -44,7 +45,7 @@ FUTURE, FINAL, ANY = 0, 1, 2
 STREAM, LAST, FOLLOWS, POSITION, NUMBER, ENDS, ROLE, GAP = range(8)
 """The rows of `marks`, int64 `[8, count]`, which say where each of a call's steps stands.
 
-STREAM: The spare for a step that is masked.
+STREAM: The spare for a step that is masked, or had a bad stream. Its role is then `FILLER`.
 LAST: The stream again for its last step in the call, and else the spare.
 FOLLOWS: The step to link it to: an id, `-2 - i` for step `i` of the call, or -1 for none.
 POSITION, NUMBER: How many steps came before it in its episode, and in its stream.
@@ -72,7 +73,7 @@ class Constants:
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             ramp = torch.arange(16384, device=device)
-            self.ramps = ramp, ramp.int()
+            self.ramps = stays_put(ramp), stays_put(ramp.int())
             self.sliced_ramps: dict[tuple[int, bool], Tensor] = {}
             self.half, self.whole = (filled((), x, torch.float64, device) for x in (0.5, 1))
             self.one = filled((), 1, torch.float32, device)
@@ -81,8 +82,8 @@ class Constants:
             self.none = filled((), -1, torch.int64, device)
             self.golden = filled((), GOLDEN, torch.int64, device)
             self.flags = [filled((1,), flag, torch.bool, device) for flag in (False, True)]
-            self.salts = torch.tensor([[0], [MIX_1]], device=device)
-            self.pairs = ramp * GOLDEN + self.salts
+            self.salts = stays_put(torch.tensor([[0], [MIX_1]], device=device))
+            self.pairs = stays_put(ramp * GOLDEN + self.salts)
             self.factors = [filled((), factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
 
 
@@ -120,6 +121,7 @@ class Ledger(Twinned):
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
         self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`
+        self.traced_ring: tuple[Tensor, Tensor] | None = None  # the same while compiling
 
     def ramp(self, count: int, short: bool = False) -> Tensor:
         """`0 .. count - 1`, as int32 if `short`. Shared: never write to it or hand it out."""
@@ -161,7 +163,7 @@ class SumTree(Twinned):
         sizes = _level_sizes(count + 1, fan_out)
         self.sums = [zeros((size,), torch.float64, device) for size in sizes[:-1]]
         top = zeros((2 + fan_out,), torch.float64, device)  # two, so that the level stays aligned
-        self.sums.append(top[2:])
+        self.sums.append(stays_put(top[2:]))
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
         self.minima = [filled((n,), math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self.width = filled((), fan_out, torch.int64, device)

@@ -1,12 +1,12 @@
 """Ending open episodes as a time limit would: on request, or at a gap between two steps."""
 
 import attrs
-import torch
 from torch import Tensor
 
 from rlblocks.kernels.structures import CUT, EARLIER, ENDS, GAP, POSITION, STREAM
 from rlblocks.state.state import State
 from rlblocks.state.time_fields import as_truncated, flag_names
+from rlblocks.storage.devices import masked
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import pick, take
 from rlblocks.time.reading import Reading
@@ -29,15 +29,22 @@ class Cut:
 
 def plan_cut(state: State, reading: Reading, named: Tensor, discard: bool = False) -> Cut:
     """`named` are different streams, or the spare."""
-    streams, steps, time = state.streams, state.steps, state.time
-    cut = named
+    streams, cut = state.streams, named
     if streams.reach is not None:
         lengths = take(streams.length, named)
-        cut = named.masked_fill(lengths == 0, streams.count)
+        cut = masked(named, lengths == 0, streams.count)
         if reading.least_episode and not discard:
             refuse_short(state, reading, lengths, cut < streams.count)
-    slots = state.kernels.locate(state.ledger, take(streams.newest, cut))[0]
-    slots = slots.masked_fill(cut == streams.count, state.capacity)
+    plan = _cut_open(state, reading, cut, cut == streams.count)
+    plan.discarded = named if discard and state.stage is not None else None
+    return plan
+
+
+def _cut_open(state: State, reading: Reading, cut: Tensor, spares: Tensor) -> Cut:
+    """Of streams that have an open episode, and `spares`."""
+    steps, time = state.steps, state.time
+    ids = take(state.streams.newest, cut).masked_fill_(spares, -1)
+    slots = state.kernels.locate(state.ledger, ids)[0]
     truncated, stored = None, tuple(n for n in flag_names(time) if n in steps.storage.tensors)
     if time.truncated in stored:
         flags = steps.read(state.kernels, slots, stored)[0]
@@ -46,7 +53,7 @@ def plan_cut(state: State, reading: Reading, named: Tensor, discard: bool = Fals
             truncated[:, -1] = as_truncated(time, {name: f[:, -1] for name, f in flags.items()})
         else:
             truncated = as_truncated(time, flags)
-    return Cut(cut, slots, truncated, named if discard and state.stage is not None else None)
+    return Cut(cut, slots, truncated)
 
 
 def cut_at_gaps(
@@ -58,10 +65,13 @@ def cut_at_gaps(
         steps = steps.tensors()
         cut = as_truncated(time, {name: steps.values[name] for name in flags})
         steps.values[time.truncated] = pick(marks[ENDS] == CUT, cut, steps.values[time.truncated])
-    earlier = marks[GAP] == EARLIER
+    spares = marks[GAP] != EARLIER
+    streams = masked(marks[STREAM], spares, state.streams.count)
     if state.on_host:
-        return steps, plan_cut(state, reading, marks[STREAM][earlier])
-    return steps, plan_cut(state, reading, torch.where(earlier, marks[STREAM], state.streams.count))
+        streams, spares = streams[~spares], spares[~spares]
+    if reading.least_episode:
+        refuse_short(state, reading, take(state.streams.length, streams), ~spares)
+    return steps, _cut_open(state, reading, streams, spares)
 
 
 def refuse_short_ends(state: State, reading: Reading, marks: Tensor) -> None:

@@ -20,6 +20,7 @@ from rlblocks.storage.ragged import length_key
 from rlblocks.storage.schema import Schema
 
 MOST_IDLE_BYTES = 2**21  # of a stage, after a large call
+_BYTES_UP_FRONT = 2**20
 
 
 class Room(NamedTuple):
@@ -54,6 +55,10 @@ def room_for(
     if join.staged:
         last_flags = trial.last_flags or join.linked
         stage = Stage(fields, reach, device, state.kernels.PACKS_ROWS, last_flags)
+    if not state.on_host and marks_steps(state, streams, fields):  # a graph could not get more
+        each = 24 + sum(fields[key].nbytes for key in streams.frames)
+        each += 0 if stage is None else (stage.depth + 1) * stage.row_bytes
+        streams = streams.grown(max(1, min(state.max_streams, _BYTES_UP_FRONT // each)))
     unstored = {}
     if state.links is not None and state.links.shares_frames:
         unstored = {key: renamed(key, time.next_obs) for key in keys_under(time.obs, fields)}
@@ -97,6 +102,11 @@ def _still_ragged(read: dict[Key, Field], given: Mapping[Key, Field]) -> dict[Ke
     return read | {key: attrs.evolve(read[key], ragged=given[key].ragged) for key in same}
 
 
+def marks_steps(state: State, streams: Streams, fields: Mapping[Key, Field]) -> bool:
+    """Whether a write keeps anything for each stream."""
+    return streams.reach is not None or state.time.truncated in fields
+
+
 def _frames(time: TimeFields, fields: Mapping[Key, Field]) -> dict[Key, Key]:
     """For each key of `next_obs`, the key of `obs` that can be compared with it."""
 
@@ -114,6 +124,10 @@ def widened(state: State, room: Room, stream_count: int, call: int, carries: boo
     streams, stage = room.streams, room.stage
     try:
         if stream_count > streams.count:
+            if marks_steps(state, streams, room.steps.fields):
+                change = f"make room for {stream_count} streams"
+                earlier = "Give streams as a tensor on the device in the step before the capture."
+                state.graphs.refuse(change, earlier, reads_miss_it=False)
             stream_count = max(stream_count, min(2 * streams.count, state.max_streams))
             streams = streams.grown(stream_count)
         if stage is not None:
@@ -122,6 +136,9 @@ def widened(state: State, room: Room, stream_count: int, call: int, carries: boo
             idle = state.on_host and (stage.room - needed) * stage.row_bytes > MOST_IDLE_BYTES
             same = (stage.stream_count, len(stage.carried)) == (streams.count, len(columns))
             if idle or stage.room < needed or not same:
+                change = "take carried priorities" if stage.room >= needed else f"take {call} steps"
+                earlier = "Make such a call before the capture."
+                state.graphs.refuse(f"{change} in one call", earlier, reads_miss_it=False)
                 stage = stage.resized(streams, needed, columns)
     except DoesNotFitError as error:
         raise DoesNotFitError(

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlblocks.checks import warn
+from rlblocks.checks import is_capturing
 from rlblocks.kernels.structures import ENDS, FLAGGED, GAP, NUMBER, STREAM
 from rlblocks.state.state import State
 from rlblocks.storage.incoming import Incoming
+from rlblocks.storage.memory import zeros
 from rlblocks.storage.nesting import Key
 
 _CALLS = 256  # with gaps that are looked into, as random observations would pay for ever
@@ -30,30 +31,23 @@ class _Seen(NamedTuple):
 
 class Gaps:
     def __init__(self) -> None:
-        self._warned, self._calls = False, 0
+        self._calls = 0
         self._seen: dict[tuple[int, int], _Seen] = {}  # by stream and number
         self._last_call: dict[int, Tensor] = {}  # on a device: by its length, its `next_obs`
 
     def report(self, state: State, steps: Incoming, marks: Tensor, one_stream: bool) -> None:
         """Raises `ValueError` for environments that share a stream. A device counts both."""
-        frames, time = state.streams.frames, state.time
+        frames = state.streams.frames
         alike = [key for key in frames if steps.fields[key] == steps.fields[frames[key]]]
         keys = [key for key in alike if steps.fields[key].dtype is not None] * one_stream
         if not state.on_host:
-            state.faults.count("frame", marks[GAP] > 0)
+            state.faults.count("frame", marks[GAP])
             if keys and steps.count > 1 and not torch.compiler.is_dynamo_compiling():
                 self._count_interleaved(state, steps, marks, keys)
             return
         if keys and self._calls < _CALLS:
             self._refuse_interleaved(state, steps, marks, keys)
-        if not self._warned:
-            warn(
-                f"a step's {time.obs!r} is not the previous step's {time.next_obs!r}, so it begins "
-                "a new episode, and the earlier one is cut as by a time limit. After a reset call "
-                "end_episode, and give each environment its own number in streams=. If the two "
-                "differ on purpose, pass time_fields=TimeFields(continuous=False)"
-            )
-            self._warned = True
+        state.faults.warn_of_gap()
 
     def _refuse_interleaved(
         self, state: State, steps: Incoming, marks: Tensor, keys: list[Key]
@@ -80,8 +74,9 @@ class Gaps:
             enough = hits.sum() >= max(2, 0.75 * (obs.shape[0] - 1))
             state.faults.count("interleaved", enough & (obs == earlier).all())
             earlier.copy_(next_obs)
-        else:
-            self._last_call = {obs.shape[0]: next_obs}
+        elif len(self._last_call) < _LAGS and not is_capturing():  # kept, as a graph may hold it
+            self._last_call[obs.shape[0]] = zeros(next_obs.shape, next_obs.dtype, state.device)
+            self._last_call[obs.shape[0]].copy_(next_obs)
 
 
 def _hashes(state: State, steps: Incoming, keys: list[Key]) -> tuple[Tensor, Tensor]:

@@ -59,12 +59,9 @@ def _carried(state: State, name: str, given: Any, count: int, single: bool) -> T
     return state.kernels.copy_reals(values.view(count))
 
 
-def _numbers(
-    state: State, streams: Any, count: int | None
-) -> tuple[Tensor | int, int, Tensor | None]:
-    """`streams` as an int or a new int64 `[count]`, and how many streams need room.
-
-    Raises for a bad stream. On a device that becomes the spare, and a mask says which are good.
+def _numbers(state: State, streams: Any, count: int | None) -> tuple[Tensor | int, int, bool]:
+    """`streams` as an int or a new int64 `[count]`, how many streams need room, and whether they
+    were on the device. A bad stream then becomes the spare, and otherwise raises.
     """
     limit = state.max_streams
     on_device = isinstance(streams, Tensor) and not streams.is_cpu and state.device != _CPU
@@ -75,8 +72,8 @@ def _numbers(
         raise ValueError(f"streams must be one int, or {wanted}; got shape {list(numbers.shape)}")
     if on_device:
         numbers = numbers.expand(count or 1) if numbers.ndim == 0 else numbers
-        known = numbers.clamp(0, limit - 1) == numbers
-        return torch.where(known, numbers, limit), limit, known
+        limit = state.streams.count if state.device == _CPU else limit  # which compiles no growth
+        return numbers.clamp(-1, limit).remainder_(limit + 1), limit, True
     values = numbers.numpy().copy()
     least, most = (int(values.min()), int(values.max())) if values.size else (0, 0)
     if least < 0 or most >= limit:
@@ -84,11 +81,8 @@ def _numbers(
             f"streams must be from 0 to {limit - 1} (max_streams is {limit}), "
             f"got {least if least < 0 else most}"
         )
-    return (
-        most if not values.ndim else moved(torch.from_numpy(values), state.device),
-        most + 1,
-        None,
-    )
+    given = moved(torch.from_numpy(values), state.device) if values.ndim else most
+    return given, most + 1, False
 
 
 def on_streams(
@@ -96,18 +90,15 @@ def on_streams(
 ) -> tuple[Incoming, Tensor | int, Tensor | None, int]:
     """The steps that count, their streams, where they stood if any were left out, and how many
     streams need room."""
-    numbers, needed, known = (
-        state.kernels.right_streams(state.streams, streams, steps.count),
-        0,
-        None,
-    )
+    numbers: Any = state.kernels.right_streams(state.streams, streams, steps.count)
+    needed, unchecked = 0, False
     if numbers is None:
-        numbers, needed, known = _numbers(state, streams, steps.count)
+        numbers, needed, unchecked = _numbers(state, streams, steps.count)
     mask = None if mask is None else as_flags("mask", mask, steps.count, state.device)
-    if known is not None:
-        state.faults.count("stream", ~known, mask)
-        if state.joins_steps:
-            mask = known if mask is None else mask & known
+    if unchecked:
+        state.faults.count(
+            "stream" if needed == state.max_streams else "room", numbers == needed, mask
+        )
     if mask is None:
         return steps, numbers, None, needed
     order, real = chosen_first(mask)

@@ -15,6 +15,7 @@ from rlblocks.state.columns import Column
 from rlblocks.state.rows import HeldRows, Rows
 from rlblocks.state.state import State
 from rlblocks.state.time_fields import flag_names
+from rlblocks.storage.devices import masked
 from rlblocks.storage.fields import cast
 from rlblocks.storage.indexing import take
 from rlblocks.storage.inputs import as_numbers, as_objects, as_tensor
@@ -103,6 +104,8 @@ def plan_removal(state: State, ids: Any) -> Removal | None:
     slots, links, spare = state.locate(ids).view(-1), state.links, state.capacity
     if not slots.numel() or not state.steps.keys:
         return None
+    if state.freed is None:
+        refuse_first_holes(state)
     earlier = later = slots
     if links is not None:
         if links.shares_frames:  # a frame that only the removed step needed goes with it
@@ -113,6 +116,12 @@ def plan_removal(state: State, ids: Any) -> Removal | None:
         earlier, later = take(links.previous, slots), take(links.next, slots)
         earlier = earlier.masked_fill(earlier == slots, spare)
     return Removal(slots, take(state.ledger.ids, slots) | REMOVED, earlier, later)
+
+
+def refuse_first_holes(state: State) -> None:
+    """Raises `ValueError` if a graph takes it that no row was ever removed."""
+    earlier = "Call remove([-1]) before the capture, which prepares for it."
+    state.graphs.refuse("allow for removed rows", earlier, reads_miss_it=state.gate is None)
 
 
 def _plan_column(
@@ -147,7 +156,7 @@ def _screened(
 ) -> Tensor:
     """`slots`, with the spare where a device has counted a bad priority."""
     bad = state.screen(column, values, mask, only_finite)
-    return slots if bad is None else slots.masked_fill(bad, state.capacity)
+    return slots if bad is None else masked(slots, bad, state.capacity)
 
 
 def _with_first_frames(

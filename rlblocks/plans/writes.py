@@ -22,6 +22,7 @@ from rlblocks.plans.staged import Closed, close_windows
 from rlblocks.state.columns import Column
 from rlblocks.state.rows import Rows
 from rlblocks.state.state import State
+from rlblocks.storage.devices import masked
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import chosen_first, pick, take
 from rlblocks.time.reading import Reading
@@ -97,6 +98,8 @@ def step_ids(state: State, plan: Write, order: Tensor | None, count: int) -> Ten
         if state.steps.frames:
             ids = state.kernels.held_ids(state.links, slots, ids)
         ids = ids if plan.places is None else take(ids, plan.places)
+        if state.links is not None and plan.marks is not None and not state.on_host:
+            ids = masked(ids, plan.marks[ROLE] == FILLER, -1)  # a step with a bad stream
     if order is None:
         return ids
     ids = (
@@ -145,7 +148,7 @@ def _offer_closed(
 
 
 def _blame_waiting(error: BaseException, state: State) -> None:
-    waits = state.stage and state.stage.reach.after
+    waits = state.stage and not state.graphs.recording and state.stage.reach.after
     if isinstance(error, ValueError | TypeError) and waits and state.streams.in_use():
         error.add_note(
             f"The cause may be one of a stream's last {waits} steps, which blocks see only now. "
@@ -207,6 +210,8 @@ def _offer(state: State, view: TableView, plan: Write, offered: Incoming, evicti
         admission = kernels.admit(
             ledger, _screened(state, slots, offered), count, mask, True, *options
         )
+    if not admission[2] and state.device.type != "cpu" and state.in_ring_order:
+        state.graphs.refuse("write rows out of the order of a ring")
     plan.admission = admission
     plan.parts = offered.parts(kernels, state.steps.storage, admission[0])
     return plan
@@ -257,6 +262,9 @@ def _screened(state: State, slots: Any, offered: Incoming) -> Tensor:
     if slots.shape != (offered.count,):
         got = list(slots.shape)
         raise ValueError(f"an eviction policy's slots must have shape [{offered.count}], got {got}")
+    if state.graphs.tracing and (ring := state.ledger.traced_ring) and slots is ring[0]:
+        state.faults.count("changed", slots != ring[1], offered.mask)
+        return ring[1]
     if not state.on_host:
         bad = slots.clamp(-1, last) != slots
         state.faults.count("slot", bad, offered.mask)

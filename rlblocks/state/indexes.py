@@ -5,8 +5,6 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from rlblocks.checks import is_capturing
-
 SLOTS_AT_ONCE = 2**15  # torch's index updates take up to a kilobyte a slot
 _IDLE_UPDATES = 1000
 _REMEMBERED = 16
@@ -35,19 +33,14 @@ class Indexes:
 
     That is when it goes unused from one newer index of its kind to the next, or for a long time
     after one. Annealing a setting thus keeps two. One that has `stays = True` is never dropped,
-    nor is one that a captured graph reads.
-
-    Attributes:
-        writes_are_captured: Whether a CUDA graph changes the table. It tells only the indexes that
-            it was captured with, so any other is then built anew for each use.
+    nor is any while there is a graph. A graph that writes keeps only the indexes current that it
+    was made with, so any other is then built anew for each use.
     """
 
     def __init__(self) -> None:
         self.built: dict[Any, Any] = {}
         self._idle: dict[Any, int] = {}  # unused since a newer one was built, for so many updates
         self._dropped: list[Any] = []
-        self._captured: set[Any] = set()
-        self.writes_are_captured = False
 
     def get(
         self, state: Any, kind: Callable[..., AnIndex], settings: tuple[Hashable, ...]
@@ -55,18 +48,13 @@ class Indexes:
         """The table's one `kind(state, *settings)`. Ask for each use, as it may be dropped."""
         key = kind, settings
         index = self.built.get(key)
-        if not state.on_host and is_capturing():
-            if index is None:
-                raise ValueError(
-                    "a captured graph cannot build an index: ask for it in your block's setup, or "
-                    "run the step once, before the buffer's first capture"
-                )
-            self._captured.add(key)
         if index is None:
+            state.graphs.refuse_if_recording("build an index")
             index = kind(state, *settings)
             self.fill(state, index)
-            if not self.writes_are_captured:
-                if state.steps.keys:  # before the first row, blocks are only being set up
+            if not state.graphs.write:
+                # Before the first row, blocks are only being set up.
+                if state.steps.keys and not state.graphs.read:
                     self._make_way(key)
                 self.built[key] = index
         elif self._idle and key in self._idle:
@@ -82,8 +70,7 @@ class Indexes:
         """Settings that come back are used in turn with others, and so displace none."""
         returns = hash(key) in self._dropped
         for other, index in list(self.built.items()):
-            stays = getattr(index, "stays", False) or other in self._captured
-            if other[0] is key[0] and not stays:
+            if other[0] is key[0] and not getattr(index, "stays", False):
                 if other in self._idle and not returns:
                     self.drop(other)
                 else:

@@ -16,6 +16,7 @@ from rlblocks.kernels.streams import Stage, Streams
 from rlblocks.kernels.structures import NO_ID, REMOVED, Ledger, Links, Reach, SlotSet
 from rlblocks.state.columns import FINITE, Column
 from rlblocks.state.faults import Faults
+from rlblocks.state.graphs import Graphs
 from rlblocks.state.indexes import SLOTS_AT_ONCE, AnIndex, Indexes
 from rlblocks.state.seeds import digest, usable_seed
 from rlblocks.state.steps import Steps
@@ -43,6 +44,7 @@ class State(Twinned):
     gate: The flags of `drawable`, unless every written slot is drawable.
     rows_exposed: Whether a view of the rows was handed out, which may come back as input.
     in_ring_order: Whether every row so far took the oldest one's slot.
+    has_rows: Off the CPU, whether a write has certainly left a row.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class State(Twinned):
         self.draws = self.ledger.draws.numpy() if self.on_host else np.zeros((), np.int64)
         self._size: Any = self.ledger.size.numpy() if self.on_host else self.ledger.size
         self.columns = {n: Column(n, a, capacity, self.device) for n, a in priorities.items()}
-        self.faults = Faults(self.device)
+        self.faults, self.graphs = Faults(self.device, time), Graphs(self.device)
         self.links: Links | None = None
         self.drawable: SlotSet | None = None
         self.freed: SlotSet | None = None
@@ -98,8 +100,8 @@ class State(Twinned):
         self.stage: Stage | None = None
         self.waiting = self.steps
         self.indexes = Indexes()
-        self.rows_exposed, self.in_ring_order = False, True
-        self.id_bound = capacity  # above every id so far, and known without the device
+        self.rows_exposed, self.in_ring_order, self.has_rows = False, True, False
+        self.id_bound = capacity  # above every id so far, but for those that a graph issued
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Kernels borrow a table's memory, so only its buffer can copy it."""
@@ -132,12 +134,15 @@ class State(Twinned):
         return SlotSet(self.capacity, self.kernels.fan_out(self.capacity, self.device), self.device)
 
     def drawable_set(self) -> SlotSet:
-        if self.drawable is None:
-            drawable = self.new_set()
-            for slots in self.written_slots():
-                self.kernels.mark_held(self.ledger, drawable, slots, True)
+        if self.drawable is not None:
+            return self.drawable
+        self.graphs.refuse_if_recording("build an index")
+        drawable = self.new_set()
+        for slots in self.written_slots():
+            self.kernels.mark_held(self.ledger, drawable, slots, True)
+        if not self.graphs.write:  # which would not keep it current
             self.drawable = drawable
-        return self.drawable
+        return drawable
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -200,7 +205,8 @@ class State(Twinned):
         if self.on_host and not all_held:
             bound = min(self.id_bound, 2**63 - 1)
             position = self.kernels.first_outside(flat, -1, bound)
-            if position >= 0:  # perhaps only what `table.ids` has for an empty slot
+            if position >= 0:  # perhaps from a graph, or what `table.ids` has for an empty slot
+                bound = max(bound, int(self.highest_id()), int(self.ledger.least_new_id))
                 empty = (flat == NO_ID) | ((flat < NO_ID) & (flat ^ REMOVED <= bound))
                 slots = slots.masked_fill(empty, self.capacity)
                 position = self.kernels.first_outside(flat.masked_fill(empty, -1), -1, bound)
@@ -233,6 +239,17 @@ class State(Twinned):
     def drawable_count(self) -> Tensor:
         """int64 `[]`, which may be the table's own counter."""
         return self.ledger.size if self.gate is None else self.drawable_set().count()
+
+    def is_known_to_have_rows(self) -> bool:
+        """Without a look at the device. A graph may empty the table, or outlive its rows."""
+        doubt = self.graphs.recording or self.graphs.write or self.gate is not None
+        return not doubt and self.has_rows
+
+    def has_none_to_draw(self) -> Tensor:
+        """bool `[]`."""
+        return (
+            self.ledger.size if self.gate is None else self.drawable_set().tree.sums[-1].sum()
+        ) == 0
 
     def count_drawable(self) -> int:
         """Waits for the device."""

@@ -68,6 +68,8 @@ def as_truncated(time: TimeFields, flags: Mapping[Key, Tensor]) -> Tensor:
     truncated, terminated = flags[time.truncated], flags.get(time.terminated)
     if terminated is None or not terminated.numel():
         return torch.ones_like(truncated)
+    if terminated.shape == truncated.shape and terminated.dtype is truncated.dtype is torch.bool:
+        return truncated >= terminated  # set, or not terminated, in one launch
     going_on = terminated == 0
     if terminated.numel() != truncated.numel():
         going_on = going_on.reshape(truncated.shape[0], -1).any(1)

@@ -1,6 +1,14 @@
-"""Which devices can hold a buffer, and the way onto them."""
+"""Which devices can hold a buffer, the way onto them, and constants that stay there."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rlblocks.checks import is_capturing
 
 _MOST_PINNED = 2**26  # torch keeps pinned memory for reuse, so a whole data set takes none
 
@@ -27,20 +35,58 @@ def require_float64(device: torch.device) -> None:
         ) from error
 
 
-def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+def moved(values: Tensor, device: torch.device) -> Tensor:
     """`values` on `device`. A plain copy from the host would wait for all that CUDA has queued."""
     if values.is_meta and device.type != "meta":
         raise TypeError('a tensor on the device "meta" has no values to store')
-    uploads = device.type == "cuda" and values.is_cpu
-    if not uploads or torch.compiler.is_dynamo_compiling() or values.nbytes > _MOST_PINNED:
+    uploads = device.type != "cpu" and values.is_cpu
+    if uploads and is_capturing():
+        raise ValueError(
+            "a captured graph would repeat these values from the host for ever: give tensors on "
+            f"{device}, and copy each step's values into them before the replay"
+        )
+    if not uploads or is_dynamo_compiling() or values.nbytes > _MOST_PINNED:
         return values.to(device)
     # Memory that is pinned already is copied too, as its owner may reuse it at once.
-    staged = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    pinned = device.type == "cuda"
+    staged = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=pinned)
     return staged.copy_(values).to(device, non_blocking=True)
 
 
 def release_later(*tensors: object) -> None:
     """Keeps CUDA memory that is about to be dropped from reuse until the current stream is done."""
     for tensor in tensors:
-        if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+        if isinstance(tensor, Tensor) and tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def kept(make: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+    """`make(device, *arguments)`, from earlier calls if possible. Never write to it or hand it out.
+
+    A graph makes its own, as it would outlive the one that is kept. So does each CUDA stream, as it
+    may run ahead of another.
+    """
+    if is_dynamo_compiling() or is_capturing():
+        return make(device, *arguments)
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return _kept(stream, make, device, *arguments)
+
+
+@functools.lru_cache(256, typed=True)
+def _kept(stream: int, make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+    with torch.inference_mode(False):
+        return make(*arguments)
+
+
+def constant(number: float, like: Tensor) -> Tensor:
+    """0-d, for `torch.where`, which would take a launch to make one of a Python number."""
+    return kept(_constant, like.device, number, like.dtype)
+
+
+def _constant(device: torch.device, number: Any, dtype: torch.dtype) -> Tensor:
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+def masked(values: Tensor, mask: Tensor, number: float) -> Tensor:
+    """`values.masked_fill(mask, number)`, in one launch and not two."""
+    return torch.where(mask, constant(number, values), values)

@@ -101,7 +101,9 @@ class Incoming:
     def checked(self) -> "Incoming":
         """As contiguous tensors. Raises `ValueError` if a block has changed a field's shape."""
         values = {key: self._checked(key) for key in self.fields}
-        return Incoming(values, self.fields, self.count, self.device)
+        rows = Incoming(values, self.fields, self.count, self.device)
+        rows.carried = self.carried
+        return rows
 
     def _on_host(self, key: Key) -> Any:
         """As `_checked`, but leaves a numpy array that is right as it is."""

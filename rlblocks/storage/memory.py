@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlblocks.checks import stays_put
 from rlblocks.storage.free_memory import DoesNotFitError, require_room
 
 _CACHE_LINE = 64
@@ -28,7 +29,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
         count = math.prod(shape) * dtype.itemsize
         require_room(count, device)
         if device.type != "cpu" or not count:
-            return torch.zeros(shape, dtype=dtype, device=device)
+            return stays_put(torch.zeros(shape, dtype=dtype, device=device))
         return torch.from_numpy(host_bytes(count)).view(dtype).view(shape)
 
 

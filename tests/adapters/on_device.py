@@ -4,7 +4,7 @@ import torch
 
 from rlblocks import presets
 from rlblocks.adapters.gymnasium import Recorder
-from tests.simulated_device import DEVICE, counts
+from tests.simulated_device import DEVICE, no_waits
 
 
 class Counters:
@@ -31,9 +31,8 @@ for mode, rows_kept in ("NextStep", 8 + 9 + 10), ("SameStep", 36):
     buffer = presets.fifo(100, n_step=2, gamma=0.9, device=DEVICE)
     env, action = Recorder(Counters(mode), buffer, autoreset_mode=mode), torch.zeros(3).to(DEVICE)
     env.reset()
-    counts.clear()
-    for _ in range(12):
-        env.step(action)
-    assert counts["ops"] > 0 == counts["host_reads"], (mode, counts)
+    with no_waits():
+        for _ in range(12):
+            env.step(action)
     rows = buffer.contents().to("cpu")
     assert (rows["next_obs"] - rows["obs"]).tolist() == [1] * rows_kept, mode

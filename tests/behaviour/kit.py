@@ -11,16 +11,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlblocks import Buffer, presets
+from tests.devices.like_cuda import Unordered, capturing
 
 
 @contextlib.contextmanager
 def no_host_reads(device):
     if device == "sim":
-        from tests.simulated_device import counts
+        from tests.simulated_device import no_waits
 
-        before = counts["host_reads"]
-        yield
-        assert counts["host_reads"] == before, "this call read from the device"
+        with no_waits():
+            yield
     elif device == "cuda":
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -29,6 +29,37 @@ def no_host_reads(device):
             torch.cuda.set_sync_debug_mode("default")
     else:
         yield
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    """Also fails on an upload that does not wait, where the device can tell."""
+    if device != "sim":
+        with no_host_reads(device):
+            yield
+        return
+    from tests.simulated_device import counts
+
+    before = counts["uploads"]
+    with no_host_reads(device):
+        yield
+    assert counts["uploads"] == before, "this call copied to the device"
+
+
+def captured(step, device):
+    """Runs `step` once as a graph. Returns its result, and a function that runs it again."""
+    if device == "sim":
+        with capturing() as recording:
+            return step(), recording.replay
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+    graph.replay()
+    return result, graph.replay
+
+
+def as_cuda_would(device):
+    return Unordered() if device == "sim" else contextlib.nullcontext()
 
 
 class Kit:

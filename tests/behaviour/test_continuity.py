@@ -36,18 +36,19 @@ def rows_by_obs(buffer):
 
 
 @contextlib.contextmanager
-def one_warning(kit):
+def one_warning(buffer):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    assert ["continuous=False" in str(each.message) for each in caught] == [True] * kit.on_cpu
+        buffer.check()  # a device tells later
+    assert ["continuous=False" in str(each.message) for each in caught] == [True]
 
 
 @POLICIES
 @pytest.mark.parametrize("calls", ["one", "each run", "each step"])
 def test_a_gap_cuts_as_a_time_limit_would(kit, name, calls):
     buffer, runs = kit.preset(name, 99, **N_STEP), [(0, 10), (500, 510), (7, 8), (900, 903)]
-    with one_warning(kit):
+    with one_warning(buffer):
         for part in [runs] if calls == "one" else [[run] for run in runs]:
             steps = counting(*part)
             for start in range(len(steps["obs"])) if calls == "each step" else [None]:
@@ -62,7 +63,7 @@ def test_a_gap_cuts_as_a_time_limit_would(kit, name, calls):
 @pytest.mark.parametrize("options", [{}, {"join": "write"}, {"frame_stack": 2}])
 def test_no_slice_jumps(kit, options):
     buffer = kit.preset("slices", 99, 4, ends="avoid", max_streams=1, **options)
-    with one_warning(kit):
+    with one_warning(buffer):
         buffer.extend(counting((0, 10)))
         buffer.extend(counting((500, 510)))
     obs = buffer.sample(500).obs.reshape(500, 4, -1)[..., -1]
@@ -87,7 +88,7 @@ def test_nan_equals_itself_and_any_part_of_a_nest_counts(kit):
     assert not any(buffer.held("truncated"))
     nested["obs"]["x"], nested["next_obs"]["x"] = steps["obs"] + 6, steps["next_obs"] + 6
     nested["obs"]["y"][2] = 0
-    with one_warning(kit):
+    with one_warning(buffer):
         buffer.extend(steps | nested)
     assert np.flatnonzero(buffer.held("truncated")).tolist() == [7]
 
@@ -124,7 +125,7 @@ def test_environments_that_add_in_turn_are_refused():
 @pytest.mark.parametrize("values", [5, 1000, None])
 def test_random_observations_run(kit, values):
     buffer, rng = kit.preset("fifo", 99, **N_STEP), np.random.default_rng(0)
-    with one_warning(kit):
+    with one_warning(buffer):
         for _ in range(12):
             frames = rng.integers(values, size=(2, 8)) if values else rng.random((2, 8))
             buffer.extend(counting((0, 8)) | {"obs": frames[0] * 1.0, "next_obs": frames[1] * 1.0})
@@ -137,7 +138,7 @@ def test_a_loaded_episode_goes_on_only_where_it_stopped(kit, name, start):
     saved, buffer = (kit.preset(name, 99, **N_STEP) for _ in range(2))
     saved.extend(counting((0, 4)))
     buffer.load_state_dict(saved.state_dict())
-    with one_warning(kit) if start == 500 else contextlib.nullcontext():
+    with one_warning(buffer) if start == 500 else contextlib.nullcontext():
         buffer.extend(counting((start, start + 4)))
     assert rows_by_obs(buffer)[3] == ((6, 3, False) if start == 4 else (4, 1, True))
 

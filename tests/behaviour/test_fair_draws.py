@@ -215,22 +215,6 @@ def test_an_episode_that_lost_steps_is_drawn_as_often_as_another(kit, capacity, 
         assert len(starts) == (13 if stack else 15)
 
 
-def test_an_index_stays_right_under_a_graph_that_was_captured_without_it(kit, monkeypatch):
-    buffer = kit.buffer(9)
-    buffer.extend({"k": np.arange(4)})
-    indexes = buffer.table._state.indexes
-    indexes.writes_are_captured = True
-    newest = buffer.table.split_by_age(2)[0]
-    with monkeypatch.context() as replay:
-        replay.setattr(indexes, "moved", lambda *_: None)
-        buffer.extend({"k": np.arange(2)})
-    assert set(newest.draw(40).tolist()) == {4, 5}
-    if not kit.on_cpu:
-        monkeypatch.setattr("rlblocks.table.indexes.is_capturing", lambda: True)
-        with pytest.raises(ValueError, match="cannot build an index"):
-            newest.draw(1)
-
-
 def test_all_indexes_that_blocks_ask_for_in_setup_are_kept(kit):
     samplers = [rl.PrioritizedSampler("p", alpha) for alpha in (0.1, 0.2, 0.3, 0.4)]
     sampler = rl.MixedSampler(samplers, [1, 1, 1, 1])

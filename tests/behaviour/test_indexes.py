@@ -315,9 +315,9 @@ def test_an_epoch_skips_rows_that_are_removed_before_or_during_it(kit, join):
 )
 def test_a_subset_is_mixed_into_other_slots_by_its_share(kit, share, empty):
     def sampler(count, table):
-        given = torch.tensor([0] * 6 + [0 if empty else -1], device=table.device)
         return table.split_by_age(2)[0].mixed_into(given, share), None
 
+    given = torch.tensor([0] * 6 + [0 if empty else -1], device=kit.device)
     buffer = kit.buffer(9, sampler=sampler)
     ids = buffer.extend({"x": np.arange(6)})
     if empty:

@@ -1,7 +1,6 @@
 """Any readers, under any eviction and removals, in both joins, against a list of slots."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -58,7 +57,6 @@ class Trial:
         self.sampler = rng.choice([rl.UniformSampler, lambda: rl.PrioritizedSampler("p")])
         self.shares_frames = join == "read" and (self.recipe.stack or 0) > 1 and ends != "cross"
         self.buffer = self.build(rng.choice([12, 19, 40, 70]))
-        self.had_gaps = False
         self.slots, self.ids, self.offered, self.dropped = [], {}, set(), set()
 
     def build(self, capacity):
@@ -105,7 +103,6 @@ class Trial:
         mask = [not masked or rng.random() < 0.7 for _ in streams]
         # As after resets that nobody told the buffer of. Only a join looks for them.
         gaps = rng.choice([0, 0, 0.1, 0.6]) * self.buffer.tracks_episodes
-        self.had_gaps |= gaps > 0
         steps = [
             self.world.step(stream, rng.random() < gaps) if real else None
             for stream, real in zip(streams, mask, strict=True)
@@ -277,10 +274,7 @@ def test_exactly_the_whole_rows_are_drawable_and_each_is_right(kit, join, ends, 
         print(call)
         getattr(trial, call)()
         trial.check()
-    try:
-        trial.buffer.check()
-    except ValueError as error:  # a device counts the gaps
-        assert trial.had_gaps and re.fullmatch(r"[^;]*began a new episode", str(error))
+    trial.buffer.check()
 
 
 @pytest.mark.parametrize("seed", seeds(2))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.devices.on_device import as_cuda_would
+from tests.behaviour.kit import as_cuda_would
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import rlblocks as rl
-from tests.behaviour.kit import no_host_reads
-from tests.devices.on_device import captured, never_waiting
+from tests.behaviour.kit import captured, never_waiting, no_host_reads
 
 EITHER = {"k": np.arange(100) % 2, "surprise": 1.0 + 8 * (np.arange(100) % 2)}
 
@@ -164,13 +163,14 @@ def test_a_captured_graph_follows_new_shares(kit):
         assert batch.weights.tolist() == pytest.approx([1] * 8)
 
 
-def test_the_shares_of_a_captured_epoch_cannot_change(kit, monkeypatch):
+def test_the_shares_of_a_captured_epoch_cannot_change(kit):
     if kit.on_cpu:
         pytest.skip("needs a device")
     sampler = rl.MixedSampler([rl.SamplerWithoutReplacement(), rl.UniformSampler()])
-    monkeypatch.setattr("rlblocks.blocks.mixed.is_capturing", lambda: True)
-    holding(kit, sampler).sample(4)
-    with pytest.raises(ValueError, match="shares cannot change"):
+    buffer = holding(kit, sampler).buffer
+    buffer.sample(4)
+    captured(lambda: buffer.sample(4), kit.device)
+    with pytest.raises(ValueError, match="cannot set the shares"):
         sampler.shares = [1, 3]
 
 
@@ -184,12 +184,12 @@ def test_a_mix_takes_ids_on_the_host_with_values_on_the_device(kit, reduce):
 
 
 @pytest.mark.parametrize(("name", "value"), [("alpha", 0.5), ("eps", 1.0), ("replace", False)])
-def test_only_beta_can_change_under_a_captured_graph(kit, monkeypatch, name, value):
+def test_only_beta_can_change_under_a_captured_graph(kit, name, value):
     if kit.on_cpu:
         pytest.skip("needs a device")
-    buffer = holding(kit, SKEWED["built in"]())
-    monkeypatch.setattr("rlblocks.blocks.samplers.is_capturing", lambda: True)
+    buffer = holding(kit, SKEWED["built in"]()).buffer
     buffer.sample(4)
+    captured(lambda: buffer.sample(4), kit.device)
     buffer.sampler.load_state_dict(buffer.sampler.state_dict() | {"beta": 0.5})
-    with pytest.raises(ValueError, match="only beta can change"):
+    with pytest.raises(ValueError, match=f"cannot set {name}"):
         setattr(buffer.sampler, name, value)

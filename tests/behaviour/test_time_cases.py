@@ -77,12 +77,9 @@ def test_nested_frames_vector_rewards_and_other_names(kit, name):
 def test_a_frame_that_does_not_follow_is_not_replaced(kit):
     buffer = kit.preset("fifo", 20, frame_stack=2)
     buffer.extend(episode(2, end=None))
-    if kit.on_cpu:
-        with pytest.warns(UserWarning, match="call end_episode"):
-            buffer.extend(episode(1, start=7))
-    else:
+    with pytest.warns(UserWarning, match="call end_episode"):
         buffer.extend(episode(1, start=7))
-        assert "began a new episode" in buffer.describe()
+        buffer.check()
     assert by_step(buffer, "obs")[7] == [7, 7]
 
 

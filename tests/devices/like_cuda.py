@@ -1,5 +1,8 @@
 """Dispatch modes that give a simulated device some of CUDA's habits."""
 
+import contextlib
+from unittest import mock
+
 import torch
 from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,13 +11,6 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 _SCATTERS = {aten.index_put, aten.index_put_, aten.scatter, aten.scatter_}
 _EMPTY = {aten.empty, aten.empty_like, aten.new_empty}
-# These call `item()` on their value inside the kernel, where no dispatch mode sees it.
-_HIDDEN_READS = {
-    aten.masked_fill.Tensor,
-    aten.masked_fill_.Tensor,
-    aten.index_fill.int_Tensor,
-    aten.index_fill_.int_Tensor,
-}
 
 
 class Unordered(TorchDispatchMode):
@@ -26,9 +22,6 @@ class Unordered(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, packet = kwargs or {}, op.overloadpacket
-        assert op not in _HIDDEN_READS, f"{op} reads its value from the device"
-        if packet in (aten.scatter_reduce, aten.scatter_reduce_):
-            assert args[0].dtype is not torch.bool, f"CUDA has no {op} for flags"
         if packet in (aten.index_put, aten.index_put_):
             target, (index,), values = args
             return op(target, [index.flip(0)], values.flip(0))
@@ -82,3 +75,11 @@ class Recording(TorchDispatchMode):
                     old.copy_(new)
                 else:  # such as a dtype, which a graph holds as a constant
                     assert old == new, op
+
+
+@contextlib.contextmanager
+def capturing():
+    """Gives a `Recording`, during which torch says that it captures a graph."""
+    says = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
+    with mock.patch.multiple(torch.cuda, **says), Recording() as recording:
+        yield recording

@@ -1,50 +1,26 @@
 """A buffer off the CPU, against one on it. Run by name, with `--device sim` or `--device cuda`."""
 
-import contextlib
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from benchmarks.gpu import operations_a_step
-from benchmarks.workloads import WORKLOADS
+from benchmarks.gpu_steps import WORKLOADS, ours, warm
 from rlblocks import Batch, Buffer, presets
-from rlblocks.kernels import torch_kernels
 from rlblocks.kernels.structures import SumTree
-from tests.behaviour.kit import Kit, no_host_reads
-from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain, run
-from tests.devices.like_cuda import Recording, Unordered, kogge_stone
+from rlblocks.kernels.torch_kernels.sums import find
+from tests.behaviour.kit import Kit, as_cuda_would, never_waiting, no_host_reads
+from tests.devices.cases import assert_same, build, every_preset, feed, learn, run
+from tests.devices.like_cuda import Recording, kogge_stone
 
 PRIORITIZED = ("prioritized", {"gamma": 0.9, "n_step": 2})
 
 
 @pytest.fixture
-def device(request):
-    name = request.config.getoption("--device")
-    assert name != "cpu", "these tests need --device sim or --device cuda"
-    return name
-
-
-@pytest.fixture
 def options(request, device):
     return {"device": device, "backend": (request.config.getoption("--backend") or ["torch"])[0]}
-
-
-def as_cuda_would(device):
-    return Unordered() if device == "sim" else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def never_waiting(device):
-    """Fails on a copy in either direction. On CUDA, a plain upload waits as a read does."""
-    with no_host_reads(device):
-        if device == "sim":
-            from tests.simulated_device import counts
-
-            before = counts["uploads"]
-        yield
-        assert device != "sim" or counts["uploads"] == before, "this call copied to the device"
 
 
 def devices_of(batch):
@@ -72,12 +48,12 @@ def test_a_planted_read_fails_the_behavioural_suite(device, read):
     buffer.extend(*feed(0))
     buffer.extend(*feed(1))
     planted = True
-    with pytest.raises((AssertionError, RuntimeError), match=r"read from the device|synchroniz"):
+    with pytest.raises(RuntimeError, match="synchroniz"):
         buffer.extend(*feed(2))
 
 
 def test_a_planted_upload_is_caught(device):
-    caught = pytest.raises((AssertionError, RuntimeError), match=r"to the device|synchroniz")
+    caught = pytest.raises(RuntimeError, match="synchroniz")
     with caught, never_waiting(device):
         torch.tensor([1.0, 2.0], device=device)
 
@@ -102,9 +78,7 @@ def test_rounding_in_a_parallel_scan_never_finds_a_leaf_without_mass(device, at_
     assert (top[1::3] > top[::3]).any() and (first[1::3] > first[::3]).any()
     fractions = torch.cat([top[1::3], first[1::3]]) / top[-1]  # where a sum moved across a zero
     with as_cuda_would(device):
-        found = [
-            torch_kernels.find(tree, part).cpu() for part in fractions.to(device).split(at_once)
-        ]
+        found = [find(tree, part).cpu() for part in fractions.to(device).split(at_once)]
     assert (masses.view(-1)[torch.cat(found)] > 0).all()
 
 
@@ -125,61 +99,42 @@ def test_a_step_on_device_tensors_copies_nothing_either_way(case, device, option
             learn(buffer)
 
 
-def test_a_prioritized_step_at_a_million_takes_at_most_120_operations(device):
-    workload = WORKLOADS["sac"]
-    assert workload.capacity == 1_000_000 and len(workload.episodes()) == 6
-    assert 6 * 2 < sum(operations_a_step(workload, device).values()) <= 120
+@pytest.mark.parametrize(("name", "most"), [("n-step", 195), ("prioritized", 105)])
+def test_a_step_takes_few_operations(device, name, most):
+    """Each is a launch at least. `benchmarks.gpu` counts those on CUDA."""
+    step = warm(ours(replace(WORKLOADS[name], capacity=6400), device))
+    with Recording() as recording:
+        step()
+    assert 12 < len(recording.calls) <= most
 
 
-def captured(step, device):
-    """Runs `step` once as a graph. Returns its result, and a function that runs it again."""
-    if device == "sim":
-        with Recording() as recording:
-            return step(), recording.replay
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = step()
-    graph.replay()
-    return result, graph.replay
+@pytest.mark.parametrize("join", ["read", "write"])
+def test_bad_values_spoil_no_row_and_a_later_call_raises(device, options, join):
+    def counting(time, streams):
+        obs = (torch.arange(4.0) * 100 + time).to(device)
+        rows = {"obs": obs, "next_obs": obs + 1, "reward": obs, "terminated": obs < 0}
+        return rows | {"truncated": obs < 0}, torch.tensor(streams, device=device)
 
-
-@every_preset
-def test_a_captured_graph_follows_new_rows_and_a_new_beta(case, device, options):
-    buffer, twin = build(case, **options), build(case)
-    for each in (buffer, twin):
-        run(each, range(1))  # a first step loads the kernels, which a capture cannot
-    batch, replay = captured(lambda: learn(buffer), device)
-    assert_same(plain(batch), plain(learn(twin)))
-    for call in range(1, 3):
-        for each in (buffer, twin):
-            each.extend(*feed(call, each.device))
-            if hasattr(each.sampler, "beta"):
-                each.sampler.beta = 0.3 * call
-        replay()
-        assert_same(plain(batch), plain(learn(twin)))
-    assert_same(plain(buffer.contents()), plain(twin.contents()))
-
-
-@every_preset
-def test_a_captured_graph_writes_the_rows_that_its_tensors_hold(case, device, options):
-    def step(buffer, given):
-        ids, batch = buffer.extend(*given), learn(buffer)
-        if case[0] in ("fifo", "surprise", "task_balanced", "slices"):
-            buffer.remove(batch.ids[:1])
-        return ids, batch
-
-    buffer, twin = build(case, **options), build(case, **options)
-    given, replay = feed(0, device), None
-    step(buffer, given), step(twin, given)
-    for call in range(1, 3):
-        tree_map(torch.Tensor.copy_, given, feed(call, device))
-        if replay is None:
-            (ids, batch), replay = captured(lambda: step(buffer, given), device)
-        else:
-            replay()
-        expected = step(twin, given)
-        assert_same((ids.cpu(), plain(batch)), (expected[0].cpu(), plain(expected[1])))
-    assert_same(plain(buffer.contents()), plain(twin.contents()))
+    buffer = presets.prioritized(99, gamma=1, n_step=2, join=join, max_streams=4, **options)
+    steps = [counting(time, [0, 1, 4, -1] if time == 2 else [0, 1, 2, 3]) for time in range(4)]
+    bad = torch.tensor([torch.nan, -1, torch.inf, 5], device=device)
+    buffer.extend(*steps[0])
+    with no_host_reads(device):
+        ids = [buffer.extend(*step) for step in steps[1:]]
+        batch = buffer.sample(400)
+        buffer.update_items(batch.ids[:4], {"surprise": bad})
+    assert ids[1][2:].tolist() == [-1, -1]
+    assert set(buffer.contents().surprise.tolist()) == {1, 5}
+    rows = set(zip(batch.obs.tolist(), batch.reward.tolist(), strict=True))
+    whole = {(x, 2 * x + 1) for x in (0, 1, 2, 100, 101, 102, 200, 300)}
+    assert rows == whole | {(201, 201), (301, 301)}  # cut where their streams lost a step
+    with pytest.raises(ValueError, match=r"3 priorities .* 2 rows had a stream .* did nothing"):
+        for _ in range(9):
+            with no_host_reads(device):
+                batch = buffer.sample(1)
+            batch.to("cpu")  # lets the device catch up
+    with pytest.warns(UserWarning, match="begins a new episode"):
+        buffer.check()  # the errors are raised once
 
 
 @every_preset

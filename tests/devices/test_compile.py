@@ -1,4 +1,4 @@
-"""`sample` and `update_items` inside `torch.compile(fullgraph=True)`."""
+"""A whole step inside `torch.compile(fullgraph=True)`."""
 
 import logging
 import shutil
@@ -18,21 +18,31 @@ def device(request, monkeypatch):
     return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
 
 
-@every_preset
-def test_one_graph_serves_new_rows_and_a_new_beta(case, device):
-    buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
-    step = torch.compile(lambda: learn(buffer), fullgraph=True, backend="aot_eager")
-    for call in range(4):
+def whole_step(buffer, given):
+    return buffer.extend(*given), learn(buffer)
+
+
+def assert_follows_eager(case, device, calls=4, **compiling):
+    buffer, twin = (build(case, device=at, backend="auto") for at in (device, "cpu"))
+    whole_step(buffer, feed(0, device)), whole_step(twin, feed(0))
+    step = torch.compile(lambda given: whole_step(buffer, given), fullgraph=True, **compiling)
+    for call in range(1, calls):
         for each in (buffer, twin):
-            each.extend(*feed(call, device))
             if hasattr(each.sampler, "beta"):
-                each.sampler.beta = 0.3 * call
-        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            batch = step()
-        assert_same(plain(batch), plain(learn(twin)))
+                each.sampler.beta = 0.2 * call
+        given = feed(call, device)
+        with torch.compiler.set_stance("fail_on_recompile" if call > 1 else "default"):
+            ids, batch = step(given)
+        expected = whole_step(twin, feed(call))
+        assert_same((ids.cpu(), plain(batch)), (expected[0], plain(expected[1])))
+        assert_same(plain(learn(buffer)), plain(learn(twin)))
     assert_same(plain(buffer.contents()), plain(twin.contents()))
-    assert_same(plain(learn(buffer)), plain(learn(twin)))
     buffer.check()
+
+
+@every_preset
+def test_a_whole_step_is_one_graph_for_all_rows_and_betas(case, device):
+    assert_follows_eager(case, device, backend="aot_eager")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")

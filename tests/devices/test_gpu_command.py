@@ -1,46 +1,48 @@
 """As much of `python -m benchmarks.gpu` as a CPU can run."""
 
-import subprocess
+import time
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_steps
+from benchmarks.agents import Agent
+from benchmarks.contenders import ours
+from benchmarks.torch_ring import TorchRing
 
-BRIEF = "--device cpu --workloads sac --capacity 1000 --rounds 1 --turn 0.001"
+BRIEF = "--device cpu --parts torch --capacity 8192 --rounds 1 --turn 0.001".split()  # noqa: SIM905
+
+
+def timed(report):
+    """By contender, on how many workloads."""
+    rows = [line.split("|") for line in report.splitlines() if "±" in line]
+    return {cells[1].strip(): sum("±" in cell for cell in cells) for cells in rows}
 
 
 def test_it_times_every_contender(capsys):
-    assert not gpu.main([*BRIEF.split(), "--only", "timings"])
+    assert not gpu.main([*BRIEF, "--only", "timings"])
     report = capsys.readouterr().out
-    assert report.startswith("CPU, no GPU")
-    for title in ("prioritized, torch", "torch.multinomial", "delivered", "index_select"):
-        assert any(title in line and "±" in line for line in report.splitlines())
+    titles = "bare gather", "torch ring", "rlblocks", "rlblocks, from the host"
+    assert report.startswith("CPU, no GPU") and timed(report) == dict.fromkeys(titles, 4)
 
 
-def test_it_times_the_agents_and_counts_their_operations(capsys):
-    arguments = BRIEF.replace("sac --capacity 1000", "rainbow fasttd3 --capacity 8192")
-    assert not gpu.main([*arguments.split(), "--only", "timings"])
-    lines = capsys.readouterr().out.splitlines()
-    assert sum("±" in line for line in lines) == 4  # each on the device and from the host
-    assert any(line.startswith("| Rainbow") for line in lines)
-
-
-def test_a_back_end_that_fails_its_checks_fails_the_command(monkeypatch, capsys):
-    commands = []
-
-    def run(command, cwd):
-        commands.append(command)
-        return subprocess.CompletedProcess(command, "triton" in command)
-
-    monkeypatch.setattr(gpu.subprocess, "run", run)
-    assert gpu.failed_checks("cuda", ["torch", "triton"]) == ["triton"]
-    paths = [gpu.ROOT / part for command in commands for part in command if "tests/" in part]
-    assert len(set(paths)) == 5 and all(path.exists() for path in paths)
-    monkeypatch.setattr(gpu, "failed_checks", lambda device, backends: backends)
-    assert gpu.main(BRIEF.split())
+def test_it_goes_on_to_time_what_passed(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "failed_checks", lambda names, *_: list(names))
+    monkeypatch.setattr(gpu_steps, "gather", lambda *_: 1 / 0)
+    assert gpu.main([*BRIEF, "--workloads", "n-step"])
     output = capsys.readouterr()
-    assert "FAILED with: torch" in output.err and "prioritized, torch" not in output.out
+    assert "FAILED: torch; bare gather on n-step" in output.err
+    assert timed(output.out) == {"torch ring": 1}
+
+
+def test_a_check_that_fails_or_runs_out_of_time_is_named(monkeypatch, capsys):
+    paths = [part for each in gpu.CHECKS.values() for part in each.split() if "/" in part]
+    assert all((gpu.ROOT / path).exists() for path in paths)
+    monkeypatch.setattr(gpu, "CHECKS", {"right": "--version", "wrong": "--no-such-option"})
+    assert gpu.failed_checks(["right", "wrong"], "cpu", time.monotonic() + 300) == ["wrong"]
+    assert gpu.failed_checks(["right"], "cpu", 0) == ["right"]
+    assert "Out of time" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
@@ -50,12 +52,22 @@ def test_without_a_gpu_it_says_so(capsys):
     assert "'cuda' is not available" in capsys.readouterr().err
 
 
-def test_the_plain_buffer_draws_by_priority():
-    buffer = gpu.MultinomialBuffer(4, "cpu")
-    for start in (0, 3):
-        buffer.extend({"reward": torch.arange(start, start + 3)})
-    assert buffer.fields["reward"].tolist() == [4, 5, 2, 3]
-    buffer.mass[1:] = 0
-    batch, weights = buffer.learn(torch.full((5,), 2.0))
-    assert batch["reward"].tolist() == [4] * 5 and weights.tolist() == [1] * 5
-    assert buffer.mass.tolist() == pytest.approx([2**0.6, 0, 0, 0])
+@pytest.mark.parametrize("options", [{"prioritized": True}, {"stack": 3, "prioritized": True}, {}])
+def test_the_ring_by_hand_gives_our_rows(options):
+    agent = Agent((2, 2), 40, 2000, episode=7, streams=2, n_step=3, episodes_a_period=5, **options)
+    history = agent.rows(np.arange(25))
+    rows = {name: torch.from_numpy(values).flatten(0, 1) for name, values in history.items()}
+    ring, buffer = TorchRing(agent, rows), ours.agents_buffer(agent)
+    for part in slice(0, 30), slice(30, 50):
+        ring.extend({name: values[part] for name, values in rows.items()})
+    buffer.extend(rows, np.arange(50) % 2)
+    torch.manual_seed(0)
+    theirs, batch = ring.sample(), buffer.sample(agent.sampled)
+    same = theirs["action"][:, None] == batch.action
+    shared = same.any(1)
+    assert theirs["action"][shared].unique().numel() >= 26
+    for name, values in batch.fields.items():
+        torch.testing.assert_close(theirs[name][shared], values[same.long().argmax(1)[shared]])
+    if agent.prioritized:
+        ring.update(theirs["slots"][:1], torch.tensor([1e12]))
+        assert (ring.sample()["slots"] == theirs["slots"][0]).float().mean() > 0.99

@@ -26,7 +26,7 @@ def passed(*arguments, **environment):
 
 
 def test_the_behavioural_suite_on_a_simulated_device():
-    files = "tests/behaviour", "tests/devices/on_device.py"
+    files = "tests/behaviour", "tests/devices/on_device.py", "tests/devices/captured.py"
     assert passed(*files, "--device", "sim", "-p", "tests.devices.thinned") > 120
 
 

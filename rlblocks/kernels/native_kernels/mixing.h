@@ -58,6 +58,7 @@ inline Ref join_parts(PyObject* all_batches, PyObject* all_counts, PyObject* all
     if (!PyDict_CheckExact(fields.back()) || PyDict_Size(fields.back()) != PyDict_Size(fields[0])) {
       throw Unusual{};
     }
+    if (mean != Py_None && !PyFloat_Check(mean) && !View::of(mean)) throw Unusual{};  // a device's
     means.push_back(mean == Py_None ? NAN : from_python<double>(mean));
     factors.push_back(from_python<double>(own(all_factors)));
     parts.push_back(part), counts.push_back(count), rows += count;

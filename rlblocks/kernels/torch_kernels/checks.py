@@ -26,12 +26,16 @@ def vouch(ledger: Ledger, kind: str, tensor: Tensor) -> Tensor:
             with torch.inference_mode(False):
                 tensor = tensor.clone()
         ledger.vouched[kind] = tensor, tensor._version
+    elif kind == "placed":  # a graph counts no writes, so it compares with a copy
+        ledger.traced_ring = tensor, tensor.clone()
     return tensor
 
 
 def is_vouched(ledger: Ledger, kind: str, tensor: Any, count: int) -> bool:
     if is_dynamo_compiling():
-        return False
+        return (
+            kind == "placed" and ledger.traced_ring is not None and tensor is ledger.traced_ring[1]
+        )
     known, version = ledger.vouched.pop(kind, (ledger, 0))
     return known is tensor and tensor._version == version and tensor.shape == (count,)
 

@@ -19,6 +19,7 @@ from rlblocks.kernels.structures import (
 )
 from rlblocks.kernels.torch_kernels.placing import last_writers
 from rlblocks.kernels.torch_kernels.sets import set_members
+from rlblocks.storage.devices import constant, masked
 from rlblocks.storage.indexing import put, take
 
 _WALKED_AT_ONCE = 2**19
@@ -41,9 +42,10 @@ def link(
     held = (
         ids & ~REMOVED if links.shares_frames else ids
     ) == follows  # a removed step's frame stays
-    previous = torch.where(held, previous, spare)
+    in_call = spare
     if slots.shape[0] > 1:
-        previous = torch.where(follows < -1, take(slots, (-2 - follows).clamp(min=0)), previous)
+        in_call = take(torch.cat([spare[None], slots]), (-1 - follows).clamp_(min=0))
+    previous = torch.where(held, previous, in_call)
     joined = torch.maximum(previous, slots) < spare
     put(links.previous, slots, torch.where(joined, previous, slots))
     put(links.next, slots, slots)
@@ -55,7 +57,7 @@ def link(
         marks[STREAM].add(marks[NUMBER] - marks[POSITION], alpha=MOST_STREAMS),
     )
     put(links.ended, slots, marks[ENDS] > 0)
-    put(links.roles, slots, torch.where(slots < spare, marks[ROLE], FILLER).to(torch.int8))
+    put(links.roles, slots, masked(marks[ROLE], slots == spare, FILLER).to(torch.int8))
     return review(
         ledger, links, torch.cat([slots, earlier, later, *([] if cut is None else [cut])])
     )
@@ -63,7 +65,7 @@ def link(
 
 def held_ids(links: Links, slots: Tensor, ids: Tensor) -> Tensor:
     """`ids`, with -1 where the slot holds no step."""
-    return torch.where(take(links.steps, slots), ids, -1)
+    return torch.where(take(links.steps, slots), ids, constant(-1, ids))
 
 
 def walk(neighbours: Tensor, slots: Tensor, hops: int) -> list[Tensor]:
@@ -90,35 +92,43 @@ def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
 
 
 def _review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
-    reach = links.reach
+    reach, never = links.reach, ledger.shared.flags[0]
     before, after, span = links.before, reach.after, links.before + reach.after
     past, future = walk(links.previous, slots, span), walk(links.next, slots, span)
     chain = torch.stack([*past[::-1], slots, *future])
-    moves = chain[1:] != chain[:-1]
-    behind, ahead = moves[:span].sum(0), moves[span:].sum(0)
-    rows = chain[before : 2 * span + 1 - after].reshape(-1, slots.shape[0])
-    offsets = (ledger.ramp(span + 1) - after)[:, None].clamp(-behind, ahead)
-    positions, ahead = take(links.positions, rows), ahead - offsets
+    stays = chain[1:] == chain[:-1]  # at an edge
+
+    def by_row(values: Tensor, offset: int) -> Tensor:
+        """For each row whose window holds the slot, the entry that lies `offset` after its own."""
+        return values[before + offset : before + offset + span + 1]
+
+    unreal = torch.cat([stays[before:span], never.expand_as(slots[None]), stays[span:][:before]])
+    rows = torch.where(unreal, ledger.spare, by_row(chain, 0))
+    roles = take(links.roles, rows)
+    drawable, positions = roles == STEP, None
+    if before or reach.stride > 1 or reach.short_episodes:
+        positions = take(links.positions, rows)
     if reach.crosses:
-        ends = take(links.ended, chain).flip(0).cumsum(0).flip(0)
-        closed = ends.gather(0, (offsets + span + reach.shortest).clamp(max=2 * span)) > 0
+        closed = by_row(take(links.ended, chain).flip(0).cumsum(0).flip(0), reach.shortest) > 0
     else:
         closed = take(links.ended, chain[-1])
-    on_stride = None if reach.crosses or reach.stride == 1 else positions % reach.stride == 0
-    if reach.last_start and on_stride is not None:
-        on_stride |= closed & (ahead == reach.shortest)
+    if after:
+        drawable &= closed >= by_row(stays, after - 1)  # a short window must have closed
     if reach.shortest:
-        long_enough = ahead >= reach.shortest
-        closed = closed & (long_enough | (positions == 0) if reach.short_episodes else long_enough)
-    drawable = (take(links.roles, rows) == STEP) & (closed | (ahead >= after))
-    if before:
-        drawable &= behind + offsets >= positions.clamp(max=reach.before) + links.shares_frames
-    if on_stride is not None:
+        long_enough = ~by_row(stays, reach.shortest - 1)
+        drawable &= long_enough | (positions == 0) if reach.short_episodes else long_enough
+    if positions is not None and reach.stride > 1 and not reach.crosses:
+        on_stride = positions % reach.stride == 0
+        if reach.last_start:
+            on_stride |= closed & (by_row(chain, reach.shortest) == chain[-1])
         drawable &= on_stride
+    if positions is not None and before:
+        behind = by_row((~stays).cumsum(0), -1)
+        drawable &= behind >= positions.clamp(max=reach.before) + links.shares_frames
     set_members(links.drawable, rows.view(-1), drawable.view(-1))
-    steps = take(links.roles, slots) != FILLER
+    steps = roles[after] != FILLER
     if links.shares_frames:
-        steps &= past[0] != slots
+        steps &= ~stays[span - 1]
     if slots.is_cpu:
         once = last_writers(ledger, slots) == ledger.ramp(slots.shape[0])
         links.step_count.add_((steps & once).sum() - (take(links.steps, slots) & once).sum())

@@ -43,7 +43,8 @@ def admit(
         plain = are_integers(slots, ledger.device) and slots.shape == (count,)
         if not (plain and can_look_at(slots)) or first_outside(slots, -1, capacity - 1) >= 0:
             return None
-    ring &= in_ring_order
+    ring = ring and in_ring_order
+    arrivals = ledger.ramp(count + 1) + ledger.arrived
     offered = count if mask is None else mask.sum()
     distinct = ring and count <= capacity
     if distinct:
@@ -62,16 +63,16 @@ def admit(
     ids = torch.maximum(earlier.add_(spare), slots + ledger.least_new_id)
     if mask is not None or not distinct:
         ids = torch.where(slots < capacity, ids, ledger.shared.none)
-    return slots, ids, ring, size, ledger.ramp(count) + ledger.arrived, ledger.arrived + offered
+    return slots, ids, ring, size, arrivals, None if mask is None else ledger.arrived + offered
 
 
 def stamp(ledger: Ledger, admission: Admission) -> None:
     """Carries out a plan from `admit`. Doing so twice does no harm."""
     slots, ids, _, size, arrivals, arrived = admission
     put(ledger.ids, slots, ids)
-    put(ledger.arrivals, slots, arrivals)
-    ledger.size.copy_(size.minimum(ledger.spare))
-    ledger.arrived.copy_(arrived)
+    put(ledger.arrivals, slots, arrivals[:-1])
+    torch.minimum(size, ledger.spare, out=ledger.size)
+    ledger.arrived.copy_(arrivals[-1] if arrived is None else arrived)
     if not is_dynamo_compiling():
         ledger.vouched.clear()
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from rlblocks.kernels.structures import Ledger, Priorities
 from rlblocks.kernels.torch_kernels.placing import last_writers
 from rlblocks.storage.arrays import Storage
+from rlblocks.storage.devices import masked
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import pick, put, take
 from rlblocks.storage.nesting import Key
@@ -45,7 +46,7 @@ def set_priorities(
     """
     highest = column.highest
     put(column.values, slots, values if fresh else take(values, last_writers(ledger, slots)))
-    seen = values if fresh else values.masked_fill(slots.eq(ledger.spare), 0)
+    seen = values if fresh else masked(values, slots == ledger.spare, 0)
     if is_dynamo_compiling():  # which drops a write to a 0-d float64 on the CPU
         highest = highest[None]
     highest.clamp_min_(seen.max())

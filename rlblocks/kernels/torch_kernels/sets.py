@@ -2,17 +2,19 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import Ledger, SlotSet
 from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.kernels.torch_kernels.randomness import random_order, random_pairs, shuffle
-from rlblocks.kernels.torch_kernels.sums import find, set_masses
+from rlblocks.kernels.torch_kernels.sums import SUMMED_IN_A_LAUNCH, find, set_masses
 from rlblocks.storage.indexing import put, take
 
 
 def set_members(members: SlotSet, slots: Tensor, flags: Tensor) -> None:
+    """Slots may repeat, each with one flag."""
     put(members.flags, slots, flags)
-    set_masses(members.tree, slots, take(members.flags, slots).double())
+    set_masses(members.tree, slots, flags.double())
 
 
 def mark_held(ledger: Ledger, members: SlotSet, slots: Tensor, held: bool) -> None:
@@ -32,13 +34,22 @@ def select(members: SlotSet, ranks: Tensor) -> Tensor:
     )
 
 
+def _member_at(members: SlotSet, fractions: Tensor) -> Tensor:
+    """As `find`. Whole numbers add up exactly, so a GPU can scan all leaves in a launch or two."""
+    leaves = members.tree.sums[0]
+    if leaves.is_cpu or leaves.shape[0] > SUMMED_IN_A_LAUNCH or is_dynamo_compiling():
+        return find(members.tree, fractions)
+    counts = leaves.cumsum(0)
+    return torch.searchsorted(counts, fractions * counts[-1])
+
+
 def _any_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
     """Uniform draws. Most slots are usually members, so any slot is tried before the tree.
 
     If all written slots are, these are the draws of `random_slots`.
     """
     first, second = random_pairs(ledger, count)
-    tried, found = (first * ledger.size).long(), find(members.tree, ledger.shared.whole - second)
+    tried, found = (first * ledger.size).long(), _member_at(members, ledger.shared.whole - second)
     return torch.where(take(members.flags, tried), tried, found)
 
 

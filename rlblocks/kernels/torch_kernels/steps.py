@@ -8,7 +8,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from rlblocks.kernels.streams import Streams
-from rlblocks.kernels.structures import CONTEXT, CUT, EARLIER, ENDS, LAST, NUMBER, POSITION, Ledger
+from rlblocks.kernels.structures import (
+    CONTEXT,
+    CUT,
+    EARLIER,
+    ENDS,
+    FILLER,
+    IN_CALL,
+    LAST,
+    NUMBER,
+    POSITION,
+    Ledger,
+)
+from rlblocks.storage.devices import constant, kept, masked
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import can_look_at, pick, put, take
 
@@ -23,38 +35,34 @@ def mark_steps(
     reach, order, mask = streams.reach, ledger.ramp(steps.count), steps.mask
     one_stream = isinstance(given, int) and mask is None
     stream = torch.full_like(order, given) if isinstance(given, int) else given
-    stream = stream if mask is None else torch.where(mask, stream, streams.count)
+    stream = stream if mask is None else torch.where(mask, stream, constant(streams.count, order))
     if reach is None:
-        lasts = torch.empty_like(streams.newest)
-        lasts.scatter_reduce_(0, stream, order, "amax", include_self=False)
-        last = torch.where(take(lasts, stream) == order, stream, streams.count)
-        return torch.stack([stream, last]), False, False, False
+        return stream.expand(2, -1), False, False, False
     # The rest is in the order of the streams, where a step lies after the one that it follows.
     stream, source = (stream, order) if one_stream else stream.sort(stable=True)
-    first = torch.searchsorted(stream, stream)
+    first, unreal = torch.searchsorted(stream, stream), stream == streams.count
     in_call, earlier = first < order, source.roll(1)
-    ends, length = take(_episode_ends(streams, steps), source), take(streams.length, stream)
-    begins = torch.where(in_call, ends.roll(1), length == 0)
-    gap = torch.zeros_like(begins)
+    ended, length = take(_episode_ends(streams, steps), earlier), take(streams.length, stream)
+    opens = torch.where(in_call, ended, length == 0).logical_or_(unreal)
+    begins = opens
     for next_key, key in streams.frames.items():
         frames = take(streams.last_frames[next_key], stream)
         if steps.count > 1:
             frames = pick(in_call, take(steps.tensor(next_key), earlier), frames)
-        gap |= _differ(take(steps.tensor(key), source), frames)
-    gap &= ~begins if mask is None else ~begins & (stream < streams.count)
-    begins |= gap
+        begins = begins | _differ(take(steps.tensor(key), source), frames)
+    gap = begins != opens
     start = torch.where(begins, order, first).cummax(0).values
     positions = order - start + length.masked_fill_(take(begins, start), 0)
     numbers = order - first + take(streams.steps, stream)
     follows = torch.where(in_call, -2 - earlier, take(streams.newest, stream))
-    roles = torch.zeros_like(order)
-    if not reach.crosses:
-        follows.masked_fill_(begins, -1)
-    elif reach.stride > 1:
-        roles.masked_fill_(numbers % reach.stride > 0, CONTEXT)
-    cut = gap & in_call
-    endings, gaps = torch.where(cut.roll(-1), CUT, ends), gap * EARLIER - cut.long()
-    last = stream.masked_fill(in_call.roll(-1), streams.count)
+    follows.masked_fill_(unreal if reach.crosses else begins, -1)
+    roles = unreal * FILLER
+    if reach.crosses and reach.stride > 1:
+        roles.clamp_(min=(numbers % reach.stride > 0) * CONTEXT)
+    gaps = gap * masked(constant(EARLIER, order), in_call, IN_CALL)
+    # What a step says of the one before it. That one has no flag if there is a gap between them.
+    endings = torch.add(ended, gaps & IN_CALL, alpha=CUT).roll(-1)
+    last = masked(stream, in_call.roll(-1), streams.count)
     marks = torch.stack([stream, last, follows, positions, numbers, endings, roles, gaps])
     if not one_stream:
         marks = torch.empty_like(marks).index_copy_(1, source, marks)
@@ -113,8 +121,16 @@ def keep_frames(streams: Streams, marks: Tensor, steps: Incoming) -> None:
 def remember_steps(streams: Streams, marks: Tensor, ids: Tensor | None) -> None:
     """Keeps where each stream stands, and of any `ids` that of the row which ends with it."""
     if ids is not None:
+        if streams.reach is None:  # where every step is marked as the last, and the real one wins
+            order, lasts = kept(_ramp, ids.device, ids.shape[0]), torch.empty_like(streams.newest)
+            lasts.scatter_reduce_(0, marks[LAST], order, "amax", include_self=False)
+            ids = take(ids, take(lasts, marks[LAST]))
         put(streams.newest, marks[LAST], ids)
     if streams.reach is not None:
         lengths, steps = marks[POSITION : NUMBER + 1] + 1
-        put(streams.length, marks[LAST], lengths.masked_fill(marks[ENDS] > 0, 0))
+        put(streams.length, marks[LAST], masked(lengths, marks[ENDS] > 0, 0))
         put(streams.steps, marks[LAST], steps)
+
+
+def _ramp(device: torch.device, count: int) -> Tensor:
+    return torch.arange(count, device=device)

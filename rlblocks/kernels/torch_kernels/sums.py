@@ -18,7 +18,7 @@ from rlblocks.kernels.torch_kernels.checks import vouch
 from rlblocks.kernels.torch_kernels.randomness import random, random_order
 from rlblocks.storage.indexing import put, take
 
-_SUMMED_IN_A_LAUNCH = 2**21  # numbers that a GPU reads in about the time that a launch takes
+SUMMED_IN_A_LAUNCH = 2**21  # numbers that a GPU reads in about the time that a launch takes
 
 
 def weigh(
@@ -40,7 +40,7 @@ def set_masses(tree: SumTree, slots: Tensor, masses: Tensor) -> None:
     else:
         put(tree.sums[0], slots, masses)
         spare_leaf.zero_()
-    affordable = max(slots.shape[0] * tree.fan_out, 0 if slots.is_cpu else _SUMMED_IN_A_LAUNCH)
+    affordable = max(slots.shape[0] * tree.fan_out, 0 if slots.is_cpu else SUMMED_IN_A_LAUNCH)
     nodes = slots
     for level in range(1, len(tree.sums)):
         children = by_node[level - 1]

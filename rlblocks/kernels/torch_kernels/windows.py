@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlblocks.kernels.structures import Links
 from rlblocks.kernels.torch_kernels.links import walk
+from rlblocks.storage.devices import kept, masked
 from rlblocks.storage.indexing import concatenate, take, widened
 from rlblocks.storage.nesting import Key
 
@@ -41,10 +42,10 @@ def discounted_sum(
     """
     places = places[start : start + steps]
     values = take(storage[key], places)
-    order = torch.arange(steps, dtype=torch.float64, device=places.device)
-    terms = values * widened(gamma**order, values)
+    terms = values * widened(kept(_powers, places.device, gamma, 0, steps, torch.float64), values)
     # Whole tensors are masked, as torch 2.11 compiles bad C++ for a part of `terms`, or a padding.
-    terms.masked_fill_(widened((places == places.roll(1, 0)) & (order[:, None] > 0), values), 0)
+    later = kept(_after_the_first, places.device, steps)
+    terms.masked_fill_(widened((places == places.roll(1, 0)) & later, values), 0)
     if stop is not None:
         stops = take(storage[stop], places).ne(0)
         terms.masked_fill_(widened(stops.cumsum(0) > stops, values), 0)
@@ -56,14 +57,23 @@ def discount(
 ) -> Tensor:
     """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set."""
     places = places[start : start + steps]
-    going_on = take(storage[key], places).eq(0)
-    going_on = going_on[0] if steps == 1 else going_on.all(0)
-    if going_on.shape[1:].numel() == 1:
-        going_on = going_on.view(-1)
-    if steps == 1:
-        return going_on.float().mul_(gamma)
-    factors = gamma ** (steps - _beyond(places).sum(0, dtype=torch.float64))
-    return widened(factors.float(), going_on) * going_on
+    ended = take(storage[key], places).bool()
+    ended = ended[0] if steps == 1 else ended.any(0)
+    if ended.shape[1:].numel() == 1:
+        ended = ended.view(-1)
+    factors = kept(_powers, places.device, gamma, steps, 0, torch.float32)
+    if steps > 1:
+        factors = take(factors, _beyond(places).sum(0))
+    return masked(widened(factors, ended), ended, 0)
+
+
+def _powers(device: torch.device, gamma: float, start: int, stop: int, dtype: Any) -> Tensor:
+    exponents = torch.arange(start, stop, 1 if start < stop else -1, device=device)
+    return (gamma ** exponents.double()).to(dtype)
+
+
+def _after_the_first(device: torch.device, steps: int) -> Tensor:
+    return torch.arange(steps, device=device)[:, None] > 0
 
 
 def stacks(
