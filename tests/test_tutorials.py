@@ -12,6 +12,7 @@ from rlblocks import blend_errors, presets
 
 FOLDER = Path(__file__).parent.parent / "tutorials"
 TUTORIALS = sorted(FOLDER.glob("*.py"), key=lambda path: int(path.stem.partition("_")[0]))
+OPTIONS = {"11_one_graph": ["--compile", "aot_eager"]}
 RANDOM_PLAY = 22  # the mean return on CartPole
 
 
@@ -86,15 +87,21 @@ def grpo(output, names):
     assert numbers(output, "With replay:")[0] > 80 > 20 > numbers(output, "Untrained:")[0]
 
 
+def one_graph(output, names):
+    first, *_, last = map(float, re.findall(r"([\d.]+) arrivals", output))
+    assert last > 18 > first  # of 256 environments; the shortest ways take about 8 steps
+    assert names["buffer"].contents().surprise.unique().numel() > 500
+
+
 SHOWS = pick_a_preset, compose_a_buffer, write_your_own, lifelong_experiment, slices, ppo, ray
-SHOWS += hindsight, hindsight_in_sb3, grpo
+SHOWS += hindsight, hindsight_in_sb3, grpo, one_graph
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_shows_what_it_says(path, tmp_path, monkeypatch, capsys):
     # In this process, as importing torch and loading the kernels would take most of the time.
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [str(path), "--quick"])
+    monkeypatch.setattr(sys, "argv", [str(path), "--quick", *OPTIONS.get(path.stem, ())])
     threads = torch.get_num_threads()
     try:
         with torch.random.fork_rng():
