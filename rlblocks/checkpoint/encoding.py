@@ -95,6 +95,10 @@ class Encoder:
             return value
         if kind in _MAPPINGS.values():
             return [_TAGS[kind], [[self.encode(k), self.encode(v)] for k, v in value.items()]]
+        if kind is list and {*map(type, value)} - {type(None)} == {bytes}:  # one for each row
+            for item in filter(None, value):
+                self.write(item)
+            return ["byte_strings", [None if item is None else len(item) for item in value]]
         if kind in _SEQUENCES.values():
             return [_TAGS[kind], [self.encode(item) for item in value]]
         if kind is bytes:
@@ -167,6 +171,8 @@ class Decoder:
                 return _SEQUENCES[tag]([self.decode(item) for item in items])
             case ["bytes", int(count)]:
                 return self._take([count], 1).tobytes()
+            case ["byte_strings", list(counts)]:
+                return [None if n is None else self._take([n], 1).tobytes() for n in counts]
             case ["pickle", int(count)]:
                 return self.unpickle(self._take([count], 1).tobytes())
             case ["dtype", str(name)]:

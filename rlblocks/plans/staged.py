@@ -1,5 +1,6 @@
 """Joining on write: the rows of the windows that a call's steps close."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,13 +10,25 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlblocks.kernels.streams import Stage
-from rlblocks.kernels.structures import CONTEXT, CUT, FILLER, NUMBER, REPEATED, STEP
+from rlblocks.kernels.structures import (
+    CONTEXT,
+    CUT,
+    ENDS,
+    FILLER,
+    FOLLOWS,
+    NUMBER,
+    POSITION,
+    REPEATED,
+    ROLE,
+    STEP,
+)
 from rlblocks.state.state import State
 from rlblocks.state.time_fields import as_truncated
 from rlblocks.storage.arrays import Storage, blank
 from rlblocks.storage.fields import Field
 from rlblocks.storage.incoming import Incoming
-from rlblocks.storage.indexing import put, take
+from rlblocks.storage.indexing import take
+from rlblocks.storage.memory import zeros
 from rlblocks.storage.nesting import Key, label
 from rlblocks.time.reading import Reading
 from rlblocks.time.window import Window
@@ -141,16 +154,27 @@ def _segments(state: State, stage: Stage, marks: Tensor, windows: Tensor) -> Clo
     if slices.crosses:
         numbers = (take(marks[NUMBER], windows[0]) - windows[1])[:, None] + offsets
         starts = starts & (numbers % slices.stride == 0)
-    roles = torch.where(real, torch.where(starts, STEP, CONTEXT), FILLER).view(-1)
-    joined = (real & pad(real[:, :-1], (1, 0))).view(-1)
-    follows, unused = torch.where(joined, -1 - state.ledger.ramp(len(flat)), -1), flat * 0
-    positions, ends = take(stage.positions, flat), take(stage.ended, flat).long()
-    row_marks = torch.stack([unused, unused, follows, positions, unused, ends, roles, unused])
-    values = state.waiting.read(state.kernels, flat, state.waiting.keys)[0]
-    own, closers = places.masked_fill(~real, -1), torch.full_like(places, -1)
-    closers[:, -1] = own[:, -1]
-    rows = Incoming(values, stage.fields, len(flat), state.device)
-    return Closed(marks, rows, torch.stack([own, closers]).flatten(1), 0, row_marks)
+    joined, count = (real & pad(real[:, :-1], (1, 0))).view(-1), len(flat)
+    at_once, shape = _windows_at_once(state, stage) * places.shape[1], (len(marks), count)
+    is_large = state.on_host and count > at_once  # and then the marks that stay 0 take no memory
+    row_marks = zeros(shape, flat.dtype, state.device) if is_large else flat.new_zeros(shape)
+    row_marks[ROLE].fill_(CONTEXT).view_as(real).masked_fill_(starts, STEP)
+    row_marks[ROLE].masked_fill_(~real.view(-1), FILLER)
+    row_marks[FOLLOWS].sub_(state.ledger.ramp(count)).mul_(joined).sub_(1)
+    row_marks[POSITION], row_marks[ENDS] = take(stage.positions, flat), take(stage.ended, flat)
+    edges = places.new_full((2, *places.shape), -1)  # each step's own place, and the closers'
+    edges[0].copy_(places).masked_fill_(~real, -1)
+    edges[1, :, -1] = edges[0, :, -1]
+
+    def read(places: Tensor) -> Incoming:
+        values = state.waiting.read(state.kernels, places, state.waiting.keys)[0]
+        return Incoming(values, stage.fields, len(places), state.device)
+
+    if count <= at_once:
+        rows = read(flat)
+    else:
+        rows = ManyRows(state, count, lambda index: read(take(flat, index)), at_once)
+    return Closed(marks, rows, edges.flatten(1), 0, row_marks)
 
 
 class ManyRows(Incoming):
@@ -162,11 +186,14 @@ class ManyRows(Incoming):
         super().__init__({}, state.steps.fields, count, state.device)
         self._read, self._at_once, self._kernels = read, at_once, state.kernels
 
+    def pieces(self) -> Iterator[Incoming]:
+        return map(self._read, torch.arange(self.count, device=self.device).split(self._at_once))
+
     def tensor(self, key: Key) -> Any:
         if key not in self.values:
             values = blank(self.count, self.fields[key], self.device)
-            for index in torch.arange(self.count, device=self.device).split(self._at_once):
-                put(values, index, self._read(index).values[key])
+            for start, piece in zip(itertools.count(0, self._at_once), self.pieces()):
+                values[start : start + piece.count] = piece.values[key]
             self.values[key] = values
         return self.values[key]
 

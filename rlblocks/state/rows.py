@@ -5,6 +5,7 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlblocks.kernels.structures import MIX_2, wrap
@@ -20,6 +21,7 @@ class HeldRows:
     """Stands in for `Incoming` with rows of the table, and reads only what is asked for."""
 
     values: Mapping[Key, Any] = {}
+    pieces = None
 
     def __init__(self, state: State, slots: Tensor, mask: Tensor | None) -> None:
         self._state, self.slots, self.mask = state, slots, mask
@@ -147,6 +149,8 @@ def _ragged_parts(state: State, rows: Incoming | HeldRows, key: Key) -> list[Any
 
 
 def hash_fields(state: State, rows: Incoming | HeldRows, keys: Sequence[Key]) -> Tensor:
+    if rows.pieces is not None:
+        return torch.cat([hash_fields(state, piece, keys) for piece in rows.pieces()])
     parts: list[Any] = []
     for key in keys:
         dtype, value = rows.fields[key].dtype, rows.values.get(key)

@@ -23,10 +23,12 @@ class Incoming:
     Attributes:
         mask: `None`, or off the CPU which rows are real. The others come last.
         carried: By column, priorities that came with the rows; NaN where a row has none.
+        pieces: `None`, or for more rows than should be in memory, what yields them in parts.
     """
 
     mask: Tensor | None = None
     carried: Mapping[str, Tensor] = {}
+    pieces: Any = None
 
     def __init__(
         self,

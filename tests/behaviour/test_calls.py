@@ -251,7 +251,7 @@ def test_a_table_offers_what_a_buffer_does(kit, join):
     assert_same(play(Watched(Mine(), kit.device)), play(ours))
 
 
-@pytest.mark.parametrize("name", ["reward", "reservoir"])
+@pytest.mark.parametrize("name", ["reward", "reservoir", "lifelong", "coverage"])
 def test_a_large_call_is_joined_in_parts_with_the_same_rows(kit, name, monkeypatch):
     rows = History(3, streams=1)
     steps = columns([rows.step(0) for _ in range(60)])
@@ -265,6 +265,15 @@ def test_a_large_call_is_joined_in_parts_with_the_same_rows(kit, name, monkeypat
     for field in ("obs", "next_obs", "reward", "discount"):
         expected = [rows.transition(k, 3, 0.5, 2)[field] for k in held.k.tolist()]
         assert np.array_equal(held[field], np.array(expected))
+
+
+def test_a_large_call_is_cut_into_segments_in_parts_with_the_same_rows(kit, monkeypatch):
+    whole, in_parts = (kit.preset("reservoir_slices", 120, 4, ends="pad") for _ in range(2))
+    ids = whole.extend(walk(400, episode=37))
+    monkeypatch.setattr("rlblocks.plans.staged._BYTES_AT_ONCE", 1)
+    assert in_parts.extend(walk(400, episode=37)).tolist() == ids.tolist()
+    assert in_parts.held() == whole.held()
+    assert in_parts.sample(64).k.tolist() == whole.sample(64).k.tolist()
 
 
 def test_a_large_call_whose_rows_all_lose_changes_nothing(kit):
