@@ -7,7 +7,6 @@ twice. After an interrupt or a failure it is run again, so that no row is ever h
 import contextlib
 import copy
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -103,7 +102,7 @@ class Table:
         self._cuda_stream = (
             torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
         )
-        self._lock, self._busy, self._committed = threading.RLock(), False, False
+        self._lock, self._busy, self._committed = forks.new_lock(), False, False
         self._unfinished: tuple[Callable[[Any], Tensor | None], Any] | None = None
         set_up(self._view)
         for block in composition.having("on_change").values():

@@ -1,7 +1,10 @@
 """Collectors add while a learner samples, updates and saves."""
 
+import multiprocessing
+import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -150,3 +153,25 @@ def test_a_large_batch_that_two_threads_copy_has_its_rows(options):
         torch.set_num_threads(before)
     for name, step in ("obs", 0), ("next_obs", 1):
         assert (batch[name].view(301, -1)[:, -4096:] == batch.reward[:, None] + step).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_another_threads_call():
+    inside = threading.Event()
+
+    def slowly(batch_size, table):
+        inside.set()
+        time.sleep(0.2)
+        return table.random_slots(batch_size), None
+
+    buffer = presets.fifo(4)
+    buffer.add({"k": 7})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(buffer.sample, 1, slowly)
+        inside.wait()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(buffer.sample(1).k.item()), daemon=True
+        )
+        child.start()
+    child.join(30)
+    assert child.exitcode == 7
