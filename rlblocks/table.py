@@ -31,6 +31,7 @@ from rlblocks.kernels.streams import INITIAL
 from rlblocks.kernels.structures import FILLER, MIX_1, NO_ID
 from rlblocks.listeners import Listeners
 from rlblocks.plans import cuts, steps, updates, writes
+from rlblocks.plans.agents import with_axis_of_agents
 from rlblocks.plans.fields import MOST_IDLE_BYTES, Room, room_for, room_of, widened
 from rlblocks.plans.gaps import Gaps
 from rlblocks.state.seeds import digest
@@ -318,7 +319,10 @@ class Table:
 
     def _add_steps(self, data: Any, single: bool, streams: Any, mask: Any, eviction: Any) -> Any:
         state, earlier = self._state, None
-        schema = state.schema
+        schema, time = state.schema, state.time
+        if state.joins_steps or self._reading.discounts:
+            others = time.truncated, time.reward
+            data = with_axis_of_agents(data, time.terminated, others, 0 if single else 1)
         if schema is None:
             state.graphs.refuse_if_recording("take a buffer's first rows")
             fields = Schema.infer(

@@ -17,6 +17,7 @@ from rlblocks import routing
 from rlblocks.batch import Batch, Episode
 from rlblocks.distributed.cluster import DEATHS, Deadline, ray
 from rlblocks.distributed.wire import pack
+from rlblocks.plans.agents import with_axis_of_agents
 from rlblocks.storage.inputs import as_integers
 
 
@@ -211,6 +212,7 @@ class Writer:
 def _episode_ends(rows: dict[str, Any], flags: list[str], count: int) -> np.ndarray:
     """bool `[count]`: every agent has a flag. None has, if the buffers will refuse the flags."""
     try:
+        rows = with_axis_of_agents(rows, flags[0], flags[1:], 1)
         given = [np.asarray(rows[name], bool).reshape(count, -1) for name in flags if name in rows]
         return np.asarray(functools.reduce(np.logical_or, given).all(1))
     except (TypeError, ValueError):

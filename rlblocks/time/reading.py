@@ -64,6 +64,7 @@ class Reading:
         self.stacks_frames = any(own.stacks_frames for own in declared)
         self.least_episode = 0
         returned = [name for own in declared for name in own.returned_fields]
+        self.discounts = "discount" in returned
         if len(set(returned)) < len(returned) or len(slicers) > 1:
             raise ValueError(f"two of the readers {list(readers)} would write the same field")
         self.reach = Reach(before=self._before, burn_in=burn_in, after=self._after + later)

@@ -167,7 +167,7 @@ class Window:
         source, flag = self._steps, self.names.terminated
         if flag not in source.fields or source.fields[flag].dtype is None:
             source.keys_of(flag)
-            raise ValueError(f"field {flag!r} must be one flag a row, or one for each agent")
+            raise ValueError(f"field {flag!r} must hold numbers or bools, and no objects")
         kernels, storage, places = self._kernels, source.storage, self._places
         if self._changed:
             kernels, storage, places = self._source(flag)

@@ -1,5 +1,8 @@
+import operator
+
 import numpy as np
 import pytest
+import torch
 from pettingzoo import ParallelEnv
 from pettingzoo.classic.rps import rps
 from pettingzoo.test import parallel_api_test
@@ -91,3 +94,38 @@ def test_what_cannot_be_recorded_is_refused():
         env.step(np.zeros(3))
     with pytest.raises(ValueError, match=r"\['agent'\] would overwrite"):
         env.step({}, agent=1)
+
+
+@pytest.mark.parametrize("preset", [presets.fifo, presets.reservoir])
+@pytest.mark.parametrize("form", [None, np.array, torch.tensor])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_dicts_by_agent_without_a_recorder(preset, form, n_step):
+    """Agent 2 earns 1 and terminates at the second step. Agent 10 earns 4 until the third."""
+    steps = {"obs": [0, 1, 2], "next_obs": [1, 2, 3], "truncated": [False] * 3}
+    by_agent = {
+        "reward": {"agent_10": [4.0] * 3, "agent_2": [1.0, 1.0, 0.0]},
+        "terminated": {"agent_2": [False, True, True], "agent_10": [False, False, True]},
+    }
+
+    def rows(pick):
+        nested = {name: {k: pick(v) for k, v in part.items()} for name, part in by_agent.items()}
+        return {name: pick(values) for name, values in steps.items()} | nested
+
+    buffer = preset(9, n_step=n_step, gamma=0.5, seed=0)
+    for t in range(0 if form else 3):
+        buffer.add(rows(operator.itemgetter(t)))
+    if form:
+        buffer.extend(rows(form))
+    batch = buffer.sample(64)
+    assert (
+        torch.column_stack([batch.obs, batch.reward, batch.discount]).unique(dim=0).tolist()
+        == {
+            1: [[0, 1, 4, 0.5, 0.5], [1, 1, 4, 0, 0.5], [2, 0, 4, 0, 0]],
+            3: [[0, 1.5, 7, 0, 0], [1, 1, 6, 0, 0], [2, 0, 4, 0, 0]],
+        }[n_step]
+    )
+    row = rows(operator.itemgetter(0))
+    with pytest.raises(ValueError, match="names the agents"):
+        buffer.add(row | {"reward": {"agent_2": 1.0}})
+    with pytest.raises(ValueError, match="must have shape"):
+        buffer.add(row | {"reward": {"agent_2": 1.0}, "terminated": {"agent_2": False}})

@@ -39,6 +39,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 from rlblocks.distributed import Failure, Shards, ShardWarning, connect  # noqa: E402
 from rlblocks.distributed.cluster import only_this_machine  # noqa: E402
 from rlblocks.distributed.coordinator import Coordinator  # noqa: E402
+from rlblocks.distributed.writer import _episode_ends  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -598,6 +599,11 @@ class TestOwnSamplers:
         with pytest.raises(ValueError, match="suprise"):
             shards.sample(2)
         assert repr(shards) == "Shards(2)"
+
+
+def test_flags_in_a_dict_end_an_episode_together():
+    flags = {"done": {"left": np.array([1, 1, 0]), "right": np.array([0, 1, 0])}}
+    assert _episode_ends(flags, ["done"], 3).tolist() == [False, True, False]
 
 
 def test_episodes_without_streams_are_spread(cluster, tmp_path):
