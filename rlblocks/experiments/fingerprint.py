@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import hashlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import inspect
@@ -141,12 +142,21 @@ def _sources(module: str) -> tuple[list[str], set[str]]:
 def _file_of(module: str) -> str:
     top = module.partition(".")[0]
     if top != module and _is_installed(path := _file_of(top)):
-        return path  # Looking inside a package would import it.
+        return path
     if module in sys.modules:
         return getattr(sys.modules[module], "__file__", None) or ""
     with contextlib.suppress(ImportError, ValueError, AttributeError):
-        return getattr(importlib.util.find_spec(module), "origin", None) or ""
+        return getattr(_spec_of(module), "origin", None) or ""
     return ""
+
+
+def _spec_of(module: str) -> Any:
+    """As `importlib.util.find_spec`, which would run the modules above this one."""
+    above, _, name = module.rpartition(".")
+    if not above:
+        return importlib.util.find_spec(module)
+    folders = getattr(_spec_of(above), "submodule_search_locations", None)
+    return folders and importlib.machinery.PathFinder.find_spec(name, list(folders))
 
 
 @functools.lru_cache(256)

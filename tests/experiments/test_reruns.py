@@ -88,6 +88,16 @@ def test_a_comment_is_no_edit(rerun):
     assert rerun().runs == rerun("a comment", "another").runs
 
 
+def test_code_that_the_agent_may_import_is_read_and_not_run(rerun, tmp_path):
+    (folder := tmp_path / "optional" / "tools").mkdir(parents=True)
+    (folder / "video.py").write_text("raise RuntimeError('needs a display')")
+    edit = "def cached():", "def film():\n    from optional.tools.video import save\ndef cached():"
+    rerun(*edit)
+    (folder / "video.py").write_text("raise RuntimeError('was edited')")
+    with pytest.raises(ValueError, match="other settings"):
+        rerun(*edit)
+
+
 SCRIPT = """
 from rlblocks import presets
 from rlblocks.experiments import Experiment, Task, run
