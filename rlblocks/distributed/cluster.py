@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -26,9 +25,8 @@ DEATHS = (
 def connect(address: str | None = None, **options: Any) -> None:
     """Joins the cluster at `address`, or else at `RAY_ADDRESS`, or else starts one on loopback.
 
-    `options` go to `ray.init`. A local start has no dashboard, and warns if asked for one. If this
-    process is connected already it stays so, and an `address` of another cluster raises
-    `ValueError`.
+    `options` go to `ray.init`. If this process is connected already, it stays so. Raises
+    `ValueError` for the `address` of another cluster then, and for a dashboard on a local start.
     """
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
@@ -53,10 +51,9 @@ def _start_locally(options: dict[str, Any]) -> None:
         if options.pop(name, None)
     ]
     if asked:
-        warnings.warn(
-            f"{asked[0]} has no effect on a local start, as Ray's dashboard contacts other hosts; "
-            "to have one, call ray.init(include_dashboard=True) yourself first",
-            stacklevel=3,
+        raise ValueError(
+            f"a local start takes no {asked[0]}, as Ray's dashboard contacts other hosts; "
+            "to have one, call ray.init(include_dashboard=True) yourself first"
         )
     # Given no token, Ray would write one into the home folder for good.
     given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")

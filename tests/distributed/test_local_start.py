@@ -14,15 +14,13 @@ ray = pytest.importorskip("ray")
 from rlblocks.distributed import connect  # noqa: E402
 
 START = """
-import json, warnings
+import json
 import ray, psutil  # Ray brings its own
 from rlblocks.distributed import connect  # noqa: E402
-with warnings.catch_warnings(record=True) as caught:
-    connect(include_dashboard=True, num_cpus=0)
+connect(num_cpus=0)
 processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
 sockets = [each for process in processes for each in process.net_connections()]
 print(json.dumps({
-    "warnings": [str(warning.message) for warning in caught],
     "commands": [" ".join(process.cmdline()) for process in processes],
     "hosts": [address.ip for each in sockets for address in (each.laddr, each.raddr) if address],
 }))
@@ -43,11 +41,17 @@ def test_a_local_start(tmp_path):
         )
     assert result.returncode == 0, result.stderr
     seen = json.loads(result.stdout.splitlines()[-1])
-    assert any("call ray.init(include_dashboard=True)" in text for text in seen["warnings"])
     assert any("gcs_server" in command for command in seen["commands"])
     assert not any("dashboard/dashboard.py" in command for command in seen["commands"])
     assert {host.removeprefix("::ffff:") for host in seen["hosts"]} - {"::1"} == {"127.0.0.1"}
     assert not (tmp_path / ".ray" / "auth_token").exists()
+
+
+def test_a_dashboard_is_refused(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    with pytest.raises(ValueError, match=r"call ray.init\(include_dashboard=True\)"):
+        connect("local", include_dashboard=True)
 
 
 @pytest.mark.parametrize(
