@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlblocks import Batch, Buffer, presets
+from rlblocks import Batch, Buffer, NStep, presets
 from rlblocks.adapters.common import (
     EpisodeWriter,
     fill_in_lock_step,
@@ -30,9 +30,9 @@ from rlblocks.adapters.common import (
     with_extra_fields,
 )
 from rlblocks.adapters.discounting import Watch, n_step_and_gamma, require_gamma
-from rlblocks.adapters.feedback import Feedback, feedback_column, no_errors
-from rlblocks.adapters.settings import CheckedSettings
+from rlblocks.adapters.feedback import feedback_column, no_errors
 from rlblocks.adapters.stacks import frames_of
+from rlblocks.adapters.trainer_buffer import TrainerBuffer
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ _HER_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict"}
 _NO_STACKS = "SB3 cannot use slices or frame_stack (use VecFrameStack)"
 
 
-class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
+class ReplayBuffer(TrainerBuffer, buffers.ReplayBuffer):
     """An rlblocks buffer, `self.buffer`, as the `replay_buffer_class` of an off-policy algorithm.
 
     The keyword-only arguments come from `replay_buffer_kwargs`.
@@ -119,10 +119,6 @@ class ReplayBuffer(CheckedSettings, buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None}
-
-    @functools.cached_property
-    def _feedback(self) -> Feedback:
-        return Feedback()
 
     def __getattr__(self, name: str) -> Any:
         if name in _ARRAYS:
@@ -325,6 +321,21 @@ def _is_ours(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, ReplayBuffer)
 
 
+def _with_returns_of(model: Any) -> dict[str, Any]:
+    """Its `replay_buffer_kwargs`, with its horizon and gamma where the preset has room for them."""
+    options = dict(model.replay_buffer_kwargs)
+    if any(isinstance(reader, NStep) for reader in options.get("readers", ())):
+        return options
+    parameters = inspect.signature(options.get("preset", presets.fifo)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if (takes_any or "n_step" in parameters) and "n_step" not in options:
+        options.setdefault("n_steps", model.n_steps)
+    horizon = options.get("n_step", options.get("n_steps", model.n_steps))
+    if (takes_any or "gamma" in parameters) and horizon != 1:
+        options.setdefault("gamma", model.gamma)
+    return options
+
+
 _their_setup = OffPolicyAlgorithm._setup_model
 
 
@@ -334,11 +345,8 @@ def _setup_model(model: Any) -> None:
     if not _is_ours(model.replay_buffer_class):
         return _their_setup(model)
     given, n_steps = model.replay_buffer_kwargs, model.n_steps
-    options = dict(given) if "n_step" in given else {"n_steps": n_steps, **given}
-    if options.get("n_steps") != 1:
-        options.setdefault("gamma", model.gamma)
     # With n_steps above 1, SB3 would warn that a custom buffer ignores it.
-    model.replay_buffer_kwargs, model.n_steps = options, 1
+    model.replay_buffer_kwargs, model.n_steps = _with_returns_of(model), 1
     _their_setup(model)
     model.replay_buffer_kwargs, model.n_steps = given, n_steps
     replay = model.replay_buffer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,9 +18,9 @@ from rlblocks.adapters.common import (
     with_extra_fields,
 )
 from rlblocks.adapters.discounting import n_step_and_gamma, require_gamma, steps_covered
-from rlblocks.adapters.feedback import Feedback, feedback_column, no_errors
-from rlblocks.adapters.settings import CheckedSettings
-from rlblocks.adapters.stacks import StackDetector, frames_of, newest_frames
+from rlblocks.adapters.feedback import feedback_column, no_errors
+from rlblocks.adapters.stacks import frames_of, newest_frames
+from rlblocks.adapters.trainer_buffer import TrainerBuffer
 from rlblocks.extras import import_extra
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class _Terminations:
         raise TypeError(_NO_POSITIONS)
 
 
-class ReplayBuffer(CheckedSettings, data.ReplayBufferManager):
+class ReplayBuffer(TrainerBuffer, data.ReplayBufferManager):
     """Puts `buffer` in the place of a `VectorReplayBuffer` or `PrioritizedVectorReplayBuffer`.
 
     Tianshou's algorithms index the buffer after sampling from it. Here those indices address the
@@ -128,14 +127,6 @@ class ReplayBuffer(CheckedSettings, data.ReplayBufferManager):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"algorithm": None, "_stage": None, "_latest": None}
-
-    @functools.cached_property
-    def _feedback(self) -> Feedback:
-        return Feedback()
-
-    @functools.cached_property
-    def _stacks(self) -> StackDetector:
-        return StackDetector()
 
     def __getattr__(self, name: str) -> Any:
         """The arrays that `compute_nstep_return` reads, in the order in which it reads them."""

@@ -17,9 +17,8 @@ import torch
 from rlblocks import Batch
 from rlblocks.adapters.common import to_numpy
 from rlblocks.adapters.discounting import Watch, n_step_and_gamma, spread, steps_covered
-from rlblocks.adapters.feedback import Feedback, feedback_column
-from rlblocks.adapters.settings import CheckedSettings
-from rlblocks.adapters.stacks import StackDetector, frames_of
+from rlblocks.adapters.feedback import feedback_column
+from rlblocks.adapters.stacks import frames_of
 from rlblocks.adapters.torchrl_groups import (
     FLAGS,
     OUTCOME,
@@ -40,6 +39,7 @@ from rlblocks.adapters.torchrl_layout import (
     pack,
     to_rows,
 )
+from rlblocks.adapters.trainer_buffer import TrainerBuffer
 from rlblocks.adapters.trajectories import TrajectoryWriter, episode_ends, in_both
 from rlblocks.extras import import_extra
 
@@ -71,7 +71,7 @@ def to_tensordict(batch: Batch) -> TensorDictBase:
     return pack(batch.fields, batch)
 
 
-class ReplayBuffer(CheckedSettings):
+class ReplayBuffer(TrainerBuffer):
     """Gives `buffer` the methods of TorchRL's `TensorDictReplayBuffer` that a training loop uses.
 
     Steps are stored under the usual names (`obs`, `reward`, `next_obs`, ...), so every preset
@@ -112,14 +112,6 @@ class ReplayBuffer(CheckedSettings):
         self.count_steps, self.check_loss = count_steps, check_loss
         self.write_count = 0
         self._writer = TrajectoryWriter(buffer)
-
-    @functools.cached_property
-    def _feedback(self) -> Feedback:
-        return Feedback()
-
-    @functools.cached_property
-    def _stacks(self) -> StackDetector:
-        return StackDetector()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}

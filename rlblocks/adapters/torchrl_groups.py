@@ -123,17 +123,15 @@ def group_entries(fields: dict[str, Any], stopped: Tensor | None) -> dict[str, A
         shape, flag = outcome[path].shape, (*path[:-1], "terminated")
         part = slice(start, start := start + math.prod(shape[axes:]))
         outcome[path] = vector[..., part].reshape(shape)
-        if (
-            stopped is not None and flag in outcome
-        ):  # The last step need not repeat an agent's flag.
+        # The last step need not repeat an agent's flag.
+        if stopped is not None and flag in outcome:
             outcome[flag] = outcome[flag] | _like(stopped[..., part].reshape(shape), outcome[flag])
     before = by_path(fields.pop("obs"))
     after = by_path(fields.pop("next_obs")) | outcome
     for *level, _ in paths_of(outcome, "terminated"):
         terminated, truncated = (outcome[(*level, name)] for name in FLAGS[1:])
-        after[(*level, "truncated")] = truncated = truncated | (
-            spread(cut, truncated) & ~terminated
-        )
+        truncated = truncated | (spread(cut, truncated) & ~terminated)
+        after[(*level, "truncated")] = truncated
         after[(*level, "done")] = terminated | truncated
     root_flags = {(name,): torch.zeros_like(after[("done",)]) for name in FLAGS}
     return nested(by_path(fields) | before | root_flags) | {"next": nested(after)}

@@ -11,7 +11,15 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from rlblocks import Buffer, DropLowest, PrioritizedSampler, SurprisePriority, TimeFields, presets
+from rlblocks import (
+    Buffer,
+    DropLowest,
+    NStep,
+    PrioritizedSampler,
+    SurprisePriority,
+    TimeFields,
+    presets,
+)
 from rlblocks.adapters import common
 from rlblocks.adapters.sb3 import PrioritizedDQN, ReplayBuffer
 from tests.adapters.every_trainer.run_sb3 import train_and_resume
@@ -62,6 +70,22 @@ def test_algorithms_train(algorithm, kind, n_step):
     assert weights_of(model).isfinite().all()
     assert not torch.equal(weights_of(model), before)
     assert_samples_are_true(model.replay_buffer.sample(500), n_step, 0.99)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": lambda size: presets.fifo(size, n_step=3, gamma=0.5)},
+        {"preset": lambda size, n_step: presets.fifo(size, n_step=n_step, gamma=0.5)},
+        {"preset": lambda size, gamma: presets.fifo(size, n_step=3, gamma=gamma)},
+        {"preset": Buffer, "readers": [NStep(3, 0.5)]},
+    ],
+)
+def test_a_preset_that_sets_its_own_returns(options):
+    model = make(options=options, n_steps=3, gamma=0.5).learn(20)
+    assert_samples_are_true(model.replay_buffer.sample(100), 3, 0.5)
+    with pytest.raises(ValueError, match="give both the same"):
+        make(options={"preset": Buffer}, n_steps=3)
 
 
 def distinct_rows(replay, env):

@@ -51,9 +51,8 @@ class Recorder:
             terminated steps get their own `obs` as `next_obs`, and its flags are read on the host.
 
     Raises:
-        ValueError: If a vector environment's autoreset mode is unknown or
-            contradicted, agents take turns or differ in their shapes, or the buffer's frame stacks
-            would not be those that the agent saw.
+        ValueError: If a vector environment's autoreset mode is unknown or contradicted, agents take
+            turns or differ in their shapes, or the buffer's stacks would not be what the agent saw.
     """
 
     def __init__(
