@@ -93,6 +93,7 @@ def _lag(seen: dict[int, _Seen], count: int) -> int:
     """How many environments take turns in `seen`, which came in calls of `count`; or 0."""
     last = max((number for number, step in seen.items() if step.gap), default=max(seen))
     lags = sorted(last - n for n, step in seen.items() if step.next_obs == seen[last].obs)
+    values = len({step.next_obs for step in seen.values()})
     for lag in [count] * (count in lags) + [lag for lag in lags if lag > 1][:_LAGS]:
         numbers = [
             n for n in range(last - max(4 * lag, 16), last + 1) if {n, n - lag} <= seen.keys()
@@ -100,6 +101,13 @@ def _lag(seen: dict[int, _Seen], count: int) -> int:
         pairs = [(seen[n - lag], seen[n]) for n in numbers if not seen[n - lag].ends]
         hits = sum(later.gap for _, later in pairs)
         follow = all(earlier.next_obs == later.obs for earlier, later in pairs)
-        if lag > 1 and follow and hits >= max(2 if lag == count else 4, 0.75 * (lag - 1)):
+        # Observations that take few values follow one another by chance for a while.
+        by_chance = lag != count and values < len(seen) and values ** min(len(pairs), 24) < 1e7
+        if (
+            lag > 1
+            and follow
+            and not by_chance
+            and hits >= max(2 if lag == count else 4, 0.75 * (lag - 1))
+        ):
             return lag
     return 0

@@ -113,13 +113,25 @@ def test_environments_that_share_a_stream_are_refused(kit, name, offsets):
 
 
 @pytest.mark.filterwarnings("ignore:a step's 'obs' is not")
-def test_environments_that_add_in_turn_are_refused():
+@pytest.mark.parametrize(("offsets", "turns"), [([0, 100, 200], 4), ([0, 0, 100], 5)])
+def test_environments_that_add_in_turn_are_refused(offsets, turns):
     buffer = rl.presets.fifo(99, **N_STEP)
     with pytest.raises(ValueError, match="3 environments"):
-        for obs in np.arange(4)[:, None] + [0, 100, 200]:
+        for obs in np.arange(turns)[:, None] + offsets:
             for each in obs:
                 buffer.add({name: values[0] for name, values in counting((each, each + 1)).items()})
     assert buffer.sample(99).reward.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:a step's 'obs' is not")
+@pytest.mark.parametrize("values", [2, 5])
+def test_random_observations_of_few_values_are_not_taken_for_environments(values):
+    for seed in range(12):
+        buffer, rng = rl.presets.fifo(99, **N_STEP), np.random.default_rng(seed)
+        for _ in range(20):
+            obs, next_obs = rng.integers(values, size=(2, 1))
+            buffer.extend(counting((0, 1)) | {"obs": obs, "next_obs": next_obs})
+        assert len(buffer) == 20
 
 
 @pytest.mark.parametrize("values", [5, 1000, None])
