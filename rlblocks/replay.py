@@ -9,6 +9,7 @@ from rlblocks.batch import Batch, reshaped
 from rlblocks.checks import whole_number
 from rlblocks.kernels.structures import MOST_WEIGHT
 from rlblocks.state.state import State
+from rlblocks.storage.devices import masked
 from rlblocks.storage.free_memory import require_room_to_sample
 from rlblocks.time.reading import Reading
 from rlblocks.time.window import Window, named
@@ -45,10 +46,12 @@ def _checked(state: State, result: Any, count: int) -> tuple[Tensor, Tensor, Ten
     weights = state.kernels.right_weights(state.ledger, state.drawable, slots, given, count)
     if weights is None:
         return _screened(state, slots, given, count)
-    if state.on_host or state.is_known_to_have_rows():
+    if state.on_host:
         return slots, weights, None
-    state.faults.count("empty", empty := state.has_none_to_draw())
-    return slots, weights.masked_fill_(empty, 0), empty
+    if state.is_known_to_have_rows():
+        return slots, weights.clone() if given is None else weights, None
+    state.faults.count("empty", empty := ~state.has_any_to_draw())
+    return slots, masked(weights, empty, 0), empty
 
 
 def _screened(
@@ -68,7 +71,7 @@ def _screened(
             raise ValueError(f"a sampler's weights must have shape [{count}], got {shape}")
         bad = bad | (weights.clamp(0, MOST_WEIGHT) != weights)
     if not state.on_host:
-        state.faults.count("empty", empty := state.has_none_to_draw())
+        state.faults.count("empty", empty := ~state.has_any_to_draw())
         state.faults.count("slot", bad, ~empty)
         return slots.masked_fill(bad, 0), weights.masked_fill(empty | bad, 0), empty | bad
     if undrawable.any():

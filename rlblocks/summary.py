@@ -95,7 +95,7 @@ def count_bytes(state: State, composition: Composition) -> int:
     rows = state.steps.storage.nbytes if state.schema else _declared_bytes(state, composition)
     rows += state.streams.last_frames.nbytes
     rows += (state.stage.base + state.stage.room) * state.stage.row_bytes if state.stage else 0
-    return rows + _bytes_in((parts, state.streams.arrays), set())
+    return rows + _bytes_in((parts, state.streams.numbers), set())
 
 
 def _declared_bytes(state: State, composition: Composition) -> int:
@@ -136,8 +136,7 @@ def _bytes_in(part: Any, seen: set[int]) -> int:
     )
     if own and hasattr(part, "__dict__"):
         # What is shared with other tables, or only kept to be reused, is not the table's.
-        part = {
-            n: v for n, v in vars(part).items() if n not in ("shared", "vouched", "_kept_views")
-        }
+        kept = "shared", "vouched", "upcoming", "_kept_views"
+        part = {name: value for name, value in vars(part).items() if name not in kept}
     parts = part.values() if isinstance(part, dict) else part if type(part) in (list, tuple) else ()
     return sum(_bytes_in(each, seen) for each in parts)

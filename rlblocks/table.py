@@ -38,7 +38,7 @@ from rlblocks.state.seeds import digest
 from rlblocks.state.state import State
 from rlblocks.state.steps import Steps
 from rlblocks.state.time_fields import TimeFields
-from rlblocks.storage.indexing import put
+from rlblocks.storage.indexing import fill, put
 from rlblocks.storage.nesting import MissingFieldError, root
 from rlblocks.storage.schema import Schema
 from rlblocks.view import TableView
@@ -502,7 +502,7 @@ class Table:
             self._write_values(plan, plan.parts)
             plan.parts = None
         if cut is not None:
-            self._end_episodes(cut)
+            self._end_episodes(cut, marks is None)
         moved = None
         if admission is not None:
             slots = admission[0]
@@ -541,11 +541,12 @@ class Table:
         if state.streams.frames and plan.steps is not None:
             state.kernels.keep_frames(state.streams, plan.marks, plan.steps)
 
-    def _end_episodes(self, cut: cuts.Cut) -> None:
+    def _end_episodes(self, cut: cuts.Cut, no_steps: bool) -> None:
         state, streams = self._state, self._state.streams
-        streams.length.index_fill_(0, cut.streams, 0)
+        if no_steps:  # which would say anew where their streams stand
+            streams.length.index_fill_(0, cut.streams, 0)
         if state.links is not None:
-            state.links.ended.index_fill_(0, cut.slots, True)
+            fill(state.links.ended, cut.slots, True)
         if state.links is None or state.stage is not None:
             streams.newest.index_fill_(0, cut.streams, -1)
         if cut.discarded is not None:

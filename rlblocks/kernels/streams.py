@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rlblocks.kernels.structures import Reach
+from rlblocks.kernels.structures import Reach, row_of_numbers
 from rlblocks.storage.arrays import Storage
 from rlblocks.storage.devices import release_later
 from rlblocks.storage.fields import Field
@@ -34,6 +34,8 @@ class Streams(Twinned):
         last_frames: Its last step's `next_obs`.
     """
 
+    newest, length, steps = map(row_of_numbers, range(3))
+
     def __init__(
         self,
         device: torch.device,
@@ -45,10 +47,14 @@ class Streams(Twinned):
     ) -> None:
         self.device, self.count, self.reach = device, count, reach
         self.flags, self.frames, self.fields = tuple(flags), frames, fields
-        self.arrays = {n: filled((count + 1,), x, torch.int64, device) for n, x in INITIAL.items()}
-        self.newest, self.length, self.steps = self.arrays.values()
+        self.numbers = zeros((len(INITIAL), count + 1), torch.int64, device)
+        self.newest.fill_(INITIAL["newest"])
         self.last_frames = Storage({key: fields[key] for key in frames}, count + 1, device, False)
         self.no_steps = Storage(dict(fields), 0, device, False)  # what kernels read steps by
+
+    @property
+    def arrays(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in INITIAL}
 
     def grown(self, count: int) -> "Streams":
         """A copy with room for `count` streams."""

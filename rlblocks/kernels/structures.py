@@ -66,6 +66,14 @@ def wrap(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
+def row_of_numbers(row: int) -> Any:
+    """An array that lies in `self.numbers`, so that one launch reads or writes all of those.
+
+    It is a new view each time, as a compiled graph cannot write to inputs that share memory.
+    """
+    return property(lambda self: self.numbers[row])
+
+
 class Constants:
     """Shared by a device's tables. On the CPU an operation is a third faster with one of these
     than with a Python number, which torch would first make a tensor."""
@@ -86,8 +94,26 @@ class Constants:
             self.pairs = stays_put(ramp * GOLDEN + self.salts)
             self.factors = [filled((), factor, torch.int64, device) for factor in (MIX_1, MIX_2)]
 
+    def ramp(self, count: int, short: bool) -> Tensor:
+        sliced = {} if is_dynamo_compiling() else self.sliced_ramps
+        if (found := sliced.get((count, short))) is None:
+            ramp = self.ramps[1 if short else 0]  # torch 2.11 compiles no bool index
+            if count > ramp.shape[0]:
+                return torch.arange(count, dtype=ramp.dtype, device=ramp.device)
+            if len(sliced) > 256:
+                sliced.clear()
+            found = sliced[count, short] = ramp[:count]
+        return found
+
 
 _constants = functools.cache(Constants)
+
+
+def ramp(device: torch.device, count: int) -> Tensor:
+    """As `Ledger.ramp`."""
+    if is_dynamo_compiling():
+        return torch.arange(count, device=device)
+    return _constants(device).ramp(count, False)
 
 
 def _level_sizes(leaves: int, fan_out: int) -> list[int]:
@@ -121,19 +147,15 @@ class Ledger(Twinned):
         self.spare = filled((), capacity, torch.int64, device)
         self.shared = _constants(device)
         self.vouched: dict[str, Any] = {}  # see `torch_kernels.checks`
+        self.all_admitted = False  # whether the last write is known to have rejected no row
+        # Random numbers that were made ahead, with the version of `draws` that they follow.
+        self.upcoming: tuple[Tensor, int] | None = None
+        self.looks_ahead = device.type != "cpu"  # until a graph draws, which counts no versions
         self.traced_ring: tuple[Tensor, Tensor] | None = None  # the same while compiling
 
     def ramp(self, count: int, short: bool = False) -> Tensor:
         """`0 .. count - 1`, as int32 if `short`. Shared: never write to it or hand it out."""
-        sliced = {} if is_dynamo_compiling() else self.shared.sliced_ramps
-        if (found := sliced.get((count, short))) is None:
-            ramp = self.shared.ramps[1 if short else 0]  # torch 2.11 compiles no bool index
-            if count > ramp.shape[0]:
-                return torch.arange(count, dtype=ramp.dtype, device=self.device)
-            if len(sliced) > 256:
-                sliced.clear()
-            found = sliced[count, short] = ramp[:count]
-        return found
+        return self.shared.ramp(count, short)
 
 
 class Priorities(Twinned):
@@ -162,23 +184,28 @@ class SumTree(Twinned):
         self.fan_out = fan_out
         sizes = _level_sizes(count + 1, fan_out)
         self.sums = [zeros((size,), torch.float64, device) for size in sizes[:-1]]
-        top = zeros((2 + fan_out,), torch.float64, device)  # two, so that the level stays aligned
-        self.sums.append(stays_put(top[2:]))
+        top = zeros((2, 2 + fan_out), torch.float64, device)  # two, so that the level stays aligned
+        self.sums.append(stays_put(top[0, 2:]))
         # The least mass above LEAST_MASS under each node, for the levels above the leaves.
         self.minima = [filled((n,), math.inf, torch.float64, device) for n in sizes[1:] if minima]
         self.width = filled((), fan_out, torch.int64, device)
-        self._kept_views = self._by_node(), top[1:].expand(2, -1), self.sums[0][count]
+        self._kept_views = self._by_node(), self.sums[0][count], top
 
     def _by_node(self) -> list[Tensor]:
         return [level.view(-1, self.fan_out) for level in self.sums[:-1]]
 
-    def views(self) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The lower levels as `[nodes, fan_out]`; the top one after a 0, twice; the spare leaf."""
-        if not is_dynamo_compiling():
-            return self._kept_views
-        # A compiled graph cannot write to inputs that share memory.
-        top = torch.constant_pad_nd(self.sums[-1], (1, 0))
-        return self._by_node(), top.expand(2, -1), self.sums[0][self.count]
+    def views(self) -> tuple[list[Tensor], Tensor]:
+        """The lower levels as `[nodes, fan_out]`, and the spare leaf."""
+        if is_dynamo_compiling():  # which cannot write to inputs that share memory
+            return self._by_node(), self.sums[0][self.count]
+        return self._kept_views[:2]
+
+    def starts(self) -> Tensor:
+        """`[fan_out + 1]`: the mass before each node of the top level, and then the total."""
+        if is_dynamo_compiling():
+            return torch.constant_pad_nd(self.sums[-1].cumsum(0), (1, 0))
+        # CUDA scans a lone row with CUB, whose sums can round up at a zero; several rows, never.
+        return self._kept_views[2].cumsum(1)[0, 1:]
 
     def clear(self) -> None:
         for level in self.sums:
@@ -351,6 +378,8 @@ class Links(Twinned):
         steps: Whether a slot holds a step, together with its observation.
     """
 
+    previous, next, positions, episodes = map(row_of_numbers, range(4))
+
     def __init__(
         self, ledger: Ledger, reach: Reach, shares_frames: bool, drawable: SlotSet
     ) -> None:
@@ -360,8 +389,7 @@ class Links(Twinned):
         self.sliced = False  # whether a row is a slice
         self.width = self.before + 1 + reach.after
         shape, device = (ledger.capacity + 1,), ledger.device
-        numbers = [zeros(shape, torch.int64, device) for _ in range(4)]
-        self.previous, self.next, self.positions, self.episodes = numbers
+        self.numbers = zeros((4, *shape), torch.int64, device)
         self.roles = zeros(shape, torch.int8, device)
         self.ended, self.steps = (zeros(shape, torch.bool, device) for _ in range(2))
         self.step_count = zeros((), torch.int64, device)  # kept on the CPU only

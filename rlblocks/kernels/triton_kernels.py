@@ -75,4 +75,5 @@ def draw(  # type: ignore[no-redef]
     _launch(
         programs.set_weights, slots, _ENTRIES_A_PROGRAM, weights, masses, least, beta, ledger.draws
     )
+    torch.autograd.graph.increment_version(ledger.draws)  # which that kernel has advanced
     return vouch(ledger, "slots", slots), vouch(ledger, "weights", weights)

@@ -1,12 +1,14 @@
 """Ending open episodes as a time limit would: on request, or at a gap between two steps."""
 
+import math
+
 import attrs
 from torch import Tensor
 
-from rlblocks.kernels.structures import CUT, EARLIER, ENDS, GAP, POSITION, STREAM
+from rlblocks.kernels.structures import CUT, ENDS, GAP, POSITION, STREAM
 from rlblocks.state.state import State
 from rlblocks.state.time_fields import as_truncated, flag_names
-from rlblocks.storage.devices import masked
+from rlblocks.storage.devices import constant, masked
 from rlblocks.storage.incoming import Incoming
 from rlblocks.storage.indexing import pick, take
 from rlblocks.time.reading import Reading
@@ -15,7 +17,8 @@ from rlblocks.time.reading import Reading
 @attrs.define
 class Cut:
     """Attributes:
-    streams: Those whose open episode ends. The spare stands in for any other.
+    streams: Those whose open episode ends. The spare stands in for any other, except at gaps
+        without a stage, where nothing reads them.
     slots: Of the row that ends with each one's last step, or the spare slot.
     truncated: Those rows' new flags, if they have any.
     discarded: The streams whose waiting steps are dropped, if any.
@@ -35,18 +38,20 @@ def plan_cut(state: State, reading: Reading, named: Tensor, discard: bool = Fals
         cut = masked(named, lengths == 0, streams.count)
         if reading.least_episode and not discard:
             refuse_short(state, reading, lengths, cut < streams.count)
-    plan = _cut_open(state, reading, cut, cut == streams.count)
+    ids = take(streams.newest, cut).masked_fill_(cut == streams.count, -1)
+    plan = _cut_rows(state, reading, cut, state.kernels.locate(state.ledger, ids)[0])
     plan.discarded = named if discard and state.stage is not None else None
     return plan
 
 
-def _cut_open(state: State, reading: Reading, cut: Tensor, spares: Tensor) -> Cut:
-    """Of streams that have an open episode, and `spares`."""
+def _cut_rows(state: State, reading: Reading, cut: Tensor, slots: Tensor) -> Cut:
+    """Of the streams `cut`, whose last steps end the rows in `slots`."""
     steps, time = state.steps, state.time
-    ids = take(state.streams.newest, cut).masked_fill_(spares, -1)
-    slots = state.kernels.locate(state.ledger, ids)[0]
     truncated, stored = None, tuple(n for n in flag_names(time) if n in steps.storage.tensors)
-    if time.truncated in stored:
+    if time.truncated in stored and state.links is not None and _has_one_agent(state):
+        truncated = constant(1, steps.storage[time.truncated])  # as an open episode has no flag
+        truncated = truncated.expand(slots.shape[0], *steps.fields[time.truncated].shape)
+    elif time.truncated in stored:
         flags = steps.read(state.kernels, slots, stored)[0]
         if reading.slicer is not None and state.links is None:  # the row is a whole slice
             truncated = flags[time.truncated]
@@ -56,22 +61,36 @@ def _cut_open(state: State, reading: Reading, cut: Tensor, spares: Tensor) -> Cu
     return Cut(cut, slots, truncated)
 
 
+def _has_one_agent(state: State) -> bool:
+    return all(math.prod(state.steps.fields[name].shape) == 1 for name in state.streams.flags)
+
+
 def cut_at_gaps(
     state: State, reading: Reading, steps: Incoming, marks: Tensor
 ) -> tuple[Incoming, Cut]:
     """The steps with `truncated` set before each gap among them, and the cut of earlier ones."""
     time, flags = state.time, state.streams.flags
+    before_gap, after_earlier = marks[ENDS :: GAP - ENDS] == CUT  # which `EARLIER` is too
     if time.truncated is not None and time.truncated in flags:
         steps = steps.tensors()
-        cut = as_truncated(time, {name: steps.values[name] for name in flags})
-        steps.values[time.truncated] = pick(marks[ENDS] == CUT, cut, steps.values[time.truncated])
-    spares = marks[GAP] != EARLIER
-    streams = masked(marks[STREAM], spares, state.streams.count)
+        truncated = steps.values[time.truncated]
+        if state.links is not None and _has_one_agent(state):
+            truncated = pick(before_gap, constant(1, truncated).expand_as(truncated), truncated)
+        else:
+            cut = as_truncated(time, {name: steps.values[name] for name in flags})
+            truncated = pick(before_gap, cut, truncated)
+        steps.values[time.truncated] = truncated
+    streams = marks[STREAM]
     if state.on_host:
-        streams, spares = streams[~spares], spares[~spares]
+        streams, after_earlier = streams[after_earlier], after_earlier[after_earlier]
+    elif state.stage is not None:
+        streams = streams.where(after_earlier, constant(state.streams.count, streams))
     if reading.least_episode:
-        refuse_short(state, reading, take(state.streams.length, streams), ~spares)
-    return steps, _cut_open(state, reading, streams, spares)
+        refuse_short(state, reading, take(state.streams.length, streams), after_earlier)
+    ids = take(state.streams.newest, streams)
+    slots = ids.remainder(state.ledger.spare)
+    held = (take(state.ledger.ids, slots) == ids) & after_earlier
+    return steps, _cut_rows(state, reading, streams, slots.where(held, state.ledger.spare))
 
 
 def refuse_short_ends(state: State, reading: Reading, marks: Tensor) -> None:

@@ -95,15 +95,16 @@ def on_streams(
     if numbers is None:
         numbers, needed, unchecked = _numbers(state, streams, steps.count)
     mask = None if mask is None else as_flags("mask", mask, steps.count, state.device)
+    order = None
+    if mask is not None:
+        order, real = chosen_first(mask)
+        numbers = numbers if isinstance(numbers, int) else take(numbers, order)
+        steps = steps.select(order, real)
     if unchecked:
-        state.faults.count(
-            "stream" if needed == state.max_streams else "room", numbers == needed, mask
-        )
-    if mask is None:
-        return steps, numbers, None, needed
-    order, real = chosen_first(mask)
-    numbers = numbers if isinstance(numbers, int) else take(numbers, order)
-    return steps.select(order, real), numbers, order, needed
+        steps.strays = numbers == needed
+        kind = "stream" if needed == state.max_streams else "room"
+        state.faults.count(kind, steps.strays, steps.mask)
+    return steps, numbers, order, needed
 
 
 def named_streams(state: State, streams: Any) -> Tensor:

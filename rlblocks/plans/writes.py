@@ -98,8 +98,8 @@ def step_ids(state: State, plan: Write, order: Tensor | None, count: int) -> Ten
         if state.steps.frames:
             ids = state.kernels.held_ids(state.links, slots, ids)
         ids = ids if plan.places is None else take(ids, plan.places)
-        if state.links is not None and plan.marks is not None and not state.on_host:
-            ids = masked(ids, plan.marks[ROLE] == FILLER, -1)  # a step with a bad stream
+        if state.links is not None and plan.steps and plan.steps.strays is not None:
+            ids = masked(ids, plan.steps.strays, -1)
     if order is None:
         return ids
     ids = (

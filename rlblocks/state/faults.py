@@ -36,20 +36,20 @@ class Faults:
     def __init__(self, device: torch.device, time: TimeFields) -> None:
         self._device, self._time, self._warned = device, time, False
         shape = len(KINDS), 1 if device.type == "cpu" else _LANES
-        self.lanes = zeros(shape, torch.int64, device)
+        self.lanes = zeros(shape, torch.float64, device)
         self._told = np.zeros(len(KINDS), np.int64)
         self._calls, self._copying = 0, False
         with torch.inference_mode(False):
             pinned = device.type == "cuda"
-            self._copy = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=pinned)
+            self._copy = torch.empty(shape, dtype=torch.float64, device="cpu", pin_memory=pinned)
 
     def count(self, kind: str, bad: Tensor, mask: Tensor | None = None) -> None:
         bad, row = (bad if mask is None else bad & mask).reshape(-1), _ROWS[kind]
         if bad.shape[0] > self.lanes.shape[1]:
             bad = bad.sum(0, keepdim=True)
-        if is_dynamo_compiling():  # where this joins the kernel that finds them
+        if is_dynamo_compiling():  # where, for floats, this joins the kernel that finds them
             lanes = torch.arange(bad.shape[0], device=bad.device)
-            self.lanes.index_put_((torch.full_like(lanes, row), lanes), bad.long(), accumulate=True)
+            self.lanes.index_put_((torch.full_like(lanes, row), lanes), bad.double(), True)
         else:
             self.lanes[row, : bad.shape[0]].add_(bad)
 
@@ -75,7 +75,7 @@ class Faults:
             if copy.min() < 0:
                 return
             self._copying = False
-            self._tell(copy.sum(1), remark)
+            self._tell(copy.sum(1).astype(np.int64), remark)
         self._calls += 1
         if self._calls % _CALLS_A_COPY == 0 and not self.lanes.is_meta:
             copy.fill(-1)  # which no count is
@@ -100,7 +100,7 @@ class Faults:
             self._warned = True
 
     def _totals(self) -> np.ndarray:
-        return self.lanes.sum(1).cpu().numpy()
+        return self.lanes.sum(1).long().cpu().numpy()
 
     def _tell(self, totals: np.ndarray, remark: str) -> None:
         new = dict(zip(KINDS, (totals - self._told).tolist(), strict=True))

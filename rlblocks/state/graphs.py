@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from rlblocks.checks import guard_settings, is_capturing
+from rlblocks.kernels.structures import Ledger
 
 
 class Graphs:
@@ -20,8 +21,8 @@ class Graphs:
     tracing: Whether the current call is being compiled.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._on_device = device.type != "cpu"
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._on_device = ledger, ledger.device.type != "cpu"
         self.read = self.write = self.tracing = False
         self._thread = 0
         if self._on_device:  # not at import, as it loads the compiler
@@ -31,7 +32,7 @@ class Graphs:
         """Returns whether the current call goes into a graph on a device."""
         if not (self._on_device and self.recording):
             return False
-        self.read, self._thread = True, _this_thread()
+        self.read, self._thread, self._ledger.looks_ahead = True, _this_thread(), False
         if writes:
             self.write = True
         return True

@@ -85,7 +85,7 @@ class State(Twinned):
         self.draws = self.ledger.draws.numpy() if self.on_host else np.zeros((), np.int64)
         self._size: Any = self.ledger.size.numpy() if self.on_host else self.ledger.size
         self.columns = {n: Column(n, a, capacity, self.device) for n, a in priorities.items()}
-        self.faults, self.graphs = Faults(self.device, time), Graphs(self.device)
+        self.faults, self.graphs = Faults(self.device, time), Graphs(self.ledger)
         self.links: Links | None = None
         self.drawable: SlotSet | None = None
         self.freed: SlotSet | None = None
@@ -125,7 +125,6 @@ class State(Twinned):
             kernels=self.kernels,
             copy_objects=self.copy_objects,
             ledger=self.ledger,
-            positions=self.links.positions if self.links else None,
             links=self.links,
             frames=frames,
         )
@@ -245,11 +244,9 @@ class State(Twinned):
         doubt = self.graphs.recording or self.graphs.write or self.gate is not None
         return not doubt and self.has_rows
 
-    def has_none_to_draw(self) -> Tensor:
+    def has_any_to_draw(self) -> Tensor:
         """bool `[]`."""
-        return (
-            self.ledger.size if self.gate is None else self.drawable_set().tree.sums[-1].sum()
-        ) == 0
+        return (self.ledger.size if self.gate is None else self.drawable_set().tree.sums[-1]).any()
 
     def count_drawable(self) -> int:
         """Waits for the device."""

@@ -78,6 +78,23 @@ def _kept(stream: int, make: Callable[..., Tensor], *arguments: Hashable) -> Ten
         return make(*arguments)
 
 
+def tabulated(rule: Callable[..., list[Tensor]], flags: list[Tensor], *settings: Hashable) -> Any:
+    """`rule(*flags, *settings)` for bool `flags` `[n]`, or those rows from its truth table.
+
+    That takes three launches, however many operations the rule has.
+    """
+    if is_dynamo_compiling() or is_capturing():
+        return rule(*flags, *settings)
+    table = kept(_truth_table, flags[0].device, rule, len(flags), *settings)
+    return table[(slice(None), *torch.stack(flags).long())]
+
+
+def _truth_table(device: torch.device, rule: Any, count: int, *settings: Hashable) -> Tensor:
+    cases = torch.arange(2**count, device=device)
+    flags = [cases >> bit & 1 == 1 for bit in reversed(range(count))]
+    return torch.stack(rule(*flags, *settings)).view(-1, *[2] * count)
+
+
 def constant(number: float, like: Tensor) -> Tensor:
     """0-d, for `torch.where`, which would take a launch to make one of a Python number."""
     return kept(_constant, like.device, number, like.dtype)

@@ -22,11 +22,13 @@ class Incoming:
 
     Attributes:
         mask: `None`, or off the CPU which rows are real. The others come last.
+        strays: `None`, or off the CPU which of a call's steps had a bad stream.
         carried: By column, priorities that came with the rows; NaN where a row has none.
         pieces: `None`, or for more rows than should be in memory, what yields them in parts.
     """
 
     mask: Tensor | None = None
+    strays: Tensor | None = None
     carried: Mapping[str, Tensor] = {}
     pieces: Any = None
 

@@ -53,6 +53,23 @@ def put(target: Any, index: Tensor, values: Any) -> None:
         target.index_put_((index,), values)
 
 
+def put_rows(target: Tensor, first: int, index: Tensor, values: Tensor) -> None:
+    """As `put` to the rows of `target` from `first`, of `values` `[k, n]`, at `[n]` or `[k, n]`."""
+    stop = first + values.shape[0]
+    if is_dynamo_compiling():  # where a write through a view would copy its target
+        target.index_put_((torch.arange(first, stop, device=index.device)[:, None], index), values)
+    else:
+        target[first:stop].scatter_(1, index.expand_as(values), values)
+
+
+def fill(target: Tensor, index: Tensor, value: float) -> None:
+    """`target[index] = value`."""
+    if is_dynamo_compiling():  # where `index_fill_` would copy its target
+        target.index_put_((index,), target.new_full(index.shape, value))
+    else:
+        target.index_fill_(0, index, value)
+
+
 def pick(condition: Tensor, chosen: Any, other: Any = None) -> Any:
     """`chosen` where `condition` holds on the leading axes, else `other`, zeros or `None`."""
     if isinstance(chosen, np.ndarray):

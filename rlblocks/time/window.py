@@ -304,9 +304,10 @@ class Window:
 
     def _positions(self, places: Tensor) -> Tensor:
         steps = self._steps
-        if steps.positions is None:
+        positions = steps.positions if steps.links is None else steps.links.positions
+        if positions is None:
             raise ValueError('positions are known only where steps are joined: pass join="read"')
-        return take(steps.positions, places)
+        return take(positions, places)
 
     def _steps_ahead(self, steps: Any) -> int:
         self._require(0, whole_number("steps", steps) - 1)

@@ -99,7 +99,7 @@ def test_a_step_on_device_tensors_copies_nothing_either_way(case, device, option
             learn(buffer)
 
 
-@pytest.mark.parametrize(("name", "most"), [("n-step", 195), ("prioritized", 105)])
+@pytest.mark.parametrize(("name", "most"), [("n-step", 150), ("prioritized", 100)])
 def test_a_step_takes_few_operations(device, name, most):
     """Each is a launch at least. `benchmarks.gpu` counts those on CUDA."""
     step = warm(ours(replace(WORKLOADS[name], capacity=6400), device))

@@ -88,11 +88,15 @@ def right_priorities(ledger: Ledger, values: Any, count: int, least: float) -> T
 def right_weights(
     ledger: Ledger, drawable: SlotSet | None, slots: Any, weights: Any, count: int
 ) -> Tensor | None:
-    """The float32 weights of a draw, if its slots are known to be drawable and they to be right."""
+    """The float32 weights of a draw, if its slots are known to be drawable and they to be right.
+
+    Off the CPU, weights of 1 are shared, and the caller copies them.
+    """
     if not is_vouched(ledger, "slots", slots, count):
         return None
     if weights is None:
-        return slots.new_ones(count, dtype=torch.float32)
+        ones = ledger.shared.one.expand(count)
+        return ones.clone() if slots.is_cpu else ones
     return weights if is_vouched(ledger, "weights", weights, count) else None
 
 

@@ -1,7 +1,11 @@
 """The links between steps, and which rows they make drawable."""
 
+from functools import reduce
+from operator import and_
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import (
     ENDS,
@@ -20,7 +24,7 @@ from rlblocks.kernels.structures import (
 from rlblocks.kernels.torch_kernels.placing import last_writers
 from rlblocks.kernels.torch_kernels.sets import set_members
 from rlblocks.storage.devices import constant, masked
-from rlblocks.storage.indexing import put, take
+from rlblocks.storage.indexing import put, put_rows, take
 
 _WALKED_AT_ONCE = 2**19
 
@@ -34,33 +38,34 @@ def link(
     Doing so twice does no harm.
     """
     spare, follows = ledger.spare, marks[FOLLOWS]
-    earlier, later = take(links.previous, slots), take(links.next, slots)
-    put(links.previous, later, later)
-    put(links.next, earlier, earlier)
+    neighbours = links.numbers[:2].index_select(1, slots).flip(0)
+    put_rows(links.numbers, 0, neighbours, neighbours)
     previous = follows.remainder(spare)
     ids = take(ledger.ids, previous)
-    held = (
-        ids & ~REMOVED if links.shares_frames else ids
-    ) == follows  # a removed step's frame stays
+    ids = ids & ~REMOVED if links.shares_frames else ids  # a removed step's frame stays
     in_call = spare
     if slots.shape[0] > 1:
-        in_call = take(torch.cat([spare[None], slots]), (-1 - follows).clamp_(min=0))
-    previous = torch.where(held, previous, in_call)
-    joined = torch.maximum(previous, slots) < spare
-    put(links.previous, slots, torch.where(joined, previous, slots))
-    put(links.next, slots, slots)
-    put(links.next, torch.where(joined, previous, spare), torch.where(joined, slots, spare))
-    put(links.positions, slots, marks[POSITION])
-    put(
-        links.episodes,
-        slots,
-        marks[STREAM].add(marks[NUMBER] - marks[POSITION], alpha=MOST_STREAMS),
-    )
+        in_call = take(_after_the_spare(ledger, slots), (-1 - follows).clamp_(min=0))
+    previous, roles = torch.where(ids == follows, previous, in_call), marks[ROLE]
+    if ledger.all_admitted:
+        joined = previous < spare
+    else:
+        joined, roles = previous.maximum(slots) < spare, masked(roles, slots == spare, FILLER)
+    episodes = marks[STREAM].add(marks[NUMBER] - marks[POSITION], alpha=MOST_STREAMS)
+    numbers = [torch.where(joined, previous, slots), slots, marks[POSITION], episodes]
+    put_rows(links.numbers, 0, slots, torch.stack(numbers))
+    put_rows(links.numbers, 1, previous, slots.where(joined, previous)[None])
     put(links.ended, slots, marks[ENDS] > 0)
-    put(links.roles, slots, masked(marks[ROLE], slots == spare, FILLER).to(torch.int8))
+    put(links.roles, slots, roles.to(torch.int8))
     return review(
-        ledger, links, torch.cat([slots, earlier, later, *([] if cut is None else [cut])])
+        ledger, links, torch.cat([slots, neighbours.view(-1), *([] if cut is None else [cut])])
     )
+
+
+def _after_the_spare(ledger: Ledger, slots: Tensor) -> Tensor:
+    if is_dynamo_compiling():  # which fuses a padding, and not a concatenation
+        return torch.constant_pad_nd(slots, (1, 0), ledger.capacity)
+    return torch.cat([ledger.spare[None], slots])
 
 
 def held_ids(links: Links, slots: Tensor, ids: Tensor) -> Tensor:
@@ -92,20 +97,27 @@ def review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
 
 
 def _review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
-    reach, never = links.reach, ledger.shared.flags[0]
+    reach = links.reach
     before, after, span = links.before, reach.after, links.before + reach.after
-    past, future = walk(links.previous, slots, span), walk(links.next, slots, span)
-    chain = torch.stack([*past[::-1], slots, *future])
+    both_ways = [slots.expand(2, -1)]
+    for _ in range(span):
+        both_ways.append(links.numbers[:2].gather(1, both_ways[-1]))
+    chain = torch.stack([hop[0] for hop in both_ways[::-1]] + [hop[1] for hop in both_ways[1:]])
     stays = chain[1:] == chain[:-1]  # at an edge
 
     def by_row(values: Tensor, offset: int) -> Tensor:
         """For each row whose window holds the slot, the entry that lies `offset` after its own."""
         return values[before + offset : before + offset + span + 1]
 
-    unreal = torch.cat([stays[before:span], never.expand_as(slots[None]), stays[span:][:before]])
-    rows = torch.where(unreal, ledger.spare, by_row(chain, 0))
+    rows = by_row(chain, 0)
+    if before or is_dynamo_compiling():
+        never = ledger.shared.flags[0].expand_as(slots[None])
+        unreal = torch.cat([stays[before:span], never, stays[span:][:before]])
+        rows = torch.where(unreal, ledger.spare, rows)
+    else:  # in place, as no row that is real looks back
+        rows[:after].masked_fill_(stays[:after], ledger.capacity)
     roles = take(links.roles, rows)
-    drawable, positions = roles == STEP, None
+    needs, positions = [], None
     if before or reach.stride > 1 or reach.short_episodes:
         positions = take(links.positions, rows)
     if reach.crosses:
@@ -113,24 +125,24 @@ def _review(ledger: Ledger, links: Links, slots: Tensor) -> Tensor:
     else:
         closed = take(links.ended, chain[-1])
     if after:
-        drawable &= closed >= by_row(stays, after - 1)  # a short window must have closed
+        needs.append(closed >= by_row(stays, after - 1))  # a short window must have closed
     if reach.shortest:
         long_enough = ~by_row(stays, reach.shortest - 1)
-        drawable &= long_enough | (positions == 0) if reach.short_episodes else long_enough
+        needs.append(long_enough | (positions == 0) if reach.short_episodes else long_enough)
     if positions is not None and reach.stride > 1 and not reach.crosses:
         on_stride = positions % reach.stride == 0
         if reach.last_start:
             on_stride |= closed & (by_row(chain, reach.shortest) == chain[-1])
-        drawable &= on_stride
+        needs.append(on_stride)
     if positions is not None and before:
         behind = by_row((~stays).cumsum(0), -1)
-        drawable &= behind >= positions.clamp(max=reach.before) + links.shares_frames
-    set_members(links.drawable, rows.view(-1), drawable.view(-1))
-    steps = roles[after] != FILLER
-    if links.shares_frames:
-        steps &= ~stays[span - 1]
+        needs.append(behind >= positions.clamp(max=reach.before) + links.shares_frames)
+    drawable = roles < reduce(and_, needs) if needs else roles == STEP  # which alone is 0
+    rows, steps = rows.view(-1), roles != FILLER
+    set_members(links.drawable, rows, drawable.view(-1))
+    steps = (steps > by_row(stays, -1) if links.shares_frames else steps).view(-1)
     if slots.is_cpu:
-        once = last_writers(ledger, slots) == ledger.ramp(slots.shape[0])
-        links.step_count.add_((steps & once).sum() - (take(links.steps, slots) & once).sum())
-    put(links.steps, slots, steps)
-    return rows.view(-1)
+        once = last_writers(ledger, rows) == ledger.ramp(rows.shape[0])
+        links.step_count.add_((steps & once).sum() - (take(links.steps, rows) & once).sum())
+    put(links.steps, rows, steps)
+    return rows

@@ -68,7 +68,8 @@ def admit(
 
 def stamp(ledger: Ledger, admission: Admission) -> None:
     """Carries out a plan from `admit`. Doing so twice does no harm."""
-    slots, ids, _, size, arrivals, arrived = admission
+    slots, ids, ring, size, arrivals, arrived = admission
+    ledger.all_admitted = ring and arrived is None and slots.shape[0] <= ledger.capacity
     put(ledger.ids, slots, ids)
     put(ledger.arrivals, slots, arrivals[:-1])
     torch.minimum(size, ledger.spare, out=ledger.size)

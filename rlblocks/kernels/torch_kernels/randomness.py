@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from rlblocks.checks import is_capturing
 from rlblocks.kernels.structures import GOLDEN, Ledger, wrap
 from rlblocks.kernels.torch_kernels.checks import vouch
+from rlblocks.storage.devices import release_later
 
 
 def _mix(ledger: Ledger, bits: Tensor) -> Tensor:
@@ -26,19 +29,37 @@ def _stepped(ledger: Ledger, start: Tensor, numbers: Tensor) -> Tensor:
 
 def random(ledger: Ledger, count: int) -> Tensor:
     """The next `count` numbers of the table's stream: float64 in [0, 1)."""
+    if ledger.looks_ahead:
+        return random_pairs(ledger, count)[0]
     bits = _stepped(ledger, ledger.draws, ledger.ramp(count))
     ledger.draws.add_(wrap(count * GOLDEN))
     return _unit(ledger, bits)
 
 
 def random_pairs(ledger: Ledger, count: int) -> tuple[Tensor, Tensor]:
-    """What `random` gives, and as many independent numbers, in as many launches."""
+    """What `random` gives, and as many independent numbers.
+
+    A GPU makes thousands in as many launches as one, so those of later calls are made too.
+    """
+    if not ledger.looks_ahead or is_dynamo_compiling() or is_capturing():
+        ledger.looks_ahead, numbers = False, _next_pairs(ledger, count)
+    else:
+        numbers, version = ledger.upcoming or (ledger.draws, -1)
+        if version != ledger.draws._version or numbers.shape[1] < count:
+            release_later(numbers)
+            with torch.inference_mode(False):
+                numbers = _next_pairs(ledger, max(count, ledger.shared.pairs.shape[1]))
+    ledger.draws.add_(wrap(count * GOLDEN))
+    if ledger.looks_ahead:
+        ledger.upcoming = numbers[:, count:], ledger.draws._version
+    return numbers[0, :count], numbers[1, :count]
+
+
+def _next_pairs(ledger: Ledger, count: int) -> Tensor:
     steps = ledger.shared.pairs[:, :count]
     if steps.shape[1] < count:
         steps = _stepped(ledger, ledger.shared.salts, ledger.ramp(count))
-    numbers = _unit(ledger, steps + ledger.draws)
-    ledger.draws.add_(wrap(count * GOLDEN))
-    return numbers[0], numbers[1]
+    return _unit(ledger, steps + ledger.draws)
 
 
 def random_order(ledger: Ledger, count: int) -> tuple[Tensor, Tensor]:

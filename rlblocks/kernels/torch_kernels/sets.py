@@ -12,9 +12,9 @@ from rlblocks.storage.indexing import put, take
 
 
 def set_members(members: SlotSet, slots: Tensor, flags: Tensor) -> None:
-    """Slots may repeat, each with one flag."""
+    """Slots may repeat, each with one flag. The spare slot's is false."""
     put(members.flags, slots, flags)
-    set_masses(members.tree, slots, flags.double())
+    set_masses(members.tree, slots, flags.double(), spare_is_0=True)
 
 
 def mark_held(ledger: Ledger, members: SlotSet, slots: Tensor, held: bool) -> None:
@@ -34,13 +34,13 @@ def select(members: SlotSet, ranks: Tensor) -> Tensor:
     )
 
 
-def _member_at(members: SlotSet, fractions: Tensor) -> Tensor:
-    """As `find`. Whole numbers add up exactly, so a GPU can scan all leaves in a launch or two."""
+def _member_at(members: SlotSet, numbers: Tensor) -> Tensor:
+    """As `find` of `1 - numbers`. Whole counts add up exactly, so a GPU can scan all leaves."""
     leaves = members.tree.sums[0]
     if leaves.is_cpu or leaves.shape[0] > SUMMED_IN_A_LAUNCH or is_dynamo_compiling():
-        return find(members.tree, fractions)
+        return find(members.tree, 1 - numbers)
     counts = leaves.cumsum(0)
-    return torch.searchsorted(counts, fractions * counts[-1])
+    return torch.searchsorted(counts, torch.addcmul(counts[-1], numbers, counts[-1], value=-1))
 
 
 def _any_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
@@ -49,7 +49,7 @@ def _any_members(ledger: Ledger, members: SlotSet, count: int) -> Tensor:
     If all written slots are, these are the draws of `random_slots`.
     """
     first, second = random_pairs(ledger, count)
-    tried, found = (first * ledger.size).long(), _member_at(members, ledger.shared.whole - second)
+    tried, found = (first * ledger.size).long(), _member_at(members, second)
     return torch.where(take(members.flags, tried), tried, found)
 
 

@@ -1,5 +1,7 @@
 """Where new steps stand in their streams. Only this decides which are consecutive."""
 
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,15 @@ from rlblocks.kernels.structures import (
     FILLER,
     IN_CALL,
     LAST,
+    MOST_STREAMS,
     NUMBER,
     POSITION,
     Ledger,
+    ramp,
 )
-from rlblocks.storage.devices import constant, kept, masked
+from rlblocks.storage.devices import constant, masked, tabulated
 from rlblocks.storage.incoming import Incoming
-from rlblocks.storage.indexing import can_look_at, pick, put, take
+from rlblocks.storage.indexing import can_look_at, pick, put, put_rows, take
 
 
 def mark_steps(
@@ -40,35 +44,53 @@ def mark_steps(
         return stream.expand(2, -1), False, False, False
     # The rest is in the order of the streams, where a step lies after the one that it follows.
     stream, source = (stream, order) if one_stream else stream.sort(stable=True)
-    first, unreal = torch.searchsorted(stream, stream), stream == streams.count
-    in_call, earlier = first < order, source.roll(1)
-    ended, length = take(_episode_ends(streams, steps), earlier), take(streams.length, stream)
-    opens = torch.where(in_call, ended, length == 0).logical_or_(unreal)
-    begins = opens
+    ranks = order - torch.searchsorted(stream, stream)
+    in_call, earlier = ranks > 0, source.roll(1)
+    known = streams.numbers.index_select(1, stream)
+    unbroken, numbers = known[1:] + ranks  # its position if no episode begins in this call
+    differences = []
     for next_key, key in streams.frames.items():
         frames = take(streams.last_frames[next_key], stream)
         if steps.count > 1:
             frames = pick(in_call, take(steps.tensor(next_key), earlier), frames)
-        begins = begins | _differ(take(steps.tensor(key), source), frames)
-    gap = begins != opens
-    start = torch.where(begins, order, first).cummax(0).values
-    positions = order - start + length.masked_fill_(take(begins, start), 0)
-    numbers = order - first + take(streams.steps, stream)
-    follows = torch.where(in_call, -2 - earlier, take(streams.newest, stream))
-    follows.masked_fill_(unreal if reach.crosses else begins, -1)
-    roles = unreal * FILLER
+        differences.append(_differ(take(steps.tensor(key), source), frames))
+    flags = [in_call, take(_episode_ends(streams, steps), earlier), unbroken == 0]
+    flags += [stream == streams.count, reduce(or_, differences or [torch.zeros_like(in_call)])]
+    meanings = tabulated(_meanings, flags, streams.count)
+    (begins, gaps, roles), (endings, followed) = meanings[:3], _of_the_next(meanings[3:])
+    # Streams lie so far apart that the beginning of another's episode is never the nearest.
+    places = unbroken.add(stream, alpha=2**62 // MOST_STREAMS)
+    positions = unbroken.clamp(constant(0, order), places - (places & begins).cummax(0).values)
+    follows = torch.where(in_call, -2 - earlier, known[0])
+    follows = masked(follows, roles == FILLER, -1) if reach.crosses else follows | begins
     if reach.crosses and reach.stride > 1:
-        roles.clamp_(min=(numbers % reach.stride > 0) * CONTEXT)
-    gaps = gap * masked(constant(EARLIER, order), in_call, IN_CALL)
-    # What a step says of the one before it. That one has no flag if there is a gap between them.
-    endings = torch.add(ended, gaps & IN_CALL, alpha=CUT).roll(-1)
-    last = masked(stream, in_call.roll(-1), streams.count)
+        roles = roles.maximum((numbers % reach.stride > 0) * CONTEXT)
+    last = stream.maximum(followed)
     marks = torch.stack([stream, last, follows, positions, numbers, endings, roles, gaps])
     if not one_stream:
         marks = torch.empty_like(marks).index_copy_(1, source, marks)
     if can_look_at(marks):
-        return marks, bool(gap.any()), bool(begins.any()), bool(endings.any())
+        return marks, bool(gaps.any()), bool(begins.any()), bool(endings.any())
     return marks, bool(streams.frames), True, True
+
+
+def _meanings(
+    in_call: Tensor, ended: Tensor, is_new: Tensor, unreal: Tensor, differs: Tensor, spare: int
+) -> list[Tensor]:
+    """int64 each. Of each step: all bits if it begins an episode, its `GAP` and its `ROLE`. Of
+    the one before it: its `ENDS`, and the `spare` if this step is of the same stream.
+
+    That one has `ended` its episode, or `differs` from this one. `is_new`: no episode is open.
+    """
+    opens = torch.where(in_call, ended, is_new) | unreal
+    gap = differs & ~opens
+    gaps, cut = gap * torch.where(in_call, IN_CALL, EARLIER), gap & in_call
+    begins, ends = (opens | gap) * -1, ended + cut * CUT
+    return [begins, gaps, unreal * FILLER, ends, in_call * spare]
+
+
+def _of_the_next(rows: Any) -> Any:
+    return rows.roll(-1, 1) if isinstance(rows, Tensor) else [row.roll(-1) for row in rows]
 
 
 def _episode_ends(streams: Streams, steps: Incoming) -> Tensor:
@@ -120,17 +142,14 @@ def keep_frames(streams: Streams, marks: Tensor, steps: Incoming) -> None:
 
 def remember_steps(streams: Streams, marks: Tensor, ids: Tensor | None) -> None:
     """Keeps where each stream stands, and of any `ids` that of the row which ends with it."""
-    if ids is not None:
-        if streams.reach is None:  # where every step is marked as the last, and the real one wins
-            order, lasts = kept(_ramp, ids.device, ids.shape[0]), torch.empty_like(streams.newest)
-            lasts.scatter_reduce_(0, marks[LAST], order, "amax", include_self=False)
-            ids = take(ids, take(lasts, marks[LAST]))
-        put(streams.newest, marks[LAST], ids)
+    lasts = marks[LAST]
     if streams.reach is not None:
         lengths, steps = marks[POSITION : NUMBER + 1] + 1
-        put(streams.length, marks[LAST], masked(lengths, marks[ENDS] > 0, 0))
-        put(streams.steps, marks[LAST], steps)
-
-
-def _ramp(device: torch.device, count: int) -> Tensor:
-    return torch.arange(count, device=device)
+        numbers = [torch.addcmul(lengths, lengths, marks[ENDS], value=-1), steps]  # 0 after an end
+        numbers = numbers if ids is None else [ids, *numbers]
+        put_rows(streams.numbers, 3 - len(numbers), lasts, torch.stack(numbers))
+    elif ids is not None:  # every step is marked as the last, and the real one wins
+        order, winners = ramp(ids.device, ids.shape[0]), torch.empty_like(streams.newest)
+        winners.scatter_reduce_(0, lasts, order, "amax", include_self=False)
+        ids = take(ids, take(winners, lasts))
+        put_rows(streams.numbers, 0, lasts, ids[None])

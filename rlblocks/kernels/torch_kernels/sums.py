@@ -29,13 +29,16 @@ def weigh(
     masses = (base if unit == 1 else base / unit).pow(alpha).clamp_(FAINT_MASS, MOST_MASS)
     if alpha and not eps:
         masses.masked_fill_(base == 0, LEAST_MASS)
-    set_masses(tree, slots, masses if gate is None else masses * take(gate, slots))
+    gated = masses if gate is None else masses * take(gate, slots)
+    set_masses(tree, slots, gated, spare_is_0=gate is not None)
 
 
-def set_masses(tree: SumTree, slots: Tensor, masses: Tensor) -> None:
+def set_masses(tree: SumTree, slots: Tensor, masses: Tensor, spare_is_0: bool = False) -> None:
     """Also updates the paths above them. Slots may repeat, each with one mass."""
-    by_node, _, spare_leaf = tree.views()
-    if is_dynamo_compiling():  # where a write through a view would copy the whole level
+    by_node, spare_leaf = tree.views()
+    if spare_is_0:
+        put(tree.sums[0], slots, masses)
+    elif is_dynamo_compiling():  # where a write through a view would copy the whole level
         put(tree.sums[0], slots, masses * (slots < tree.count))
     else:
         put(tree.sums[0], slots, masses)
@@ -64,11 +67,9 @@ def set_masses(tree: SumTree, slots: Tensor, masses: Tensor) -> None:
 
 def find(tree: SumTree, fractions: Tensor) -> Tensor:
     """The leaf at each fraction in (0, 1] of the total mass: never one without mass."""
-    # CUDA scans a lone row with CUB, whose sums can round up at a zero; several rows, never.
-    if fractions.shape[0] == 1:
+    if fractions.shape[0] == 1:  # see `SumTree.starts`
         return find(tree, fractions.expand(2))[:1]
-    by_node, top, _ = tree.views()
-    starts = top.cumsum(1)[0]
+    by_node, starts = tree.views()[0], tree.starts()
     targets = fractions * starts[-1]
     nodes = torch.searchsorted(starts[1:], targets)
     targets = targets.sub_(take(starts, nodes)).unsqueeze(1)
@@ -94,7 +95,7 @@ def importance(tree: SumTree, slots: Tensor, beta: Tensor | float) -> Tensor:
     """float32 weights, scaled by the tree's least mass if it keeps minima, else by the batch's."""
     mass = take(tree.sums[0], slots)
     least = torch.minimum(tree.minima[-1].min(), mass) if tree.minima else mass.min()
-    return (least / mass).pow_(beta).float()
+    return torch.pow(least / mass, beta, out=torch.empty_like(mass, dtype=torch.float32))
 
 
 def probabilities(tree: SumTree, slots: Tensor) -> Tensor:

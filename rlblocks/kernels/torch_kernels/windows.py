@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlblocks.kernels.structures import Links
 from rlblocks.kernels.torch_kernels.links import walk
@@ -43,9 +44,7 @@ def discounted_sum(
     places = places[start : start + steps]
     values = take(storage[key], places)
     terms = values * widened(kept(_powers, places.device, gamma, 0, steps, torch.float64), values)
-    # Whole tensors are masked, as torch 2.11 compiles bad C++ for a part of `terms`, or a padding.
-    later = kept(_after_the_first, places.device, steps)
-    terms.masked_fill_(widened((places == places.roll(1, 0)) & later, values), 0)
+    _fill_beyond(terms, places, 0)
     if stop is not None:
         stops = take(storage[stop], places).ne(0)
         terms.masked_fill_(widened(stops.cumsum(0) > stops, values), 0)
@@ -58,22 +57,28 @@ def discount(
     """float32 `gamma ** k` for the k real ones of `steps` steps; 0 if one has flag `key` set."""
     places = places[start : start + steps]
     ended = take(storage[key], places).bool()
-    ended = ended[0] if steps == 1 else ended.any(0)
-    if ended.shape[1:].numel() == 1:
-        ended = ended.view(-1)
-    factors = kept(_powers, places.device, gamma, steps, 0, torch.float32)
-    if steps > 1:
-        factors = take(factors, _beyond(places).sum(0))
-    return masked(widened(factors, ended), ended, 0)
+    if ended.shape[2:].numel() == 1:
+        ended = ended.view(places.shape)
+    powers = kept(_powers, places.device, gamma, 1, steps + 1, torch.float32)
+    factors = masked(widened(powers, ended), ended, 0)
+    if steps == 1:
+        return factors[0]
+    least = _fill_beyond(factors, places, gamma).amin(0)
+    return least if gamma <= 1 else factors.amax(0) * (least > 0)
+
+
+def _fill_beyond(values: Tensor, places: Tensor, number: float) -> Tensor:
+    """Sets `values` `[steps, n, ...]` to `number` past the edge."""
+    if is_dynamo_compiling():  # torch 2.11 compiles bad C++ for a part of a tensor, or a padding
+        later = torch.arange(places.shape[0], device=places.device)[:, None] > 0
+        return values.masked_fill_(widened((places == places.roll(1, 0)) & later, values), number)
+    values[1:].masked_fill_(widened(_beyond(places), values), number)
+    return values
 
 
 def _powers(device: torch.device, gamma: float, start: int, stop: int, dtype: Any) -> Tensor:
-    exponents = torch.arange(start, stop, 1 if start < stop else -1, device=device)
+    exponents = torch.arange(start, stop, device=device)
     return (gamma ** exponents.double()).to(dtype)
-
-
-def _after_the_first(device: torch.device, steps: int) -> Tensor:
-    return torch.arange(steps, device=device)[:, None] > 0
 
 
 def stacks(
