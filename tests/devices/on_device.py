@@ -1,5 +1,6 @@
 """A buffer off the CPU, against one on it. Run by name, with `--device sim` or `--device cuda`."""
 
+import contextlib
 import copy
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.gpu_steps import WORKLOADS, ours, warm
-from rlblocks import Batch, Buffer, presets
+from rlblocks import Batch, Buffer, Mix, NStep, presets
 from rlblocks.kernels.structures import SumTree
 from rlblocks.kernels.torch_kernels.sums import find
 from tests.behaviour.kit import Kit, as_cuda_would, never_waiting, no_host_reads
@@ -213,6 +214,46 @@ def test_unusual_dtypes_keep_their_bits(device, options, dtype):
         obs, following = (batch[name].to(torch.complex64).real for name in ("obs", "next_obs"))
         assert batch.obs.dtype == dtype
         assert following.equal(obs[:, 1:] + torch.arange(2))
+
+
+DTYPES = """bool uint8 int8 int16 uint16 uint32 uint64 float16 bfloat16 float64 float8_e4m3fn
+    complex64"""
+
+
+@pytest.mark.parametrize("name", DTYPES.split())
+def test_every_call_treats_a_dtype_as_the_cpu_does(device, options, name):
+    dtype = getattr(torch, name)
+
+    def outcomes(**options):
+        rows, streams = feed(0, steps=3)
+        rows = {k: rows[k] for k in ("terminated", "truncated", "reward", "obs", "next_obs")}
+        rows |= {k: rows[k].to(dtype) for k in ("obs", "next_obs")} | {"x": streams.to(dtype)}
+        fields = dict.fromkeys(["obs", "next_obs", "x"], dtype)
+        for case in [
+            ("slices", {"length": 2, "ends": "pad", "frame_stack": 2}),
+            ("lifelong", {"gamma": 0.5, "n_step": 2}),
+            ("coverage", {}),
+            ("fifo", {"readers": [NStep(2, 0.5, sums=["x"])]}),
+        ]:
+            buffer = build(case, fields=fields, max_streams=3, **options)
+            given = tree_map(lambda values, at=buffer.device: values.to(at), (rows, streams))
+            try:
+                ids = buffer.extend(*given)[[0, 0, 1]]
+                for reduce in None, "max", "add":
+                    with contextlib.suppress(TypeError):  # torch has no sums of some
+                        buffer.update_items(ids, {"x": given[0]["x"][:3]}, reduce)
+                buffer.remove(ids[2:])
+                buffer.end_episode()
+                buffer.load_state_dict(buffer.state_dict())
+                batches = Mix([buffer] * 2).sample(64), buffer.get(ids), buffer.contents()
+                yield tree_map(comparable, [plain(batch) for batch in batches])
+            except (ValueError, TypeError) as error:
+                yield isinstance(error, TypeError)
+
+    def comparable(values):
+        return values.to(torch.complex128)
+
+    assert_same([*outcomes(**options)], [*outcomes()])
 
 
 def test_what_only_the_host_can_do_is_refused(device, tmp_path):

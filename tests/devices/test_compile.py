@@ -1,12 +1,15 @@
 """A whole step inside `torch.compile(fullgraph=True)`."""
 
+import importlib
 import logging
 import shutil
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from rlblocks import FrameStack, Ragged, Slice, presets
+from rlblocks import Buffer, FrameStack, Mix, NStep, Ragged, Slice, presets
+from tests.cuda_stand_in import LIBRARY
 from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain
 
 
@@ -42,11 +45,78 @@ def assert_follows_eager(case, device, calls=4, **compiling):
 
 @every_preset
 def test_a_whole_step_is_one_graph_for_all_rows_and_betas(case, device):
-    assert_follows_eager(case, device, backend="aot_eager")
+    def backend(graph, inputs):
+        """A CUDA graph takes only tensors on the GPU, and writes only to those that stay put."""
+        tensors = [each for each in inputs if torch.is_tensor(each)]
+        moving = [each for each in tensors if not hasattr(each, "_dynamo_static_input_type")]
+        assert all(each.device.type == device for each in tensors)
+        assert device == "cpu" or len(moving) <= len(tree_leaves(feed(0)))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    assert_follows_eager(case, device, backend=backend)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["prioritized", "reservoir"])
+def test_reduce_overhead_replays_a_cuda_graph(name, device, monkeypatch):
+    if device != "cuda":
+        pytest.skip("needs CUDA")
+    case, replay, replays = (name, {"gamma": 0.9, "n_step": 3}), torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+    if LIBRARY is None:
+        assert_follows_eager(case, device, 6, mode="reduce-overhead")
+    else:  # the stand-in gives inductor's kernels no values
+        buffer, given = build(case, device=device), feed(0, device)
+        whole_step(buffer, given)
+        step = torch.compile(whole_step, fullgraph=True, mode="reduce-overhead")
+        with importlib.import_module("tests.cuda_stand_in.values").without_values():
+            for _ in range(5):
+                step(buffer, given)
+    assert len(replays) >= 3 and len(set(replays)) == 1
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_default_compiler_keeps_the_order_of_a_whole_steps_writes(device):
+    if device != "cpu":
+        pytest.skip("the test of reduce-overhead does this on CUDA")
+    assert_follows_eager(("prioritized", {"gamma": 0.9, "n_step": 3}), device, 6)
+
+
+@pytest.mark.usefixtures("device")
+def test_a_compiled_step_on_a_device_is_guarded_as_it_may_be_captured():
+    buffer, given = build(("prioritized", {}), device="meta"), feed(0, "meta")
+    mix = Mix([buffer, buffer])
+    whole_step(buffer, given), mix.sample(64)
+    compiling = {"backend": "eager", "fullgraph": True}
+    torch.compile(lambda: (buffer.extend(*given), mix.sample(64)), **compiling)()
+    for owner, name, value in (buffer.sampler, "alpha", 0.1), (mix, "shares", [1, 3]):
+        with pytest.raises(ValueError, match="compiled or captured"):
+            setattr(owner, name, value)
+    buffer.forget_graphs()
+    buffer.sampler.alpha = 0.1
+
+
+def test_a_block_that_breaks_the_graph_changes_no_row(device):
+    def assigner(rows, table):
+        torch._dynamo.graph_break()
+        return rows["reward"]
+
+    buffer, twin = (
+        Buffer(30, priorities={"p": assigner}, readers=[NStep(2, 0.9)], seed=0, device=at)
+        for at in (device, "cpu")
+    )
+    whole_step(buffer, feed(0, device)), whole_step(twin, feed(0))
+    extend = torch.compile(buffer.extend, backend="eager")
+    for call in 1, 2, 3:
+        assert_same(extend(*feed(call, device)).cpu(), twin.extend(*feed(call)))
+        assert_same(plain(learn(buffer)), plain(learn(twin)))
+    buffer.check()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(LIBRARY is not None, reason="the stand-in gives inductor's kernels no values")
 def test_the_default_compiler_reads_windows_in_a_large_batch(device):
     case = "fifo", {"gamma": 0.9, "n_step": 3, "frame_stack": 3}
     buffer, twin = (build(case, device=device, backend="auto") for _ in range(2))
