@@ -18,7 +18,7 @@ from tests.cuda_stand_in import LIBRARY
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 runtime = ctypes.CDLL(LIBRARY)
-launches, waits = (ctypes.c_long.in_dll(runtime, name) for name in ("launches", "waits"))
+launches = ctypes.c_long.in_dll(runtime, "launches")
 
 _NEED_A_DRIVER = "mm mv addmm addmm_ addmv dot bmm exp2 _cdist_forward _euclidean_dist"
 _NO_VALUES = """empty empty_strided empty_like new_empty new_empty_strided record_stream is_pinned

@@ -13,7 +13,7 @@ from rlblocks import Batch, Buffer, Mix, NStep, presets
 from rlblocks.kernels.structures import SumTree
 from rlblocks.kernels.torch_kernels.sums import find
 from tests.behaviour.kit import Kit, as_cuda_would, never_waiting, no_host_reads
-from tests.devices.cases import assert_same, build, every_preset, feed, learn, run
+from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain, run
 from tests.devices.like_cuda import Recording, kogge_stone
 
 PRIORITIZED = ("prioritized", {"gamma": 0.9, "n_step": 2})

@@ -1,12 +1,14 @@
-"""What only real hardware can show: pinned memory and streams."""
+"""What only CUDA has: pinned memory and streams."""
 
 import contextlib
+import ctypes
 
 import pytest
 import torch
 
 from rlblocks import prefetch, presets
 from tests.behaviour.kit import no_host_reads
+from tests.cuda_stand_in import LIBRARY
 from tests.devices.cases import assert_same, build, feed, learn, plain, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -28,9 +30,11 @@ def ahead_of_the_device():
     """Fails if the body waits for the device, also where torch's own check would not see it."""
     stall()
     stalled = torch.cuda.current_stream().record_event()
+    waits = LIBRARY and ctypes.c_long.in_dll(ctypes.CDLL(LIBRARY), "waits")
+    before = waits.value if LIBRARY else 0
     with no_host_reads("cuda"):
         yield
-    assert not stalled.query()
+    assert waits.value == before if LIBRARY else not stalled.query()  # the stand-in is never busy
 
 
 def test_the_loop_runs_ahead_of_the_device(options):
