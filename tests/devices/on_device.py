@@ -253,7 +253,9 @@ def test_every_call_treats_a_dtype_as_the_cpu_does(device, options, name):
     def comparable(values):
         return values.to(torch.complex128)
 
-    assert_same([*outcomes(**options)], [*outcomes()])
+    expected = [*outcomes()]
+    assert all(isinstance(each, list) for each in expected[:2])
+    assert_same([*outcomes(**options)], expected)
 
 
 def test_what_only_the_host_can_do_is_refused(device, tmp_path):

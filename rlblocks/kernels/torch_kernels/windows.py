@@ -43,6 +43,8 @@ def discounted_sum(
     """
     places = places[start : start + steps]
     values = take(storage[key], places)
+    if values.is_floating_point() and values.itemsize == 1:  # which torch promotes to nothing
+        values = values.float()
     terms = values * widened(kept(_powers, places.device, gamma, 0, steps, torch.float64), values)
     _fill_beyond(terms, places, 0)
     if stop is not None:
