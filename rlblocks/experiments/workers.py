@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from itertools import islice
@@ -62,6 +63,7 @@ def _start(pipe: Any) -> None:
     global _to_parent
     _to_parent = pipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    warnings.filterwarnings("ignore", ".*installed without its C")  # The parent has said so.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -4,6 +4,7 @@ import random
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,15 @@ def test_workers_give_the_numbers_of_one_process(tmp_path, monkeypatch):
 def test_a_failed_or_dead_worker_is_reported():
     with pytest.raises(RuntimeError, match=r"ZeroDivisionError|EXIT\(3\)"):
         list(run_jobs([lambda progress: 1 / 0, lambda progress: os._exit(3)], 2, print))
+
+
+def test_workers_do_not_repeat_that_the_extension_is_missing():
+    def job(progress):
+        sys.modules["rlblocks.kernels.native_kernels"] = None
+        with warnings.catch_warnings(record=True) as caught:
+            return "torch back end" in presets.fifo(4).describe(), len(caught)
+
+    assert list(run_jobs([job, job], 2, print)) == [(True, 0)] * 2
 
 
 ORPHANS = """
