@@ -295,3 +295,21 @@ def test_only_an_unlike_task_gets_a_specialist_and_only_a_new_one_starts_untrain
         study(agent, buffer, 20)
         agent.end_stage(task, buffer)
     assert errors == [True, starts_anew, False]
+
+
+def test_an_earlier_task_goes_on_learning_only_beside_one_like_it():
+    options = {"hidden": [8], "learning_rate": 0.02, "frozen_anchor": 3.0, "envs": 200}
+    agent = DoubleDQN(CUE, SPACES[1], specialist=True, **options)
+    buffer, learns, anchors = presets.fifo(1000, seed=0), [], []
+    cues = [[1.0, 0.5], [0.0, 9.0], [1.0, 0.5], [5.0, 5.0]]
+    for task in (0, 1, 2, 2, 3):
+        rows = lesson(cues[task], 0, SPACES[1]).contents().fields
+        agent.start_stage(task, buffer)
+        buffer.extend(rows | agent.annotate(rows))
+        agent.explore(np.zeros((1, 2)), 1000)
+        learns.append(agent.learn(buffer.contents()).view(-1, 200).any(1).tolist())
+        agent.end_stage(task, buffer)
+        anchors.append(buffer.contents().anchor[0].tolist())
+    assert learns == [[1], [0, 1], [1, 0, 1], [1, 0, 1, 1], [0, 0, 0, 0, 1]]
+    assert anchors[0] == anchors[1] != anchors[2] != anchors[3] == anchors[4]
+    assert (~buffer.contents().anchor_from[::200]).tolist() == [0, 1, 2, 2, 3]

@@ -48,8 +48,9 @@ class DoubleDQN:
         anchor_rate: How far a replay moves the stored values toward the present ones.
         frozen_anchor: If above 0, a stage's end sets the anchors of its task. While other tasks
             are on, they hold with this weight, in place of the TD error.
-        specialist: With `frozen_anchor`: a task whose `novelty` is high gets a second network,
-            which explores and learns from TD errors, while `model` only imitates it and the
+        specialist: With `frozen_anchor`: earlier tasks that the present one resembles, by
+            `novelty`, are released and go on learning with it. If it resembles none, a second
+            network explores and learns from TD errors, while `model` only imitates that and the
             anchors. It starts untrained, or as a copy of `model` if the task has been on before.
         policy_cloning: Adds `policy_distillation` to the anchors' loss, with this relative weight.
         floor: Raises each target to the transition's stored "return", if that is not negative.
@@ -128,6 +129,7 @@ class DoubleDQN:
         # The network that learns from TD errors, and the optimizers of all that learn
         self._learner, self._optimizers = self.model, [self._optimizer]
         self._tasks: list[int] = []
+        self._alike: list[int] = []  # the earlier tasks that the present one resembles
         self._start = self.model  # what a specialist for this stage would start as
         self._unjudged: Any = None  # the buffer, until the stage's novelty is known
         self._extra_loss = function_option("extra_loss", extra_loss)
@@ -169,16 +171,19 @@ class DoubleDQN:
 
     def start_stage(self, task: int, buffer: Any) -> None:
         """Releases the task's own frozen anchors, and drops the specialist of another task."""
-        self._anchors.release(task)
         if self._untrained is not None and self._tasks and task != self._tasks[-1]:
             self._learn_with(self.model)
-            self._unjudged, self._start = buffer, self._untrained
+            self._unjudged, self._start, self._alike = buffer, self._untrained, []
             if task in self._tasks:
                 self._start = copy.deepcopy(self._average.model)
+        self._anchors.release(task, *self._alike)
         self._tasks.append(task)
 
     def _judge_task(self) -> None:
-        if self._anchors.novelty(self._unjudged) > _UNLIKE:
+        novelties = self._anchors.novelties(self._unjudged)
+        self._alike = [task for task, novelty in novelties.items() if novelty <= _UNLIKE]
+        self._anchors.release(*self._alike)
+        if novelties and not self._alike:
             self._learn_with(copy.deepcopy(self._start).requires_grad_())
         self._unjudged = None
 

@@ -16,7 +16,7 @@ Outputs = Callable[[Any], Tensor]  # from observations `[n, ...]` to `[n, size]`
 
 _DELAY = 200
 _FROZEN_AT_ONCE = 1024
-_COMPARED = 256, 4096  # new and old observations, at most
+_NEW_COMPARED, _OLD_COMPARED = 256, 4096  # observations, at most
 _FISHER_SAMPLES = 256
 _REFERENCE_ROWS = 256  # what A-GEM keeps of each stage
 _REFERENCE_BATCH = 64
@@ -26,7 +26,7 @@ class Anchors:
     """Keeps a network's `size` outputs in the field "anchor", for a loss to pull it toward.
 
     With `frozen_strength`, a stage's end sets the anchors of its task's transitions, which hold
-    until that task returns. With `strength` the others hold too, and no boundaries are needed.
+    until it is released. With `strength` the others hold too, and no boundaries are needed.
     Such an anchor starts to hold `_DELAY` steps after it was stored, so that the agent stays free
     to change what it does now. Each replay then moves it the share `rate` of the way to the
     present outputs, or a poor early one would hold the network back for ever.
@@ -38,7 +38,7 @@ class Anchors:
         self._size, self._strength = size, real_number("anchor", strength)
         self._rate = real_number("anchor_rate", rate, 0, 1)
         self._frozen_strength = real_number("frozen_anchor", frozen_strength)
-        self._steps, self._released = 0, 0  # the mark of the task that is on, if any
+        self._steps, self._released = 0, list[int]()  # the tasks that are being learned
 
     def __bool__(self) -> bool:
         return bool(self._strength or self._frozen_strength)
@@ -55,9 +55,12 @@ class Anchors:
         return fields if batched else {name: values[0] for name, values in fields.items()}
 
     def frozen(self, rows: Transitions) -> Tensor:
-        """bool `[rows]`: which are of another task than the one that is on."""
+        """bool `[rows]`: which are of a task that is not released."""
         start = rows.vector("anchor_from")
-        return (start < 0) & (start != self._released)
+        frozen = start < 0
+        for task in self._released:
+            frozen &= start != ~task
+        return frozen
 
     def unfrozen(self, rows: Transitions) -> Tensor | slice:
         """An index of the others."""
@@ -72,16 +75,21 @@ class Anchors:
         """`[rows, size]`: the frozen anchors, and `outputs` for the other rows."""
         return torch.where(self.frozen(rows)[:, None], rows["anchor"], outputs.detach())
 
-    def novelty(self, buffer: Any) -> float:
-        """Of this stage's observations, against those of other tasks; 0 if it holds too few."""
+    def novelties(self, buffer: Any) -> dict[int, float]:
+        """By frozen task, that of this stage's observations; none if `buffer` holds too few."""
         held = buffer.contents()
         obs, start = (torch.as_tensor(find_field(held, name)) for name in ("obs", "anchor_from"))
-        parts = (start >= 0).nonzero(), ((start < 0) & (start != self._released)).nonzero()
-        new, old = (
-            obs[part[:: len(part) // most + 1, 0]]
-            for part, most in zip(parts, _COMPARED, strict=True)
-        )
-        return float(novelty(new, old)) if len(new) > 1 and len(old) else 0.0
+
+        def some(chosen: Tensor, most: int) -> Tensor:
+            places = chosen.nonzero()[:, 0]
+            return obs[places[:: len(places) // most + 1]]
+
+        new, tasks = some(start >= 0, _NEW_COMPARED), (~start[start < 0]).unique().tolist()
+        return {
+            task: float(novelty(new, some(start == ~task, _OLD_COMPARED)))
+            for task in tasks
+            if task not in self._released and len(new) > 1
+        }
 
     def feedback(self, rows: Transitions, outputs: Tensor, errors: Tensor) -> Any:
         """What `learn` returns: the TD errors, with the anchors if they move."""
@@ -91,21 +99,25 @@ class Anchors:
         rates = rates.masked_fill(self.frozen(rows), 0)[:, None]
         return {"surprise": errors.abs(), "anchor": rows["anchor"].lerp(outputs, rates)}
 
-    def release(self, task: int) -> None:
-        self._released = ~task
+    def release(self, *tasks: int) -> None:
+        """Until the stage ends, the frozen anchors of these tasks do not hold."""
+        self._released += tasks
 
     def freeze(self, task: int, buffer: Any, outputs: Outputs) -> None:
-        self._released = 0
+        """Sets the anchors of this stage's transitions, and anew those of the released tasks."""
+        released, self._released = [task, *self._released], []
         if not (self._frozen_strength and self._steps):
             return
         held = buffer.contents()
         obs, ids, start = (
             torch.as_tensor(find_field(held, name)) for name in ("obs", "ids", "anchor_from")
         )
-        for part in ((start >= 0) | (start == ~task)).nonzero()[:, 0].split(_FROZEN_AT_ONCE):
+        due = (start >= 0) | torch.isin(~start, start.new_tensor(released))
+        marks = start.masked_fill(start >= 0, ~task)
+        for part in due.nonzero()[:, 0].split(_FROZEN_AT_ONCE):
             if len(part):
-                anchors, marks = outputs(obs[part]).to(ids.device), start[part].fill_(~task)
-                buffer.update_items(ids[part], {"anchor": anchors, "anchor_from": marks})
+                anchors = outputs(obs[part]).to(ids.device)
+                buffer.update_items(ids[part], {"anchor": anchors, "anchor_from": marks[part]})
 
 
 class Consolidation:
