@@ -189,11 +189,19 @@ int cudaStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id, 
 }
 int cudaGraphGetNodes(void* graph, void* nodes, size_t* count) { return *count = 1, 0; }
 
-static int outside_capture(void) { return capture.graph ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
-int cudaEventQuery(void) { return outside_capture(); }
-int cudaDeviceSynchronize(void) { return waits++, outside_capture(); }
-int cudaStreamSynchronize(void) { return cudaDeviceSynchronize(); }
-int cudaEventSynchronize(void) { return cudaDeviceSynchronize(); }
+static __thread enum cudaStreamCaptureMode mode;
+int cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode* other) {
+  enum cudaStreamCaptureMode earlier = mode;
+  return mode = *other, *other = earlier, 0;
+}
+
+static int refuse_if(int forbidden) { return forbidden ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
+int cudaEventQuery(void) { return refuse_if(capture.graph && mode != cudaStreamCaptureModeRelaxed); }
+int cudaEventSynchronize(void) { return waits++, cudaEventQuery(); }
+int cudaDeviceSynchronize(void) { return waits++, refuse_if(capture.graph != NULL); }
+int cudaStreamSynchronize(void* stream) {
+  return refuse_if(is_captured(stream)) ?: cudaEventSynchronize();
+}
 
 // Launches
 
