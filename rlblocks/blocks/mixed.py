@@ -145,8 +145,12 @@ class MixedSampler:
 
     def draw_part(self, count: int, table: TableView) -> Part:
         """Slots, weights that average 1, and the largest weight to expect."""
+        on_cpu = table.device.type == "cpu"
+        in_a_graph = not on_cpu and (torch.compiler.is_dynamo_compiling() or is_capturing())
+        if in_a_graph and not any(map(_keeps_its_place, innermost(self))):
+            return self._draw_for_any_shares(count, table)
         counts = [math.ceil(round(share * count, 9)) for share in self._shares]
-        if table.device.type == "cpu" and sum(counts) == count:
+        if on_cpu and sum(counts) == count:
             return self._draw(counts, table)
         offset = table.random(1)
         if not on_host(offset):
@@ -169,26 +173,29 @@ class MixedSampler:
     def _draw_on_device(
         self, size: int, counts: list[int], offset: Tensor, table: TableView
     ) -> Part:
-        """Draws more than enough, and picks by shares that are on the device, with no wait."""
-        if self._edges is None or self._edges.device != table.device:
-            self._move_edges(table.device)
-        ends = (self._edges * size).round(decimals=9).add(offset).floor().clamp(max=size).long()
-        # A graph may be replayed with other shares. Only CUDA says whether it is recording one.
-        spares = table.device.type != "cpu" and (
-            table.device.type != "cuda" or torch.compiler.is_dynamo_compiling() or is_capturing()
-        )
-        spares = spares and not any(map(_keeps_its_place, innermost(self)))
+        """Draws the `counts`, which are rounded up, and drops the rows left over with no wait."""
         rows = picked = torch.arange(size, device=table.device)
-        parts, start = [], 0
+        parts, start, ends = [], 0, self._ends(size, offset, table)
         for sampler, count, end in zip(self.samplers, counts, ends, strict=True):
-            asked = [n for n in (count, (size - count) * spares) if n]
-            parts += [draw_part(sampler, n, table) for n in asked]
-            unused, start = sum(asked) - (end - start), end
+            parts += [draw_part(sampler, count, table)] if count else []
+            unused, start = count - (end - start), end
             picked = picked + (rows >= end) * unused
             if count and hasattr(sampler, "give_back"):
                 sampler.give_back(unused)
-        slots, weights, largest = _joined(parts)
-        return slots[picked], None if weights is None else weights[picked], largest
+        return _picked(_joined(parts), picked)
+
+    def _draw_for_any_shares(self, size: int, table: TableView) -> Part:
+        """A graph is replayed with other shares, so it picks from a whole batch of each sampler."""
+        ends, order = self._ends(size, table.random(1), table), table.random(size).argsort()
+        owners = torch.searchsorted(ends, torch.arange(size, device=table.device), right=True)
+        parts = [draw_part(sampler, size, table) for sampler in self.samplers]
+        return _picked(_joined(parts), owners * size + order)
+
+    def _ends(self, size: int, offset: Tensor, table: TableView) -> Tensor:
+        """Where each sampler's rows end, by the shares that are on the device."""
+        if self._edges is None or self._edges.device != table.device:
+            self._move_edges(table.device)
+        return (self._edges * size).round(decimals=9).add(offset).floor().clamp(max=size).long()
 
     def _move_edges(self, device: torch.device) -> None:
         self._edges: Any = state_tensor([*itertools.accumulate(self._shares)], device=device)
@@ -256,6 +263,11 @@ def _joined(parts: list[Part]) -> Part:
         return slots, None, None
     weights = [peaks[0].new_ones(len(own)) if w is None else w for own, w, _ in parts]
     return slots, torch.cat(weights), functools.reduce(torch.maximum, peaks).clamp(min=1)
+
+
+def _picked(part: Part, rows: Tensor) -> Part:
+    slots, weights, largest = part
+    return slots[rows], None if weights is None else weights[rows], largest
 
 
 def _tell(samplers: tuple[Any, ...], slots: Tensor, table: TableView) -> None:

@@ -159,7 +159,7 @@ class PrioritizedSampler:
     """Draws a row with probability P proportional to `(priority + eps) ** alpha`.
 
     Uniform if that is 0 for every row. `alpha` and `beta` can be set at any time and then hold for
-    all rows; a new `alpha` costs one pass over them.
+    all rows; a new `alpha` costs one pass over them. Under a graph only `beta` can.
 
     Args:
         name: The priority column, which must then never be negative.

@@ -49,7 +49,7 @@ def never_waiting(device):
 def captured(step, device):
     """Runs `step` once as a graph. Returns its result, and a function that runs it again."""
     if device == "sim":
-        with capturing() as recording:
+        with capturing() as recording, no_host_reads(device):
             return step(), recording.replay
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -53,6 +53,22 @@ def test_a_planted_read_fails_the_behavioural_suite(device, read):
         buffer.extend(*feed(2))
 
 
+def test_the_simulated_device_has_the_habits_that_cuda_has(device):
+    flags, index = torch.zeros(2, dtype=torch.bool, device=device), torch.arange(2, device=device)
+    with pytest.raises(NotImplementedError, match="Bool"):
+        flags.scatter_reduce_(0, index, flags.clone(), "amax")
+    for waits in [
+        lambda: index.masked_fill(flags, index[0]),
+        lambda: index.index_fill(0, index, index[0]),
+        lambda: index[torch.tensor([0])],
+        lambda: torch.ones(2).to(device),
+    ]:
+        with pytest.raises(RuntimeError, match="synchroniz"), no_host_reads(device):
+            waits()
+    with no_host_reads(device):
+        torch.ones(2).to(device, non_blocking=True)
+
+
 def test_a_planted_upload_is_caught(device):
     caught = pytest.raises(RuntimeError, match="synchroniz")
     with caught, never_waiting(device):

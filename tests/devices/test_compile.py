@@ -8,7 +8,19 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rlblocks import Buffer, FrameStack, Mix, NStep, Ragged, Slice, presets
+from rlblocks import (
+    Buffer,
+    FrameStack,
+    Mix,
+    MixedSampler,
+    NStep,
+    PrioritizedSampler,
+    Ragged,
+    Slice,
+    SurprisePriority,
+    UniformSampler,
+    presets,
+)
 from tests.cuda_stand_in import LIBRARY
 from tests.devices.cases import assert_same, build, every_preset, feed, learn, plain
 
@@ -95,6 +107,35 @@ def test_a_compiled_step_on_a_device_is_guarded_as_it_may_be_captured():
             setattr(owner, name, value)
     buffer.forget_graphs()
     buffer.sampler.alpha = 0.1
+
+
+@pytest.mark.usefixtures("device")
+def test_new_shares_need_no_new_graph_on_a_device():
+    sampler = MixedSampler([UniformSampler(), PrioritizedSampler("p")])
+    buffer = Buffer(30, priorities={"p": SurprisePriority()}, sampler=sampler, device="meta")
+    buffer.extend(*feed(0, "meta"))
+    step = torch.compile(lambda: buffer.sample(8), backend="eager", fullgraph=True)
+    step()
+    sampler.shares = [1, 2]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert len(step()) == 8
+
+
+def test_a_whole_step_takes_ragged_rows_that_are_padded(device):
+    def given(call, device):
+        rows, streams = feed(call, device)
+        tokens = torch.arange(4, device=device).repeat(len(streams), 1) + call
+        return rows | {"tokens": tokens, "tokens_length": streams + 1}, streams
+
+    if device == "cpu":
+        pytest.skip("on the host a ragged row is a Python object")
+    case = "prioritized", {"fields": {"tokens": Ragged(torch.int64, fill=-1, width=4)}}
+    buffer, twin = build(case, device=device), build(case)
+    whole_step(buffer, given(0, device)), whole_step(twin, given(0, "cpu"))
+    step = torch.compile(whole_step, fullgraph=True, backend="aot_eager")
+    for call in 1, 2:
+        expected = whole_step(twin, given(call, "cpu"))[1]
+        assert_same(plain(step(buffer, given(call, device))[1]), plain(expected))
 
 
 def test_a_block_that_breaks_the_graph_changes_no_row(device):
