@@ -64,7 +64,8 @@ class MergingReservoir:
         ranked = table.ranked("random_key", keep_newest=self.keep_newest)
         slots, dropped = ranked.place_merged(rows, "hash", self._threshold)
         if isinstance(dropped, Tensor):
-            self._threshold.clamp_(min=dropped.clamp(max=_HIGHEST_KEY))
+            # With an axis, as torch.compile drops a write to a 0-d float64 on the CPU.
+            self._threshold[None].clamp_(min=dropped.clamp(max=_HIGHEST_KEY))
         elif dropped > 0 and dropped > self._threshold.item():
             self._threshold.fill_(min(dropped, _HIGHEST_KEY))
         return slots

@@ -29,8 +29,7 @@ def weigh(
     masses = (base if unit == 1 else base / unit).pow(alpha).clamp_(FAINT_MASS, MOST_MASS)
     if alpha and not eps:
         masses.masked_fill_(base == 0, LEAST_MASS)
-    gated = masses if gate is None else masses * take(gate, slots)
-    set_masses(tree, slots, gated, spare_is_0=gate is not None)
+    set_masses(tree, slots, masses if gate is None else masses * take(gate, slots))
 
 
 def set_masses(tree: SumTree, slots: Tensor, masses: Tensor, spare_is_0: bool = False) -> None:
