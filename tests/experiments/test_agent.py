@@ -9,6 +9,8 @@ from torch import nn
 
 from rlblocks import presets
 from rlblocks.experiments import SAC, DoubleDQN, SB3Agent
+from rlblocks.experiments.agents.batches import Transitions
+from rlblocks.experiments.agents.retention import Anchors
 from rlblocks.learning import DoubleQLoss, hard_update, policy_distillation, value_distillation
 
 SPACES = gym.spaces.Box(0, 1, (2, 3)), gym.spaces.Discrete(3)
@@ -295,6 +297,13 @@ def test_only_an_unlike_task_gets_a_specialist_and_only_a_new_one_starts_untrain
         study(agent, buffer, 20)
         agent.end_stage(task, buffer)
     assert errors == [True, starts_anew, False]
+
+
+def test_anchors_are_lifted_for_the_present_task_and_loosened_for_one_like_it():
+    anchors = Anchors(1, 0, 0.02, 3.0)
+    anchors.release(1, 2)
+    batch = {"obs": torch.zeros(4, 1), "anchor_from": torch.tensor([~0, ~1, ~2, 5])}
+    assert anchors.strengths(Transitions(batch, (1,), "cpu")).tolist() == [3, 0, 0.25, 0]
 
 
 def test_an_earlier_task_goes_on_learning_only_beside_one_like_it():

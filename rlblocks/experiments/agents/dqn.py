@@ -49,7 +49,7 @@ class DoubleDQN:
         frozen_anchor: If above 0, a stage's end sets the anchors of its task. While other tasks
             are on, they hold with this weight, in place of the TD error.
         specialist: With `frozen_anchor`: earlier tasks that the present one resembles, by
-            `novelty`, are released and go on learning with it. If it resembles none, a second
+            `novelty`, go on learning, under weak anchors. If it resembles none, a second
             network explores and learns from TD errors, while `model` only imitates that and the
             anchors. It starts untrained, or as a copy of `model` if the task has been on before.
         policy_cloning: Adds `policy_distillation` to the anchors' loss, with this relative weight.

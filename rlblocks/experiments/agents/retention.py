@@ -15,6 +15,7 @@ from rlblocks.learning import EWC, agem_project, novelty
 Outputs = Callable[[Any], Tensor]  # from observations `[n, ...]` to `[n, size]`, without gradient
 
 _DELAY = 200
+_LOOSE = 0.25  # The TD error can overrule an anchor of this weight, while drift cannot.
 _FROZEN_AT_ONCE = 1024
 _NEW_COMPARED, _OLD_COMPARED = 256, 4096  # observations, at most
 _FISHER_SAMPLES = 256
@@ -68,7 +69,10 @@ class Anchors:
 
     def strengths(self, rows: Transitions) -> Tensor:
         """`[rows]`: the weight of each distance from an anchor."""
-        moving = self._strength * (rows.vector("anchor_from") <= self._steps)
+        start = rows.vector("anchor_from")
+        moving = self._strength * (start <= self._steps)
+        for task in self._released[1:]:
+            moving = moving + _LOOSE * (start == ~task)
         return moving.masked_fill(self.frozen(rows), self._frozen_strength) * rows.weights()
 
     def lessons(self, rows: Transitions, outputs: Tensor) -> Tensor:
@@ -100,7 +104,7 @@ class Anchors:
         return {"surprise": errors.abs(), "anchor": rows["anchor"].lerp(outputs, rates)}
 
     def release(self, *tasks: int) -> None:
-        """Until the stage ends, the frozen anchors of these tasks do not hold."""
+        """For this stage, lifts the first task's frozen anchors, and loosens the others'."""
         self._released += tasks
 
     def freeze(self, task: int, buffer: Any, outputs: Outputs) -> None:
