@@ -165,7 +165,7 @@ def state_tensor(values: Any, dtype: torch.dtype = torch.float64, device: Any = 
             "a captured step cannot set a block up: run the same step once outside the graph first"
         )
     with torch.inference_mode(False):
-        given = torch.as_tensor(values, dtype=dtype)
+        given = torch.as_tensor(values, dtype=dtype, device=getattr(values, "device", "cpu"))
         return stays_put(given.to(device, non_blocking=given.is_cpu, copy=True))
 
 

@@ -22,4 +22,5 @@ def test_a_leak_would_show(monkeypatch):
     kept, add = [], rlblocks.Buffer.add
     monkeypatch.setattr(rlblocks.Buffer, "add", lambda b, row: kept.append([row]) or add(b, row))
     grown = growth("fifo", "plain", 500)
-    assert grown.references >= 25 and grown.objects >= 200
+    assert grown.references >= 25
+    assert grown.objects >= 200 or not sys.getallocatedblocks()  # which PYTHONMALLOC=malloc stops

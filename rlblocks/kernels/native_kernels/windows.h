@@ -97,7 +97,8 @@ inline New<float> discount(Storage& storage, PyObject* key, Tensor<i64> places, 
   i64 agents = flag.numbers;
   float whole = float(power(gamma, count));
   for (i64 row = 0; row < steps.count; row++) {
-    i64 real = steps.real(row);
+    i64 real = count;
+    while (steps.is_beyond(real - 1, row)) real--;
     std::fill_n(&discounts.data[row * agents], agents,
                 real == count ? whole : float(power(gamma, real)));
   }
