@@ -18,9 +18,12 @@ def serve(buffer: Any, merges: bool) -> "Server":
     """Serves `buffer` from now on. In a forked process, the parent's server still counts."""
     with no_fork:
         server = _servers.get(id(buffer))
-        if server is None or server.target.buffer() is not buffer:
-            server = _servers[id(buffer)] = Server(buffer, merges)
-        return server
+        if server is not None and server.target.buffer() is buffer:
+            return server
+        server = _servers[id(buffer)] = Server(buffer, merges)
+    # Outside the lock: this waits for the thread, which may first collect and close an old writer.
+    threading.Thread(target=server._accept, name="rlblocks-writers", daemon=True).start()
+    return server
 
 
 class Server:
@@ -34,7 +37,6 @@ class Server:
         # multiprocessing runs these before it waits for its children, which may be waiting for us.
         Finalize(buffer, self._stop, exitpriority=1)
         self._at_exit = Finalize(None, self._join, exitpriority=0)
-        threading.Thread(target=self._accept, name="rlblocks-writers", daemon=True).start()
 
     def _accept(self) -> None:
         try:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten
 
 from rlblocks import Buffer, NStep, Ragged, SurprisePriority, TimeFields, presets
 from rlblocks.writers import Writer
+from rlblocks.writers.channel import no_fork
 from rlblocks.writers.pickling import pickled
 from tests.writers.children import Child, Gate, joined_steps, stacked, step, until, walk
 
@@ -378,3 +379,17 @@ def test_bad_calls_are_refused_and_change_nothing(call, error, message):
         call(writer)
         writers[-1].flush()
     assert len(buffer) == 0
+
+
+@pytest.mark.skipif(not hasattr(threading.Thread, "_set_ident"), reason="hooks a private method")
+def test_a_servers_new_thread_may_close_an_old_writer_as_it_starts(monkeypatch):
+    """The garbage collector can do that, while `writer()` waits for the thread."""
+    free, set_ident = [], threading.Thread._set_ident
+
+    def first_take_the_lock(thread):
+        free.append(no_fork.acquire(timeout=5) and not no_fork.release())
+        set_ident(thread)
+
+    monkeypatch.setattr(threading.Thread, "_set_ident", first_take_the_lock)
+    presets.fifo(4).writer()
+    assert free and all(free)
