@@ -32,7 +32,7 @@ _RULES = {
         rehearsal,
         {"frozen_anchor": 3.0, "average_rate": 0.01},
         {"anchor": 0.25, "average_rate": 0.01},
-        {"specialist": True},
+        {"specialist": True, "policy_cloning": 1.0},
         batches=2,
     ),
     "clear": _Rule(

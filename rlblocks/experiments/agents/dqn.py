@@ -26,7 +26,6 @@ from rlblocks.learning import (
 
 _LONGEST_RETURN = 1000
 _CLONING_TEMPERATURE = 0.02  # Q-values over this are the logits of the policy that is cloned.
-_IMITATION_CLONING = 5.0  # The gaps between actions are too small for the squared error alone.
 _STEPS_TO_JUDGE, _UNLIKE = 500, 0.7  # when a task's novelty is measured, and what is a high one
 
 
@@ -53,6 +52,7 @@ class DoubleDQN:
             network explores and learns from TD errors, while `model` only imitates that and the
             anchors. It starts untrained, or as a copy of `model` if the task has been on before.
         policy_cloning: Adds `policy_distillation` to the anchors' loss, with this relative weight.
+            The gaps between actions can be too small for the squared error to keep.
         floor: Raises each target to the transition's stored "return", if that is not negative.
         consolidate: "ewc", with `ewc_strength`, or "agem".
         extra_loss: `extra_loss(agent, batch)` is added to the loss. `agent.model` is a torch
@@ -210,17 +210,16 @@ class DoubleDQN:
         """One update. Returns the TD errors `[batch]`; with `anchor`, a dict that has both."""
         rows = self._read(batch)
         values, live = self.model(rows.obs), self._anchors.unfrozen(rows)
-        if self._learner is self.model:
-            errors, loss = self._errors(rows, values, live), values.new_zeros(())
-            if self._anchors:
-                strengths = self._anchors.strengths(rows)
-                loss = _distance(values, rows["anchor"], strengths, self._policy_cloning)
-        else:
+        own = values
+        if self._learner is not self.model:
             own = torch.zeros_like(values)
             own[live] = self._learner(rows.obs[live])
-            errors, lessons = self._errors(rows, own, live), self._anchors.lessons(rows, own)
-            loss = _distance(values, lessons, rows.weights(), _IMITATION_CLONING)
-        loss = loss + (errors.square() * rows.weights()).mean() / 2
+        errors = self._errors(rows, own, live)
+        loss = (errors.square() * rows.weights()).mean() / 2
+        if own is not values:
+            loss = loss + self._distance(values, self._anchors.lessons(rows, own), rows.weights())
+        elif self._anchors:
+            loss = loss + self._distance(values, rows["anchor"], self._anchors.strengths(rows))
         if self._extra_loss is not None:
             loss = loss + self._extra_loss(self, batch)
         for optimizer in self._optimizers:
@@ -258,6 +257,14 @@ class DoubleDQN:
         errors[among] = td_targets(reward, discount, future, floor) - taken
         return errors
 
+    def _distance(self, values: Tensor, anchors: Tensor, weights: Tensor) -> Tensor:
+        distance = value_distillation(values, anchors, weights)
+        if not self._policy_cloning:
+            return distance
+        now, then = values / _CLONING_TEMPERATURE, anchors / _CLONING_TEMPERATURE
+        cloning = _CLONING_TEMPERATURE * policy_distillation(now, then, weights)
+        return distance + self._policy_cloning * cloning
+
     def _taken_values(self, batch: Any) -> Iterator[Tensor]:
         """For a Gaussian around Q, the Fisher information is Q's own squared gradient."""
         rows = self._read(batch)
@@ -267,11 +274,3 @@ class DoubleDQN:
     def _plain_loss(self, batch: Any) -> Tensor:
         rows = self._read(batch)
         return self._errors(rows, self.model(rows.obs)).square().mean() / 2
-
-
-def _distance(values: Tensor, anchors: Tensor, weights: Tensor, cloning: float) -> Tensor:
-    distance = value_distillation(values, anchors, weights)
-    if not cloning:
-        return distance
-    now, then = values / _CLONING_TEMPERATURE, anchors / _CLONING_TEMPERATURE
-    return distance + cloning * _CLONING_TEMPERATURE * policy_distillation(now, then, weights)

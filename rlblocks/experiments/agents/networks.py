@@ -116,7 +116,8 @@ def _default_layers(space: gym.Space, outputs: int, hidden: Sequence[int]) -> li
     sizes = [layers[0](torch.zeros(1, *shape)).shape[1] if image else math.prod(shape), *hidden]
     for before, after in pairwise(sizes):
         # So wide an input makes Adam's steps large, which without the norm kills most units.
-        layers += [nn.Linear(before, after), *[nn.LayerNorm(after)] * image, nn.ReLU()]
+        wide = [_Dense(before, after), nn.LayerNorm(after)] if image else [nn.Linear(before, after)]
+        layers += [*wide, nn.ReLU()]
     return [*layers, nn.Linear(sizes[-1], outputs)]
 
 
@@ -125,6 +126,18 @@ class _WithoutModes(nn.Sequential):
 
     def train(self, mode: bool = True) -> Self:
         return self
+
+
+class _Dense(nn.Module):
+    """`nn.Linear` with weights `[inputs, outputs]`, which a CPU multiplies up to twice as fast."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        usual = nn.Linear(inputs, outputs)
+        self.weight, self.bias = nn.Parameter(usual.weight.detach().T.contiguous()), usual.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features, self.weight)
 
 
 class _Convolutions(nn.Module):
